@@ -1,0 +1,1 @@
+"""The adapters that ship with unifiedopt, one package for each framework."""

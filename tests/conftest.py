@@ -1,0 +1,58 @@
+"""Which backends this environment is meant to have, and the fixture that runs a test on each.
+
+UNIFIEDOPT_TEST_BACKENDS lists them (default: all five). A listed backend that is missing fails its tests.
+"""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import unifiedopt as uo
+
+ALL_BACKENDS = "numpy,torch,tensorflow,paddle,jax"
+BACKENDS = os.environ.get("UNIFIEDOPT_TEST_BACKENDS", ALL_BACKENDS).split(",")
+
+os.environ.pop("UNIFIEDOPT_BACKEND", None)
+os.environ.setdefault("JAX_ENABLE_X64", "1")  # tests of the 32-bit mode use jax.enable_x64(False)
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--frameworks-needed",
+        choices=["none", "one", "several"],
+        action="append",
+        help="run only the tests that need this many frameworks besides NumPy",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """Keep the tests that belong to this environment, so that tox runs each test once."""
+    wanted = config.getoption("--frameworks-needed")
+    kept, left = [], []
+    for item in items:
+        needed = {name for mark in item.iter_markers("backend") for name in mark.args} - {"numpy"}
+        amount = ["none", "one", "several"][min(len(needed), 2)]
+        belongs = needed <= set(BACKENDS) and (not wanted or amount in wanted)
+        (kept if belongs else left).append(item)
+    config.hook.pytest_deselected(items=left)
+    items[:] = kept
+
+
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.backend(name)) for name in ALL_BACKENDS.split(",")])
+def backend(request):
+    """The name of each backend in turn, selected for the length of the test."""
+    uo.set_backend(request.param)
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _unselect_backend():
+    yield
+    uo.set_backend(None)

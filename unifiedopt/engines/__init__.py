@@ -1,0 +1,1 @@
+"""The ways to run an update. All of them take their arithmetic from `unifiedopt.step.update`."""

@@ -1,0 +1,1 @@
+"""The fused engine for CPU memory: a Numba loop generated from the traced update."""
