@@ -1,0 +1,119 @@
+"""Schedules made of other schedules. Wherever one is wanted, a number stands for a constant rate."""
+
+import numbers
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from unifiedopt.errors import InvalidTypeError
+from unifiedopt.schedules import checks
+from unifiedopt.schedules.base import Schedule
+from unifiedopt.schedules.curves import raised
+from unifiedopt.schedules.decay import Constant
+
+
+def _schedule(label: str, value: Any) -> Schedule:
+    if isinstance(value, Schedule):
+        return value
+    if not isinstance(value, numbers.Real):
+        raise InvalidTypeError(f"{label} must be a schedule or a number, got {reprlib.repr(value)}")
+    return Constant(checks.non_negative(label, value))
+
+
+@dataclass(frozen=True, repr=False)
+class Warmup(Schedule):
+    """Replaces the first `steps` steps of `schedule` by a climb from `start_learning_rate` to its rate there.
+
+    The climb follows (step / steps) ** power; `skip_zero` gives step 0 the rate of step 1. To delay the
+    schedule instead of covering its start, wrap it in `Offset` first.
+    """
+
+    schedule: Any
+    steps: int
+    start_learning_rate: float = 0.0
+    power: float = 1.0
+    skip_zero: bool = False
+
+    _checks = {
+        "schedule": _schedule,
+        "steps": checks.count,
+        "start_learning_rate": checks.non_negative,
+        "power": checks.non_negative,
+        "skip_zero": checks.flag,
+    }
+
+    @cached_property
+    def _climb(self) -> float:
+        return float(self.schedule(self.steps)) - self.start_learning_rate
+
+    def rate(self, xp: Any, step: Any) -> Any:
+        later, steps = self.schedule.rate(xp, step), float(self.steps)
+        if not steps:
+            return later
+        height = raised(xp, xp.maximum(step, 1.0 if self.skip_zero else 0.0) / steps, self.power)
+        return xp.where(step < steps, self.start_learning_rate + self._climb * height, later)
+
+
+@dataclass(frozen=True, repr=False)
+class Offset(Schedule):
+    """Starts `schedule` `steps` later, or if `steps` is negative, that far in.
+
+    Until it starts, its first rate holds; `hold=False` extends its formula backwards, as Model Garden does.
+    """
+
+    schedule: Any
+    steps: int
+    hold: bool = True
+
+    _checks = {"schedule": _schedule, "steps": checks.shift, "hold": checks.flag}
+
+    def rate(self, xp: Any, step: Any) -> Any:
+        step = step - float(self.steps)
+        return self.schedule.rate(xp, xp.maximum(step, 0.0) if self.hold else step)
+
+
+@dataclass(frozen=True, repr=False)
+class Join(Schedule):
+    """The next schedule takes over at each boundary, counting from 0 again unless `restart=False`."""
+
+    schedules: Sequence[Any]
+    boundaries: Sequence[int]
+    restart: bool = True
+
+    _checks = {"schedules": checks.each(_schedule), "boundaries": checks.boundaries, "restart": checks.flag}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(
+            len(self.schedules) == len(self.boundaries) + 1,
+            f"schedules must have one more entry than boundaries ({len(self.boundaries)}), "
+            f"got {len(self.schedules)}",
+        )
+
+    def rate(self, xp: Any, step: Any) -> Any:
+        rate = self.schedules[0].rate(xp, step)
+        for schedule, boundary in zip(self.schedules[1:], map(float, self.boundaries)):
+            own_step = xp.maximum(step - boundary, 0.0) if self.restart else step
+            rate = xp.where(step < boundary, rate, schedule.rate(xp, own_step))
+        return rate
+
+
+@dataclass(frozen=True, repr=False)
+class Product(Schedule):
+    """The product of the rates of `schedules` at the same step."""
+
+    schedules: Sequence[Any]
+
+    _checks = {"schedules": checks.each(_schedule)}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(len(self.schedules) > 0, "schedules must have at least one entry, got none")
+
+    def rate(self, xp: Any, step: Any) -> Any:
+        rate = self.schedules[0].rate(xp, step)
+        for schedule in self.schedules[1:]:
+            rate = rate * schedule.rate(xp, step)
+        return rate

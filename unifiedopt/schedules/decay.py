@@ -1,0 +1,222 @@
+"""Schedules that are one curve."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from unifiedopt.schedules import checks
+from unifiedopt.schedules.base import Schedule
+from unifiedopt.schedules.curves import geometric, half_cosine, raised, ramp, remaining, whole_periods
+
+
+@dataclass(frozen=True, repr=False)
+class Constant(Schedule):
+    """The same rate at every step."""
+
+    learning_rate: float
+
+    _checks = {"learning_rate": checks.non_negative}
+
+    def rate(self, xp: Any, step: Any) -> Any:
+        return self.learning_rate + 0.0 * step
+
+
+@dataclass(frozen=True, repr=False)
+class Exponential(Schedule):
+    """Multiplies the rate by `decay_rate` every `decay_steps`, smoothly or as a `staircase`.
+
+    The decay starts after `burnin_steps`. Until then the rate is `burnin_learning_rate` (`burnin="flat"`), or
+    climbs from it (`"ramp"`); None stands for `learning_rate`. `min_learning_rate` is a floor throughout.
+    """
+
+    learning_rate: float
+    decay_steps: int
+    decay_rate: float
+    staircase: bool = False
+    min_learning_rate: float = 0.0
+    burnin_steps: int = 0
+    burnin_learning_rate: float | None = None
+    burnin: str = "flat"
+
+    _checks = {
+        "learning_rate": checks.non_negative,
+        "decay_steps": checks.length,
+        "decay_rate": checks.non_negative,
+        "staircase": checks.flag,
+        "min_learning_rate": checks.non_negative,
+        "burnin_steps": checks.count,
+        "burnin_learning_rate": checks.optional(checks.non_negative),
+        "burnin": checks.one_of("flat", "ramp"),
+    }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(
+            self.burnin_steps > 0 or self.burnin_learning_rate is None,
+            f"burnin_learning_rate={self.burnin_learning_rate} needs burnin_steps of at least 1, got 0",
+        )
+
+    def rate(self, xp: Any, step: Any) -> Any:
+        start, period = float(self.burnin_steps), float(self.decay_steps)
+        periods = whole_periods(xp, step - start, period) if self.staircase else (step - start) / period
+        rate = self.learning_rate * geometric(xp, self.decay_rate, periods)
+        if start:
+            early = self.learning_rate if self.burnin_learning_rate is None else self.burnin_learning_rate
+            if self.burnin == "ramp":
+                early = ramp(xp, step, start, early, self.learning_rate)
+            rate = xp.where(step < start, early, rate)
+        return xp.maximum(rate, self.min_learning_rate) if self.min_learning_rate else rate
+
+
+@dataclass(frozen=True, repr=False)
+class Cosine(Schedule):
+    """A linear warm-up, a hold, then half a cosine down to `final_fraction` of the rate at `total_steps`."""
+
+    learning_rate: float
+    total_steps: int
+    warmup_steps: int = 0
+    warmup_learning_rate: float = 0.0
+    hold_steps: int = 0
+    final_fraction: float = 0.0
+
+    _checks = {
+        "learning_rate": checks.non_negative,
+        "total_steps": checks.length,
+        "warmup_steps": checks.count,
+        "warmup_learning_rate": checks.non_negative,
+        "hold_steps": checks.count,
+        "final_fraction": checks.non_negative,
+    }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(
+            self.warmup_steps <= self.total_steps,
+            f"warmup_steps must be at most total_steps ({self.total_steps}), got {self.warmup_steps}",
+        )
+
+    def rate(self, xp: Any, step: Any) -> Any:
+        warm, start, end = (
+            float(self.warmup_steps),
+            float(self.warmup_steps + self.hold_steps),
+            float(self.total_steps),
+        )
+        if end > start:
+            elapsed = xp.maximum(step - start, 0.0) if start else step
+            height = half_cosine(xp, xp.minimum(elapsed / (end - start), 1.0))
+        else:
+            height = xp.where(step > end, 0.0, 1.0)
+        rate = self.learning_rate * (self.final_fraction + (1.0 - self.final_fraction) * height)
+        if not warm:
+            return rate
+        return xp.where(
+            step < warm, ramp(xp, step, warm, self.warmup_learning_rate, self.learning_rate), rate
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Polynomial(Schedule):
+    """Reaches `end_learning_rate` at `decay_steps`, or with `cycle` at each next multiple of it."""
+
+    learning_rate: float
+    decay_steps: int
+    end_learning_rate: float = 0.0
+    power: float = 1.0
+    cycle: bool = False
+
+    _checks = {
+        "learning_rate": checks.non_negative,
+        "decay_steps": checks.length,
+        "end_learning_rate": checks.non_negative,
+        "power": checks.non_negative,
+        "cycle": checks.flag,
+    }
+
+    def rate(self, xp: Any, step: Any) -> Any:
+        end = float(self.decay_steps)
+        if self.cycle:
+            end = end * xp.maximum(0.0 - whole_periods(xp, 0.0 - step, end), 1.0)
+        height = raised(xp, xp.maximum(end - step, 0.0) / end, self.power)
+        return self.end_learning_rate + (self.learning_rate - self.end_learning_rate) * height
+
+
+@dataclass(frozen=True, repr=False)
+class Transformer(Schedule):
+    """A linear rise for `warmup_steps`, then the inverse square root of the step, all over √hidden_size."""
+
+    learning_rate: float
+    hidden_size: int
+    warmup_steps: int
+    step_scaling_rate: float = 1.0
+
+    _checks = {
+        "learning_rate": checks.non_negative,
+        "hidden_size": checks.length,
+        "warmup_steps": checks.length,
+        "step_scaling_rate": checks.number(
+            "a number from 1e-12 to 1e12", lambda value: 1e-12 <= value <= 1e12
+        ),
+    }
+
+    def rate(self, xp: Any, step: Any) -> Any:
+        scaled = self.step_scaling_rate * xp.maximum(step, 0.0) + 1.0
+        rising = scaled * math.pow(self.step_scaling_rate * self.warmup_steps, -1.5)
+        return self.learning_rate / math.sqrt(self.hidden_size) * xp.minimum(rising, 1.0 / xp.sqrt(scaled))
+
+
+@dataclass(frozen=True, repr=False)
+class InverseTime(Schedule):
+    """learning_rate / (1 + decay_rate · step / decay_steps); `staircase` rounds the quotient down."""
+
+    learning_rate: float
+    decay_steps: int
+    decay_rate: float
+    staircase: bool = False
+
+    _checks = {
+        "learning_rate": checks.non_negative,
+        "decay_steps": checks.length,
+        "decay_rate": checks.non_negative,
+        "staircase": checks.flag,
+    }
+
+    def rate(self, xp: Any, step: Any) -> Any:
+        step, period = xp.maximum(step, 0.0), float(self.decay_steps)
+        periods = whole_periods(xp, step, period) if self.staircase else step / period
+        return self.learning_rate / (1.0 + self.decay_rate * periods)
+
+
+@dataclass(frozen=True, repr=False)
+class Power(Schedule):
+    """learning_rate · max(step, 1) ** power, at most `max_learning_rate`.
+
+    With `total_steps`, it also fades linearly to 0 over the last `linear_decay_fraction` of them.
+    """
+
+    learning_rate: float
+    power: float = -0.5
+    max_learning_rate: float | None = None
+    total_steps: int | None = None
+    linear_decay_fraction: float = 0.1
+
+    _checks = {
+        "learning_rate": checks.non_negative,
+        "power": checks.finite,
+        "max_learning_rate": checks.optional(checks.non_negative),
+        "total_steps": checks.optional(checks.length),
+        "linear_decay_fraction": checks.positive,
+    }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(
+            self.total_steps is not None or self.linear_decay_fraction == Power.linear_decay_fraction,
+            f"linear_decay_fraction={self.linear_decay_fraction} needs total_steps, got None",
+        )
+
+    def rate(self, xp: Any, step: Any) -> Any:
+        rate = self.learning_rate * raised(xp, xp.maximum(step, 1.0), self.power)
+        if self.total_steps is not None:
+            end = float(self.total_steps)
+            rate = rate * remaining(xp, step, end, end * self.linear_decay_fraction)
+        return rate if self.max_learning_rate is None else xp.minimum(rate, self.max_learning_rate)

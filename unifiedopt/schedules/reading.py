@@ -1,0 +1,72 @@
+"""Builds a schedule from the plain data that `Schedule.to_config` writes."""
+
+import dataclasses
+import difflib
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.schedules.base import Schedule
+from unifiedopt.schedules.composers import Join, Offset, Product, Warmup
+from unifiedopt.schedules.decay import (
+    Constant,
+    Cosine,
+    Exponential,
+    InverseTime,
+    Polynomial,
+    Power,
+    Transformer,
+)
+from unifiedopt.schedules.phases import CosineRestarts, CosineSteps, ManualSteps, OneCycle, WarmupStableDecay
+
+MAX_DEPTH = 32
+MAX_SCHEDULES = 10_000
+KINDS: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (
+        *(Constant, Cosine, Exponential, InverseTime, Polynomial, Power, Transformer),
+        *(CosineRestarts, CosineSteps, ManualSteps, OneCycle, WarmupStableDecay),
+        *(Join, Offset, Product, Warmup),
+    )
+}
+
+
+def from_config(config: Mapping[str, Any]) -> Schedule:
+    """The schedule that `config` describes: its class under "type", beside its arguments."""
+    return _build(config, 0, iter(range(MAX_SCHEDULES)))
+
+
+def _build(config: Any, depth: int, allowance: Iterator[int]) -> Schedule:
+    if not isinstance(config, Mapping):
+        raise InvalidTypeError(f"a schedule's config must be a mapping, got {reprlib.repr(config)}")
+    if depth >= MAX_DEPTH or next(allowance, None) is None:
+        raise InvalidValueError(f"a config may hold {MAX_SCHEDULES} schedules, nested {MAX_DEPTH} deep")
+    arguments = dict(config)
+    name = arguments.pop("type", None)
+    if not isinstance(name, str) or name not in KINDS:
+        raise InvalidValueError(f"unknown schedule type {reprlib.repr(name)}; {_suggest(name, KINDS)}")
+    fields = {field.name: field for field in dataclasses.fields(KINDS[name])}
+    for key in arguments:
+        if key not in fields:
+            raise InvalidValueError(f"{name} has no argument {reprlib.repr(key)}; {_suggest(key, fields)}")
+    missing = [
+        key for key, field in fields.items() if field.default is dataclasses.MISSING and key not in arguments
+    ]
+    if missing:
+        raise InvalidValueError(f"{name} needs {', '.join(missing)}")
+
+    def nested(value: Any) -> Any:
+        return _build(value, depth + 1, allowance) if isinstance(value, Mapping) else value
+
+    if "schedule" in arguments:
+        arguments["schedule"] = nested(arguments["schedule"])
+    if isinstance(arguments.get("schedules"), list | tuple):
+        arguments["schedules"] = [nested(value) for value in arguments["schedules"]]
+    schedule: Schedule = KINDS[name](**arguments)
+    return schedule
+
+
+def _suggest(name: Any, valid: Iterable[str]) -> str:
+    close = difflib.get_close_matches(str(name)[:100], list(valid), n=1)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(valid)}"
