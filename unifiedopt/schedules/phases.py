@@ -34,7 +34,8 @@ class ManualSteps(Schedule):
         super().__post_init__()
         self._require(
             len(self.values) == len(self.boundaries) + 1,
-            f"values must have one more entry than boundaries ({len(self.boundaries)}), got {len(self.values)}",
+            f"values must have one more entry than boundaries ({len(self.boundaries)}), "
+            f"got {len(self.values)}",
         )
         self._require(
             not self.warmup or any(self.boundaries[:1]),
