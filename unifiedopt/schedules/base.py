@@ -46,12 +46,15 @@ class Schedule(abc.ABC):
     def _fields(self) -> tuple["dataclasses.Field[Any]", ...]:
         return dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
 
-    def __repr__(self) -> str:
+    def arguments(self) -> dict[str, Any]:
+        """The arguments that make this schedule, without those at their default."""
         values = ((field, getattr(self, field.name)) for field in self._fields())
+        return {field.name: value for field, value in values if value != field.default}
+
+    def __repr__(self) -> str:
         shown = (
-            f"{field.name}={list(value) if isinstance(value, tuple) else value!r}"
-            for field, value in values
-            if value != field.default
+            f"{name}={list(value) if isinstance(value, tuple) else value!r}"
+            for name, value in self.arguments().items()
         )
         return f"{type(self).__name__}({', '.join(shown)})"
 

@@ -25,7 +25,7 @@ def number(wanted: str, accepts: Callable[[float], bool], whole: bool = False) -
             raise InvalidValueError(f"{label} must be {wanted}, got one too large for a float") from None
         if not math.isfinite(plain) or not accepts(plain) or (whole and not plain.is_integer()):
             raise InvalidValueError(f"{label} must be {wanted}, got {reprlib.repr(value)}")
-        return math.floor(value) if whole else plain
+        return int(math.floor(value)) if whole else plain
 
     return check
 

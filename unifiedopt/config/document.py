@@ -1,0 +1,110 @@
+"""The tree that every format is parsed into, and the limits on its size."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unifiedopt.errors import InvalidValueError
+
+MAX_BYTES = 4 * 2**20
+MAX_VALUES = 200_000
+MAX_DEPTH = 64
+
+
+class Place(NamedTuple):
+    """A file, or a name for data that came from no file, and a line in it."""
+
+    source: str
+    line: int | None = None
+
+    def __str__(self) -> str:
+        return self.source if self.line is None else f"{self.source}, line {self.line}"
+
+    def error(self, message: str) -> InvalidValueError:
+        return InvalidValueError(f"{self}: {message}")
+
+
+@dataclass(frozen=True)
+class Entries:
+    """A mapping's (name, node) pairs in order. A name may repeat."""
+
+    pairs: tuple[tuple[str, "Node"], ...] = ()
+
+    def __repr__(self) -> str:
+        return "a section"
+
+
+@dataclass(frozen=True)
+class Node:
+    """`Entries`, a list of nodes or a scalar, with the place of its name."""
+
+    value: Any
+    place: Place
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    @property
+    def is_section(self) -> bool:
+        return isinstance(self.value, Entries)
+
+    @property
+    def pairs(self) -> tuple[tuple[str, "Node"], ...]:
+        return self.value.pairs if isinstance(self.value, Entries) else ()
+
+    @property
+    def fields(self) -> dict[str, "Node"]:
+        """The entries by name; the last of a repeated name wins."""
+        return dict(self.pairs)
+
+    def find(self, *path: str) -> "Node | None":
+        if not path:
+            return self
+        child = self.fields.get(path[0])
+        return None if child is None else child.find(*path[1:])
+
+    def plain(self) -> Any:
+        if self.is_section:
+            return {name: node.plain() for name, node in self.pairs}
+        return [node.plain() for node in self.value] if isinstance(self.value, list) else self.value
+
+
+def section_node(fields: Mapping[str, Node], place: Place) -> Node:
+    return Node(Entries(tuple(fields.items())), place)
+
+
+class Budget:
+    """Counts values as they are read, so that an oversized config is refused part-way."""
+
+    def __init__(self) -> None:
+        self.spent = 0
+
+    def spend(self, place: Place, depth: int, values: int = 1) -> None:
+        self.spent += values
+        if depth > MAX_DEPTH:
+            raise too_deep(place)
+        if self.spent > MAX_VALUES:
+            raise place.error(f"a config may hold at most {MAX_VALUES:,} values, aliases expanded")
+
+
+def too_deep(place: Place) -> InvalidValueError:
+    return place.error(f"a config may be nested at most {MAX_DEPTH} levels deep")
+
+
+def from_data(data: Any, source: str) -> Node:
+    """The tree of Python mappings, lists and scalars."""
+    budget, place = Budget(), Place(source)
+
+    def build(value: Any, depth: int) -> Node:
+        budget.spend(place, depth)
+        if isinstance(value, np.ndarray | np.generic):
+            value = value.tolist()
+        if isinstance(value, Mapping):
+            value = Entries(tuple((str(name), build(item, depth + 1)) for name, item in value.items()))
+        elif isinstance(value, list | tuple):
+            value = [build(item, depth + 1) for item in value]
+        return Node(value, place)
+
+    return build(data, 0)

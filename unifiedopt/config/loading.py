@@ -1,0 +1,71 @@
+"""From a path, a mapping or a config dataclass to an optimizer."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from unifiedopt.config import systems
+from unifiedopt.config.document import Node, from_data
+from unifiedopt.config.files import read_file
+from unifiedopt.config.reading import Reading, Request
+from unifiedopt.config.schema import shown
+from unifiedopt.config.typed import OptimizerConfig
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, warn
+from unifiedopt.optimizer import Optimizer
+from unifiedopt.options import one_of, optional
+
+Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | OptimizerConfig
+PATTERN_ARGUMENTS = {
+    "embeddings": "an EasyRec config with an embedding multiplier or a block for embeddings",
+    "wide": "an EasyRec config with several blocks",
+    "frozen": "an EasyRec or Object Detection config; elsewhere use groups=",
+}
+
+
+def from_config(
+    source: Source, like: str | None = None, base: Source | None = None, **options: Any
+) -> Optimizer:
+    """The optimizer that an EasyRec, Object Detection, Model Garden or unifiedopt config describes.
+
+    `like` picks the Object Detection builder ("tf1", "tf2"), or names the system of a bare block ("easyrec",
+    "object_detection"). `base` holds the values that a Model Garden file takes from its Python experiment.
+    `embeddings`, `wide` and `frozen` replace the config's name rules with patterns that fit your model, and
+    any other keyword is an option of the optimizer that overrides the config.
+    """
+    reading = read_config(source, like, base, **options)
+    for message in reading.record.warnings:
+        warn(message)
+    return reading.optimizer
+
+
+def read_config(
+    source: Source, like: str | None = None, base: Source | None = None, **options: Any
+) -> Reading:
+    """`from_config`, with an account of how each value was understood."""
+    like = optional(one_of(*systems.ALL_LIKES))("like", like)
+    request = Request(like, options, None if base is None else _tree(base, "base"))
+    reading = systems.read(_tree(source, "config"), request)
+    for name, place in PATTERN_ARGUMENTS.items():
+        if name in options:
+            raise InvalidValueError(f"{name}= has nothing to act on here; it is for {place}")
+    if not options:
+        return reading
+    rule, given = type(reading.optimizer), reading.optimizer.given
+    if "ema_decay" in options and options["ema_decay"] is None:
+        given = {name: value for name, value in given.items() if not name.startswith("ema_")}
+    return replace(reading, optimizer=rule(**given | rule.checked((), options)))
+
+
+def _tree(source: Any, argument: str) -> Node:
+    if isinstance(source, str | os.PathLike):
+        return read_file(source)
+    if isinstance(source, OptimizerConfig):
+        source = {"optimizer": source}
+    if not isinstance(source, Mapping):
+        raise InvalidTypeError(
+            f"{argument} must be a path, a dict or a config dataclass, got {shown(source)}"
+        )
+    if isinstance(typed := source.get("optimizer"), OptimizerConfig):
+        source = {**source, "optimizer": {"type": typed.type, typed.type: vars(typed)}}
+    return from_data(source, argument)

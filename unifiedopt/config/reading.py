@@ -1,0 +1,37 @@
+"""What an importer is asked, and what it gives back."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from unifiedopt.config.document import Node
+from unifiedopt.config.schema import WHOLE
+from unifiedopt.config.section import Record
+from unifiedopt.optimizer import Optimizer
+
+
+@dataclass
+class Request:
+    """The caller's side. An importer removes from `options` the arguments that only it understands."""
+
+    like: str | None
+    options: dict[str, Any]
+    base: Node | None = None
+    record: Record = field(default_factory=Record)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """An optimizer, and how it was understood. `kinds` has upstream's name for each optimizer block."""
+
+    system: str
+    kinds: list[str]
+    optimizer: Optimizer
+    record: Record
+    planned_steps: int | None = None
+
+
+def planned_steps(node: Node | None, *names: str) -> int | None:
+    """The length of the run, if the file says. It serves display only, so a bad value is no error."""
+    found = (node.find(name) for name in names if node)
+    steps = next((WHOLE.convert(child.value) for child in found if child), None)
+    return steps if steps and 0 < steps < 2**53 else None
