@@ -18,7 +18,12 @@ os.environ.setdefault("JAX_ENABLE_X64", "1")  # tests of the 32-bit mode use jax
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
@@ -45,7 +50,9 @@ def pytest_collection_modifyitems(config, items):
     items[:] = kept
 
 
-@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.backend(name)) for name in ALL_BACKENDS.split(",")])
+@pytest.fixture(
+    params=[pytest.param(name, marks=pytest.mark.backend(name)) for name in ALL_BACKENDS.split(",")]
+)
 def backend(request):
     """The name of each backend in turn, selected for the length of the test."""
     uo.set_backend(request.param)

@@ -1,5 +1,8 @@
 """The errors and the warning that unifiedopt raises. Each error is also the fitting built-in."""
 
+import sys
+import warnings
+
 
 class UnifiedOptError(Exception):
     """Base of every error that unifiedopt raises on purpose."""
@@ -27,3 +30,11 @@ class UnsupportedError(UnifiedOptError, RuntimeError):
 
 class UnifiedOptWarning(UserWarning):
     """The call works, but probably not as its author meant."""
+
+
+def warn(message: str) -> None:
+    """Warn, and point at the user's line."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("unifiedopt"):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, UnifiedOptWarning, stacklevel=level)

@@ -1,0 +1,205 @@
+"""JAX arrays and pytrees."""
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from unifiedopt.adapters.base import (
+    Array,
+    Backend,
+    Derivative,
+    Members,
+    Objective,
+    Spec,
+    Watch,
+    watch_attributes,
+)
+from unifiedopt.adapters.math import Tensor
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from unifiedopt.weights.tree import Tree
+
+from .compiled import JitRunner
+from .math import MATH
+from .memory import JaxMemory
+
+if TYPE_CHECKING:
+    from unifiedopt.engines.native import NativeKernel
+    from unifiedopt.engines.ops import OpsRunner
+    from unifiedopt.optimizer import Optimizer
+    from unifiedopt.step.stepper import Stepper
+    from unifiedopt.step.update import Hyper
+
+_PLACEMENT = operator.attrgetter("aval", "sharding")
+
+
+class JaxBackend(Backend):
+    name = "jax"
+    version = jax.__version__
+    math = MATH
+    memory = JaxMemory()
+    tensor_types = (jax.Array,)
+    in_place = False
+
+    def __init__(self) -> None:
+        self._derivatives: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+    def tensor(self, array: Array, like: Tensor = None) -> Tensor:
+        narrow = jax.dtypes.canonicalize_dtype(array.dtype)
+        copy = np.array(array, narrow)  # device_put may use this memory as it is
+        if narrow != array.dtype and (array.dtype.kind not in "iu" or not np.array_equal(copy, array)):
+            error = InvalidValueError if array.dtype.kind in "iu" else InvalidTypeError
+            raise error(
+                f"JAX would narrow this {array.dtype} data to {narrow}; convert it, or set JAX_ENABLE_X64=1"
+            )
+        if not _is_committed(like):
+            return jax.device_put(copy)
+        if like.shape == copy.shape or len(like.devices()) == 1:
+            return jax.device_put(copy, like.sharding)
+        return jax.device_put(copy)
+
+    def to_numpy(self, tensor: Tensor) -> Array:
+        return np.array(tensor)
+
+    def describe(self, tensor: Tensor) -> Spec:
+        device = ", ".join(sorted(map(str, tensor.devices()))) if _is_committed(tensor) else None
+        return Spec(tensor.shape, _dtype_name(tensor.dtype), device)
+
+    def is_on_host(self, tensor: Tensor) -> bool:
+        return self.memory.strides(tensor) is not None
+
+    def scalar(self, value: float | Tensor, dtype: str, like: Tensor) -> Tensor:
+        return jnp.asarray(value, dtype)
+
+    def members(self, container: Any) -> Members | None:
+        if isinstance(container, dict | list | tuple):
+            return None
+        leaves, layout = jax.tree_util.tree_flatten(container)
+        if not leaves or leaves[0] is container:
+            return None
+
+        def names() -> list[str]:
+            paths = jax.tree_util.tree_flatten_with_path(container)[0]
+            return [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in paths]
+
+        return Members(leaves, names, layout.unflatten, layout)
+
+    def why_read_only(self, weight: Tensor) -> str | None:
+        deleted = not isinstance(weight, jax.core.Tracer) and weight.is_deleted()
+        return "the array was deleted, or donated to a jitted function" if deleted else None
+
+    def watch(self, tensors: Sequence[Tensor]) -> Watch:
+        if any(isinstance(tensor, jax.core.Tracer) for tensor in tensors):
+            return lambda values: False
+        return watch_attributes(tensors, _PLACEMENT)
+
+    def new_slot(
+        self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]
+    ) -> Tensor:
+        if not (isinstance(weight, jax.core.Tracer) or not jax.core.trace_ctx.is_top_level()):
+            return super().new_slot(weight, initial, dtype, shape)
+        return jnp.full_like(weight, weight if initial is None else initial, dtype, shape)
+
+    def read(self, cell: Tensor) -> Tensor:
+        return (
+            jnp.array(cell) if type(cell) is np.ndarray else cell
+        )  # a Numba kernel may write to that one again
+
+    def copy(self, cell: Tensor) -> Tensor:
+        return jnp.array(cell)  # the slot itself may be donated
+
+    def write(self, cell: Tensor, value: Tensor) -> Tensor:
+        return value
+
+    def sum_rows(self, values: Tensor, indices: Array, count: int) -> Tensor:
+        if count < len(values) and self.is_on_host(values):  # each new count would be compiled anew
+            return super().sum_rows(values, indices, count)
+        return jax.ops.segment_sum(values, indices, count)
+
+    def gather(self, cell: Tensor, indices: Array) -> Tensor:
+        return jax.device_put(np.asarray(cell)[indices])  # only reached on the CPU, where this is a view
+
+    def differentiate(self, objective: Objective, weights: list[Tensor]) -> Derivative:
+        unused: set[int] = set(range(len(weights)))
+
+        # JAX fills in zeros for a weight that the loss does not use, and the other frameworks give None.
+        def backward(_: None, cotangents: list[Any]) -> tuple[list[Any]]:
+            used = [not isinstance(c, jax.custom_derivatives.SymbolicZero) for c in cotangents]
+            unused.difference_update(place for place, is_used in enumerate(used) if is_used)
+            return ([cotangent if is_used else None for cotangent, is_used in zip(cotangents, used)],)
+
+        watched = jax.custom_vjp(lambda leaves: leaves)
+        watched.defvjp(lambda leaves: ([leaf.value for leaf in leaves], None), backward, symbolic_zeros=True)
+
+        def scalar_objective(leaves: list[Tensor]) -> tuple[Tensor, Any]:
+            loss, aux = objective(watched(leaves))
+            return loss.reshape(()), aux
+
+        (loss, aux), gradients = jax.value_and_grad(scalar_objective, has_aux=True)(list(weights))
+        return loss, aux, [None if place in unused else gradient for place, gradient in enumerate(gradients)]
+
+    def staged(self, loss: Callable[..., Any], args: tuple[Any, ...]) -> Callable[..., Any] | None:
+        if not isinstance(loss, jax.stages.Wrapped):
+            return None
+        # Any other argument may be one that the loss takes as static.
+        if not all(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree_util.tree_leaves(args)):
+            return None
+        compiled = self._derivatives.setdefault(loss, {})
+
+        def stage(derivative: Callable[..., Derivative], key: Any) -> Callable[..., Derivative]:
+            if key not in compiled:
+                compiled[key] = _Staged()
+            return functools.partial(compiled[key], derivative)
+
+        return stage
+
+    def run_step(self, stepper: "Stepper", tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
+        if not (stepper.clock.traced or jax.core.trace_ctx.is_top_level()):
+            raise UnsupportedError(
+                "apply_gradients keeps state, which a JAX transformation such as jax.jit cannot hold; call it "
+                "outside, where it is compiled already, or use the pure form, opt.as_optax()"
+            )
+        return stepper.step(tree, gradients)
+
+    def native(self, h: "Hyper", weights: list[Tensor]) -> "NativeKernel | None":
+        from .native import find_kernel
+
+        return find_kernel(h, weights)
+
+    def compiled_runner(self, device: str | None) -> "type[OpsRunner] | None":
+        return JitRunner
+
+    def bridge(self, optimizer: "Optimizer", weights: Any) -> Any:
+        from .bridge import bridge
+
+        return bridge(optimizer)
+
+
+class _Staged:
+    """A jitted derivative that holds the loss and the weights only during a call, so that both can be freed."""
+
+    def __init__(self) -> None:
+        self._current: list[Callable[..., Derivative]] = []
+        current = self._current
+        self._compiled = jax.jit(lambda weights, args: current[-1](weights, args))
+
+    def __call__(self, derivative: Callable[..., Derivative], weights: list[Tensor], args: Any) -> Derivative:
+        self._current.append(derivative)
+        try:
+            return self._compiled(weights, args)  # type: ignore[no-any-return]
+        finally:
+            self._current.remove(derivative)
+
+
+def _is_committed(tensor: Tensor) -> bool:
+    return isinstance(tensor, jax.Array) and not isinstance(tensor, jax.core.Tracer) and tensor.committed
+
+
+@functools.cache
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype.name)

@@ -1,0 +1,143 @@
+"""NumPy arrays, differentiated by the autograd package."""
+
+import ctypes
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import autograd.numpy as anp
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+from autograd.core import make_vjp
+from autograd.extend import defvjp, primitive
+from autograd.numpy.numpy_boxes import ArrayBox
+from autograd.tracer import getval, isbox
+
+from unifiedopt.adapters.base import Array, Backend, Derivative, Objective, Spec, Watch, watch_attributes
+from unifiedopt.adapters.math import Math, Tensor
+from unifiedopt.adapters.memory import Memory
+
+_DATA_OFFSET = object.__basicsize__
+"""NumPy's ABI puts an array's data pointer right after the object header. `.ctypes.data` is ten times slower."""
+_SIGNATURE = operator.attrgetter("shape", "strides", "dtype", "flags.writeable", "flags.aligned")
+_DTYPE_NAMES: dict[np.dtype[Any], str] = {}
+
+
+class NumpyMath(Math):
+    stop_gradient = staticmethod(getval)
+
+    def constant(self, value: float, like: Tensor) -> Tensor:
+        return like.dtype.type(value) if like.dtype.kind != "i" else value
+
+    def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        if isbox(a) or isbox(b):  # autograd's gradient of `where` does not undo broadcasting
+            zeros = np.zeros(np.broadcast_shapes(*map(anp.shape, (condition, a, b))), anp.result_type(a, b))
+            a, b = (x + zeros if isbox(x) and x.shape != zeros.shape else x for x in (a, b))
+        return anp.where(condition, a, b)
+
+
+class NumpyMemory(Memory):
+    def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
+        if type(tensor) not in (np.ndarray, np.memmap) or not (
+            tensor.flags.aligned and tensor.dtype.isnative
+        ):
+            return None
+        if any(stride % tensor.itemsize for stride in tensor.strides):
+            return None
+        return tuple(stride // tensor.itemsize for stride in tensor.strides)
+
+    def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
+        read = ctypes.c_ssize_t.from_address
+        return [read(id(array) + _DATA_OFFSET).value for array in tensors]
+
+    def arranged(self, tensor: Tensor, like: Tensor | None) -> Tensor:
+        dtype = tensor.dtype.newbyteorder("=")
+        copy = np.empty(tensor.shape, dtype) if like is None else np.empty_like(like, dtype, subok=False)
+        copy[...] = tensor
+        return copy
+
+
+class NumpyBackend(Backend):
+    name = "numpy"
+    version = np.__version__
+    math = NumpyMath(anp)
+    memory = NumpyMemory()
+    tensor_types = (np.ndarray, np.generic, ArrayBox)
+
+    def tensor(self, array: Array, like: Tensor = None) -> Tensor:
+        return np.array(array)
+
+    def to_numpy(self, tensor: Tensor) -> Array:
+        return np.array(getval(tensor))
+
+    def describe(self, tensor: Tensor) -> Spec:
+        dtype = tensor.dtype
+        return Spec(
+            tensor.shape, _DTYPE_NAMES.get(dtype) or _DTYPE_NAMES.setdefault(dtype, dtype.name), "cpu"
+        )
+
+    def scalar(self, value: float | Tensor, dtype: str, like: Tensor) -> Tensor:
+        return np.dtype(dtype).type(value)
+
+    def why_read_only(self, weight: Tensor) -> str | None:
+        if not isinstance(weight, np.ndarray):
+            return "it is a NumPy scalar, not an array; make it with uo.variables"
+        return None if weight.flags.writeable else "the array is read-only"
+
+    def watch(self, tensors: Sequence[Tensor]) -> Watch:
+        return watch_attributes(tensors, _SIGNATURE)
+
+    def new_slot(
+        self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]
+    ) -> Tensor:
+        return np.full_like(weight, weight if initial is None else initial, dtype, subok=False, shape=shape)
+
+    def write(self, cell: Tensor, value: Tensor) -> Tensor:
+        cell[...] = value
+        return cell
+
+    def scatter(self, cell: Tensor, indices: Array, rows: Tensor) -> Tensor:
+        cell[indices] = rows
+        return cell
+
+    def differentiate(self, objective: Objective, weights: list[Tensor]) -> Derivative:
+        # One dummy variable is traced, and each weight hangs from it. So the gradient of a weight that is not
+        # used stays None, where autograd would fill in zeros.
+        gradients: dict[int, Tensor] = {}
+        results: list[Any] = []
+
+        def traced(anchor: Tensor) -> Tensor:
+            boxes = {id(weight): _attached(anchor, weight, gradients) for weight in weights}
+            results.extend(objective([boxes[id(weight)] for weight in weights]))
+            return results[0] if isbox(results[0]) else anchor
+
+        backward, value = make_vjp(traced, 0.0)
+        backward(np.ones_like(value))
+        return np.asarray(getval(results[0])), _unboxed(results[1]), [gradients.get(id(w)) for w in weights]
+
+
+@primitive
+def _attached(anchor: Tensor, weight: Array, gradients: dict[int, Tensor]) -> Array:
+    return weight
+
+
+def _collect(
+    result: Array, anchor: Tensor, weight: Array, gradients: dict[int, Tensor]
+) -> Callable[[Any], float]:
+    def backward(gradient: Any) -> float:
+        gradients[id(weight)] = np.asarray(gradient, weight.dtype)
+        return 0.0
+
+    return backward
+
+
+defvjp(_attached, _collect)
+
+
+def _unboxed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _unboxed(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = map(_unboxed, value)
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return getval(value)

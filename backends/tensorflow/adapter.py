@@ -1,0 +1,216 @@
+"""TensorFlow variables, Keras 3 models and gradient tapes."""
+
+import contextlib
+import operator
+import threading
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from unifiedopt.adapters.base import (
+    Array,
+    Backend,
+    Derivative,
+    Members,
+    Objective,
+    Spec,
+    Watch,
+    watch_attributes,
+)
+from unifiedopt.adapters.math import Tensor
+from unifiedopt.errors import InvalidValueError
+from unifiedopt.weights.sparse import DenseRows, SparseRows
+from unifiedopt.weights.tree import Tree
+
+from .clock import VariableClock
+from .compiled import XlaRunner
+from .math import MATH
+from .names import structural_names
+
+if TYPE_CHECKING:
+    from unifiedopt.engines.native import NativeKernel
+    from unifiedopt.engines.ops import OpsRunner
+    from unifiedopt.optimizer import Optimizer
+    from unifiedopt.step.stepper import Stepper
+    from unifiedopt.step.update import Hyper
+
+_EAGER_SIGNATURE = operator.methodcaller("_shape_tuple"), operator.methodcaller("_datatype_enum")
+_recorded = threading.local()
+
+
+def unwrapped(value: Tensor) -> Tensor:
+    """The tf.Variable inside a Keras variable. Its `value` may be a cast copy under mixed precision."""
+    return value._value if isinstance(value, keras.Variable) else value
+
+
+class TensorFlowBackend(Backend):
+    name = "tensorflow"
+    version = tf.__version__
+    math = MATH
+    tensor_types = (tf.Tensor, tf.Variable, keras.Variable, tf.IndexedSlices, tf.SparseTensor)
+
+    def tensor(self, array: Array, like: Tensor = None) -> Tensor:
+        return tf.constant(np.array(array))
+
+    def variable(self, array: Array) -> Tensor:
+        return tf.Variable(self.tensor(array))
+
+    def to_numpy(self, tensor: Tensor) -> Array:
+        return np.array(unwrapped(tensor).numpy())
+
+    def describe(self, tensor: Tensor) -> Spec:
+        tensor = unwrapped(tensor)
+        # TensorFlow moves tensors by itself, so only a variable is tied to a device.
+        device = tensor.device if isinstance(tensor, tf.Variable) else None
+        shape = (None,) if tensor.shape.rank is None else tuple(tensor.shape)
+        return Spec(shape, tensor.dtype.name, device)  # type: ignore[arg-type]
+
+    def is_on_host(self, tensor: Tensor) -> bool:
+        return bool(tf.executing_eagerly()) and "CPU" in tensor.device
+
+    def scalar(self, value: float | Tensor, dtype: str, like: Tensor) -> Tensor:
+        return tf.constant(float(value), dtype) if isinstance(value, int | float) else tf.cast(value, dtype)
+
+    def members(self, container: Any) -> Members | None:
+        if not isinstance(container, keras.Layer | tf.Module):
+            return None
+        weights = list(container.trainable_variables)
+
+        def names() -> list[str]:
+            return self.label(weights) or [weight.name.removesuffix(":0") for weight in weights]
+
+        return Members(weights, names, lambda values: container)
+
+    def label(self, weights: Sequence[Tensor]) -> list[str] | None:
+        return structural_names(weights) if all(isinstance(w, keras.Variable) for w in weights) else None
+
+    def is_variable(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, tf.Variable | keras.Variable)
+
+    def is_frozen(self, weight: Tensor) -> bool:
+        return self.is_variable(weight) and not weight.trainable
+
+    def why_read_only(self, weight: Tensor) -> str | None:
+        if isinstance(unwrapped(weight), tf.Variable):
+            return None
+        return "it is not a TensorFlow variable; make it with uo.variables or tf.Variable"
+
+    def watch(self, tensors: Sequence[Tensor]) -> Watch:
+        if not tf.executing_eagerly():
+            return lambda values: False
+        if all(map(self.is_variable, tensors)):  # a variable keeps its shape and dtype
+            return lambda values: len(values) == len(tensors) and all(map(operator.is_, values, tensors))
+        if all(isinstance(tensor, tf.Tensor) for tensor in tensors):
+            return watch_attributes(tensors, *_EAGER_SIGNATURE)
+        return super().watch(tensors)
+
+    def new_slot(
+        self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]
+    ) -> Tensor:
+        with tf.init_scope(), tf.device(unwrapped(weight).device):
+            value = tf.cast(self.read(weight), dtype) if initial is None else np.full(shape, initial, dtype)
+            return tf.Variable(value, trainable=False)
+
+    def read(self, cell: Tensor) -> Tensor:
+        return tf.convert_to_tensor(unwrapped(cell))
+
+    copy = read
+
+    def write(self, cell: Tensor, value: Tensor) -> Tensor:
+        unwrapped(cell).assign(value, read_value=False)
+        return cell
+
+    def sparse_rows(self, gradient: Tensor) -> SparseRows | DenseRows | None:
+        if isinstance(gradient, tf.IndexedSlices):
+            shape = None if gradient.dense_shape is None else tf.get_static_value(gradient.dense_shape)
+            return SparseRows(
+                gradient.indices, gradient.values, height=None if shape is None else int(shape[0])
+            )
+        if isinstance(gradient, tf.SparseTensor):
+            return DenseRows(tf.scatter_nd(gradient.indices, gradient.values, gradient.dense_shape))
+        return None
+
+    def sum_rows(self, values: Tensor, indices: Array, count: int) -> Tensor:
+        return tf.math.unsorted_segment_sum(values, indices, count)
+
+    def gather(self, cell: Tensor, indices: Array) -> Tensor:
+        return tf.gather(unwrapped(cell), indices)
+
+    def scatter(self, cell: Tensor, indices: Array, rows: Tensor) -> Tensor:
+        tf.raw_ops.ResourceScatterUpdate(resource=unwrapped(cell).handle, indices=indices, updates=rows)
+        return cell
+
+    def traced_rows(self, indices: Tensor, height: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        indices = tf.cast(indices, tf.int64)
+        in_range = tf.reduce_all((indices >= 0) & (indices < height))
+        # XLA drops assertions. There the step is left out instead.
+        tf.debugging.Assert(in_range, [f"a sparse gradient has a row outside its weight's {height} rows"])
+        distinct, places = tf.unique(tf.clip_by_value(indices, 0, height - 1))
+        return distinct, places, tf.size(distinct), in_range
+
+    def differentiate(self, objective: Objective, weights: list[Tensor]) -> Derivative:
+        with tf.GradientTape() as tape:
+            loss, aux = objective(weights)
+        return loss, aux, self._gradients(tape, loss, weights)
+
+    def differentiate_value(self, loss: Tensor, weights: list[Tensor]) -> list[Tensor | None]:
+        tape, _recorded.tape = getattr(_recorded, "tape", None), None
+        gradients = self._gradients(tape, loss, weights) if tape else []
+        if all(gradient is None for gradient in gradients):
+            raise InvalidValueError(
+                "this loss was not recorded, or depends on no trainable weight; compute all of it inside "
+                "`with opt.record():`, once for each call of gradient, or pass a function of the weights"
+            )
+        return gradients
+
+    def _gradients(self, tape: Any, loss: Tensor, weights: list[Tensor]) -> list[Tensor | None]:
+        sources = {id(weight): unwrapped(weight) for weight in weights if weight.trainable}
+        gradients = dict(zip(sources, tape.gradient(loss, list(sources.values())))) if sources else {}
+        return [gradients.get(id(weight)) for weight in weights]
+
+    @contextlib.contextmanager
+    def record(self) -> Iterator[None]:
+        with tf.GradientTape() as _recorded.tape:
+            yield
+
+    def run_step(self, stepper: "Stepper", tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
+        if not tf.executing_eagerly():
+            gradients = [_with_shape(gradient, weight) for gradient, weight in zip(gradients, tree.leaves)]
+            if not stepper.clock.traced:
+                host = stepper.clock
+                stepper.clock = VariableClock(self, host, stepper.recipes)
+                stepper.forget_plans()
+                try:
+                    return stepper.step(tree, gradients)
+                except Exception:  # a refused trace leaves the optimizer as it was
+                    if stepper.plan is None:
+                        stepper.clock = host
+                        stepper.forget_plans()
+                    raise
+        return stepper.step(tree, gradients)
+
+    def native(self, h: "Hyper", weights: list[Tensor]) -> "NativeKernel | None":
+        from .native import find_kernel
+
+        return find_kernel(h, weights)
+
+    def compiled_runner(self, device: str | None) -> "type[OpsRunner] | None":
+        return XlaRunner
+
+    def bridge(self, optimizer: "Optimizer", weights: Any) -> Any:
+        from .bridge import bridge
+
+        return bridge(optimizer)
+
+
+def _with_shape(gradient: Any, weight: Tensor) -> Any:
+    """A shape that is open while tracing is checked when the function runs."""
+    is_open = isinstance(gradient, tf.Tensor) and not gradient.shape.is_fully_defined()
+    return (
+        tf.ensure_shape(gradient, weight.shape)
+        if is_open and gradient.shape.is_compatible_with(weight.shape)
+        else gradient
+    )

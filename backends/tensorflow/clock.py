@@ -1,0 +1,83 @@
+"""Counters in variables, so that a step inside `tf.function` advances without being traced again."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from unifiedopt.adapters.base import Backend
+from unifiedopt.adapters.math import Mixed, Tensor
+from unifiedopt.errors import UnsupportedError
+from unifiedopt.step.clock import Clock, TracedClock
+from unifiedopt.step.recipes import Rate, Recipe, Recipes
+from unifiedopt.step.state import Entry
+
+
+def counter(value: float) -> Tensor:
+    with tf.init_scope():
+        return tf.Variable(float(value), dtype=tf.float64, trainable=False)
+
+
+def _held_in_variable(name: str) -> Any:
+    return property(
+        lambda self: self.variables[name].read_value(),
+        lambda self, value: self.variables[name].assign(tf.cast(value, tf.float64), read_value=False),
+    )
+
+
+class VariableClock(TracedClock):
+    step, pending, skipped, global_norm = map(
+        _held_in_variable, ("step", "pending", "skipped", "global_norm")
+    )
+
+    def __init__(self, backend: Backend, host: Clock, recipes: Recipes) -> None:
+        super().__init__(backend, Mixed(backend.math, lambda value: tf.constant(value, tf.float64)))
+        with tf.init_scope():
+            norm = math.nan if host.global_norm is None else float(host.global_norm)
+        self.variables = {name: counter(getattr(host, name)) for name in ("step", "pending", "skipped")}
+        self.variables["global_norm"] = counter(norm)
+        self._traced_settings = _fixed_by_a_trace(recipes)
+        self._rates: dict[Rate, tuple[Rate, Tensor]] = {}
+        """For each rate: what it was when traced, and a variable that overrides that unless it is NaN."""
+
+    def rate(self, recipe: Recipe) -> Tensor:
+        rate = recipe.rate
+        if rate not in self._rates:
+            rate.at(self.xp, self.step)  # refuses a Python function before anything is remembered
+            self._rates[rate] = Rate(**vars(rate)), counter(math.nan)
+        traced, by_hand = self._rates[rate]
+        return self.xp.where(tf.math.is_nan(by_hand), traced.at(self.xp, self.step), by_hand.read_value())
+
+    def enrol(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            if isinstance(entry.count, int):
+                entry.count = counter(entry.count)
+
+    def settings_changed(self, option: str, recipes: Recipes) -> None:
+        fits = all(
+            vars(rate) == vars(traced) or type(rate.source) is float
+            for rate, (traced, _) in self._rates.items()
+        )
+        if not fits or _fixed_by_a_trace(recipes) != self._traced_settings:
+            raise UnsupportedError(
+                f"this change of {option} cannot reach the steps that tf.function has traced; "
+                "after tracing, only a learning_rate that is a number can be set"
+            )
+        for rate, (traced, by_hand) in self._rates.items():
+            by_hand.assign(math.nan if vars(rate) == vars(traced) else rate.at(self.xp, 0))
+
+
+def _fixed_by_a_trace(recipes: Recipes) -> Any:
+    rates = {"learning_rate", "learning_rate_multiplier"}
+    optimizer = recipes.optimizer
+    groups = [group.arguments() for group in optimizer.groups]
+    settings = [optimizer.settings() | {"groups": None}, *groups]
+    return [
+        {
+            name: repr(value) if name == "optimizer" else value
+            for name, value in values.items()
+            if name not in rates
+        }
+        for values in settings
+    ]

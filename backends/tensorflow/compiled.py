@@ -1,0 +1,79 @@
+"""The traced update as one XLA function. TensorFlow shares a variable's memory with its snapshots, so only
+its own kernels may write there."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from unifiedopt.adapters.math import Tensor
+from unifiedopt.engines.ops import OpsRunner, Slots
+from unifiedopt.step.batch import Task
+from unifiedopt.step.rows import Masked
+
+
+def concrete(
+    function: Callable[..., Any], examples: list[Tensor], jit_compile: bool
+) -> Callable[[list[Tensor]], Any]:
+    """`function(*tensors)`, traced for tensors like `examples`. A call skips argument matching, and gives a list."""
+    specs = [tf.TensorSpec(example.shape, example.dtype) for example in examples]
+    traced = tf.function(function, jit_compile=jit_compile, autograph=False).get_concrete_function(*specs)
+    captured = traced.captured_inputs
+    return lambda tensors: traced._call_flat(tensors, captured)
+
+
+class XlaRunner(OpsRunner):
+    kernel = "xla"
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._measure: Callable[[list[Tensor]], Any] | None = None
+        self._update: Callable[[list[Tensor]], Any] | None = None
+        self._masked = [batch.task.form != "dense" for batch in self.batches for _ in batch.positions]
+
+    def numbers(self, tasks: list[Task]) -> list[Any]:
+        return [
+            tf.constant(np.array(scalars, task.dtype)) for task, scalars in zip(tasks, super().numbers(tasks))
+        ]
+
+    def squared_norm(self, gradients: list[Any], numbers: list[Any]) -> Tensor:
+        tensors = self._flat(gradients) + numbers
+        if self._measure is None:
+            measure = super().squared_norm
+            self._measure = concrete(lambda *flat: measure(*self._nested(flat)), tensors, jit_compile=True)
+        return self._measure(tensors)[0]
+
+    def apply(
+        self,
+        weights: list[Tensor],
+        gradients: list[Any],
+        slots: list[Slots],
+        numbers: list[Any],
+        norm: Tensor,
+    ) -> list[Tensor]:
+        tensors = self._flat(gradients) + numbers + ([] if norm is None else [norm])
+        if self._update is None:
+            apply = super().apply
+
+            def traced(*flat: Tensor) -> None:
+                own_gradients, scalars = self._nested(flat)
+                apply(weights, own_gradients, slots, scalars, None if norm is None else flat[-1])
+
+            self._update = concrete(traced, tensors, jit_compile=True)
+        self._update(tensors)
+        return weights
+
+    def _flat(self, gradients: list[Any]) -> list[Tensor]:
+        if any(self._masked):
+            gradients = tf.nest.flatten(gradients)
+        if len(set(map(type, gradients))) == 1 and isinstance(gradients[0], tf.Tensor):
+            return gradients
+        return list(map(tf.convert_to_tensor, gradients))
+
+    def _nested(self, flat: tuple[Tensor, ...]) -> tuple[list[Any], list[Any]]:
+        tensors = iter(flat)
+        gradients = [
+            Masked(next(tensors), next(tensors)) if masked else next(tensors) for masked in self._masked
+        ]
+        return gradients, [tf.unstack(next(tensors)) for _ in self.batches]

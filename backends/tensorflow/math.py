@@ -1,0 +1,35 @@
+"""TensorFlow's operations under NumPy's names."""
+
+import tensorflow as tf
+
+from unifiedopt.adapters.math import Math, Tensor
+
+
+class TensorFlowMath(Math):
+    sum = staticmethod(tf.reduce_sum)
+    mean = staticmethod(tf.reduce_mean)
+    max = staticmethod(tf.reduce_max)
+    any = staticmethod(tf.reduce_any)
+    cast = staticmethod(tf.cast)
+    take = staticmethod(tf.gather)
+    power = staticmethod(tf.pow)
+    concatenate = staticmethod(tf.concat)
+    relu = staticmethod(tf.nn.relu)
+    log_softmax = staticmethod(tf.nn.log_softmax)
+    stop_gradient = staticmethod(tf.stop_gradient)
+    log, log1p, expm1 = map(staticmethod, (tf.math.log, tf.math.log1p, tf.math.expm1))
+    ceil, isfinite = map(staticmethod, (tf.math.ceil, tf.math.is_finite))
+
+    def constant(self, value: float, like: Tensor) -> Tensor:
+        return tf.constant(value, like.dtype)
+
+    def identical(self, a: Tensor, b: Tensor) -> Tensor:
+        return tf.equal(tf.bitcast(a, tf.int16), tf.bitcast(b, tf.int16))
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        if len(b.shape) == 1:
+            return tf.tensordot(a, b, 1)
+        return tf.linalg.matvec(b, a, transpose_a=True) if len(a.shape) == 1 else tf.matmul(a, b)
+
+
+MATH = TensorFlowMath(tf)

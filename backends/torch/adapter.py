@@ -1,0 +1,208 @@
+"""torch tensors, modules and autograd."""
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from unifiedopt.adapters.base import Array, Backend, Derivative, Members, Objective, Spec, Watch
+from unifiedopt.adapters.math import Tensor
+from unifiedopt.weights.sparse import DenseRows, SparseRows
+from unifiedopt.weights.tree import Tree, without_wrappers
+
+from .math import MATH
+from .memory import TorchMemory
+
+if TYPE_CHECKING:
+    from unifiedopt.engines.native import NativeKernel
+    from unifiedopt.engines.ops import OpsRunner
+    from unifiedopt.optimizer import Optimizer
+    from unifiedopt.step.stepper import Stepper
+    from unifiedopt.step.update import Hyper
+
+WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module")
+_GRADIENT = operator.attrgetter("grad")
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    version = str(torch.__version__)
+    math = MATH
+    memory = TorchMemory()
+    tensor_types = (torch.Tensor,)
+
+    def tensor(self, array: Array, like: Tensor = None) -> Tensor:
+        array = np.array(array, order="C")
+        if array.dtype == ml_dtypes.bfloat16:
+            tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        else:
+            tensor = torch.from_numpy(array)
+        return tensor.to(torch.get_default_device() if like is None else like.device)
+
+    def variable(self, array: Array) -> Tensor:
+        return torch.nn.Parameter(self.tensor(array))
+
+    def to_numpy(self, tensor: Tensor) -> Array:
+        copy = tensor.detach().to("cpu", copy=True)
+        if copy.dtype is torch.bfloat16:
+            return copy.view(torch.int16).numpy().view(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
+        return copy.numpy(force=True)  # type: ignore[no-any-return]
+
+    def describe(self, tensor: Tensor) -> Spec:
+        return Spec(
+            tuple(tensor.shape), str(tensor.dtype)[6:], "cpu" if tensor.is_cpu else str(tensor.device)
+        )
+
+    def is_on_host(self, tensor: Tensor) -> bool:
+        return bool(tensor.is_cpu) and not torch.compiler.is_compiling()
+
+    def scalar(self, value: float | Tensor, dtype: str, like: Tensor) -> Tensor:
+        if isinstance(value, torch.Tensor):
+            return value.to(like.device, getattr(torch, dtype))
+        # Kernels on any device take a CPU scalar by value, with no transfer.
+        return torch.scalar_tensor(value, dtype=getattr(torch, dtype), device="cpu")
+
+    def members(self, container: Any) -> Members | None:
+        if not isinstance(container, torch.nn.Module):
+            return None
+
+        def names() -> list[str]:
+            return [without_wrappers(name, WRAPPERS) for name, _ in container.named_parameters()]
+
+        return Members(_parameters(container), names, lambda weights: container)
+
+    def is_variable(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+
+    def is_frozen(self, weight: Tensor) -> bool:
+        return not weight.requires_grad
+
+    def why_read_only(self, weight: Tensor) -> str | None:
+        if not weight.is_leaf:
+            return "it is computed from other tensors; pass the leaf that it comes from"
+        if weight.layout is not torch.strided:
+            return f"its layout is {weight.layout}"
+        if weight.is_inference():
+            return "it was made in inference mode"
+        if 0 in weight.stride() and any(s == 0 and n > 1 for s, n in zip(weight.stride(), weight.shape)):
+            return "it is an expanded view, whose elements share memory"
+        return None
+
+    def watch(self, tensors: Sequence[Tensor]) -> Watch:
+        if not tensors:
+            return operator.not_
+        # What torch.compile checks its inputs with: type, dispatch keys, dtype, device, sizes and strides.
+        guards = torch._C._dynamo.guards.TensorGuards(
+            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        )
+        check, count = guards.check, len(tensors)
+        return lambda values: len(values) == count and check(*values)
+
+    def new_slot(
+        self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]
+    ) -> Tensor:
+        weight, kind = weight.detach(), getattr(torch, dtype)
+        with torch.inference_mode(False):
+            slot = (
+                torch.empty_like(weight, dtype=kind)
+                if weight.shape == shape
+                else weight.new_empty(shape, dtype=kind)
+            )
+            if isinstance(initial, float):
+                return slot.fill_(initial)
+            return slot.copy_(weight if initial is None else self.tensor(initial, weight))
+
+    def read(self, cell: Tensor) -> Tensor:
+        return cell.detach() if cell.requires_grad else cell
+
+    def copy(self, cell: Tensor) -> Tensor:
+        return cell.detach().clone()
+
+    def write(self, cell: Tensor, value: Tensor) -> Tensor:
+        self.read(cell).copy_(value)
+        return cell
+
+    def sparse_rows(self, gradient: Tensor) -> SparseRows | DenseRows | None:
+        if gradient.layout is torch.strided:
+            return None
+        if gradient.is_sparse and gradient.sparse_dim() == 1:
+            return SparseRows(gradient._indices()[0], gradient._values(), height=gradient.shape[0])
+        return DenseRows(gradient.to_dense())
+
+    def sum_rows(self, values: Tensor, indices: Array, count: int) -> Tensor:
+        total = values.new_zeros((count, *values.shape[1:]))
+        return total.index_add_(0, self.tensor(indices, values), values)
+
+    def scatter(self, cell: Tensor, indices: Array, rows: Tensor) -> Tensor:
+        self.read(cell).index_copy_(0, self.tensor(indices, cell), rows)
+        return cell
+
+    def differentiate(self, objective: Objective, weights: list[Tensor]) -> Derivative:
+        _clear(weights)  # before the forward pass, which can then reuse the memory
+        with torch.enable_grad():
+            loss, aux = objective(weights)
+            return loss, aux, _backward(loss, weights)
+
+    def differentiate_value(self, loss: Tensor, weights: list[Tensor]) -> list[Tensor | None]:
+        _clear(weights)
+        return _backward(loss, weights)
+
+    def run_step(self, stepper: "Stepper", tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
+        if torch.compiler.is_compiling():  # the step is compiled already, and works on addresses
+            return torch.compiler.disable(self.run_step)(stepper, tree, gradients)  # type: ignore[no-any-return]
+        if torch._C._is_any_autocast_enabled():  # it would take a rule's matrix products to half precision
+            with torch._C._DisableAutocast():
+                return stepper.step(tree, gradients)
+        return stepper.step(tree, gradients)
+
+    def native(self, h: "Hyper", weights: list[Tensor]) -> "NativeKernel | None":
+        from .native import find_kernel
+
+        return find_kernel(h, weights)
+
+    def prefers_native(self, device: str | None) -> bool:
+        return str(device).startswith("cuda")
+
+    def compiled_runner(self, device: str | None) -> "type[OpsRunner] | None":
+        from .foreach import ForeachRunner
+
+        return None if device == "cpu" else ForeachRunner
+
+    def bridge(self, optimizer: "Optimizer", weights: Any) -> Any:
+        from .bridge import bridge
+
+        return bridge(optimizer, weights)
+
+
+def _parameters(module: Any) -> list[Tensor]:
+    """`list(module.parameters())`, several times faster: this runs in every step."""
+    found: dict[int, Tensor] = {}
+    seen, waiting = set(), [module]
+    while waiting:
+        current = waiting.pop()
+        if current is not None and id(current) not in seen:
+            seen.add(id(current))
+            for parameter in current._parameters.values():
+                if parameter is not None:
+                    found[id(parameter)] = parameter
+            if current._modules:
+                waiting += reversed(current._modules.values())
+    return list(found.values())
+
+
+def _clear(weights: list[Tensor]) -> None:
+    for weight in weights:
+        weight.grad = None
+
+
+def _backward(loss: Tensor, weights: list[Tensor]) -> list[Tensor | None]:
+    if loss.requires_grad:
+        loss.backward()  # unlike torch.autograd.grad, this runs the all-reduce of data-parallel training
+    gradients = list(map(_GRADIENT, weights))
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        # A view is part of a data-parallel bucket, which the next backward pass overwrites.
+        return [g.clone() if g is not None and g._is_view() else g for g in gradients]
+    return gradients

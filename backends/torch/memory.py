@@ -1,0 +1,52 @@
+"""torch's CPU memory and threads."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from unifiedopt.adapters.math import Tensor
+from unifiedopt.adapters.memory import Memory
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+class TorchMemory(Memory):
+    threads = staticmethod(torch.get_num_threads)
+    written = staticmethod(torch.autograd.graph.increment_version)
+
+    def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
+        plain = type(tensor) in PLAIN_TYPES and tensor.is_cpu and tensor.layout is torch.strided
+        if not plain or tensor.is_neg() or tensor._is_zerotensor() or not torch._C._has_storage(tensor):
+            return None
+        return tensor.stride()  # type: ignore[no-any-return]
+
+    def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
+        return list(map(torch.Tensor.data_ptr, tensors))
+
+    def arranged(self, tensor: Tensor, like: Tensor | None) -> Tensor:
+        copy = (
+            torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            if like is None
+            else torch.empty_like(like)
+        )
+        return copy.copy_(tensor.detach())
+
+    def team(self) -> Callable[[int, int, int], None] | None:
+        return _openmp_team()
+
+
+@functools.cache
+def _openmp_team() -> Callable[[int, int, int], None] | None:
+    """After a backward pass torch's threads spin for a while, and would take the cores from any others."""
+    bundled = next((Path(torch.__file__).parent / "lib").glob("libgomp*.so*"), None)
+    if bundled is None:
+        return None
+    parallel = ctypes.CDLL(str(bundled)).GOMP_parallel
+    parallel.argtypes, parallel.restype = (
+        [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint],
+        None,
+    )
+    return lambda function, argument, threads: parallel(function, argument, threads, 0)

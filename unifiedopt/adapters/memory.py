@@ -1,0 +1,44 @@
+"""How the Numba kernels reach a framework's CPU memory."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from unifiedopt.adapters.math import Tensor
+
+THREAD_LIMITS = ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS")
+
+
+class Memory(ABC):
+    @abstractmethod
+    def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
+        """In elements. None unless `tensor` is of the plain type, and its values lie in CPU memory as is."""
+
+    @abstractmethod
+    def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
+        """Where each tensor starts. This runs in every step."""
+
+    @abstractmethod
+    def arranged(self, tensor: Tensor, like: Tensor | None) -> Tensor:
+        """A plain copy of `tensor` in the memory order of `like`, or in row-major order."""
+
+    def writable(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The tensors to update: the weights themselves, or private copies if they are immutable."""
+        return weights
+
+    def written(self, weights: Sequence[Tensor]) -> None:  # noqa: B027
+        """Tell the framework that the weights changed behind its back."""
+
+    def is_private(self, slot: Tensor) -> bool:
+        """Whether a kernel may write to this slot."""
+        return True
+
+    def threads(self) -> int:
+        """How many threads the user allows."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        limits = (os.environ.get(name, "") for name in THREAD_LIMITS)
+        return max(1, min([cores, *(int(limit) for limit in limits if limit.isdigit())]))
+
+    def team(self) -> Callable[[int, int, int], None] | None:
+        """Runs `function(argument)`, given as two addresses, on that many of the framework's own threads."""
+        return None

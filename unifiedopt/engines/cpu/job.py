@@ -1,0 +1,104 @@
+"""The tables that tell a kernel what to do. `source` describes their format."""
+
+import math
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+
+from unifiedopt.adapters.base import Array
+from unifiedopt.engines.cpu import kernels, threads
+from unifiedopt.engines.cpu.passes import COLUMN, ROW
+from unifiedopt.engines.cpu.source import ITEM, JOB, source_of
+from unifiedopt.engines.program import trace
+from unifiedopt.step.batch import Task
+
+CHUNK = 1 << 16
+"""Values in an item: small enough to share out evenly, and for a second pass to find them in the cache."""
+MAX_CHUNKS = 2048
+"""Every item of a later pass adds up all of its weight's partial sums, so their number is limited."""
+
+_WORD = {name: place for place, name in enumerate(JOB)}
+
+
+class Job:
+    """One kernel, set up for the weights of one batch."""
+
+    def __init__(self, task: Task, shapes: Sequence[tuple[int, ...]]) -> None:
+        source = source_of(task)
+        assert source is not None
+        self.program, self.arrays, self._source = trace(task), source.arrays, source
+        self._kernel = kernels.load(source.text, task.dtype)
+        self._held: dict[str, Array] = {}
+        words = np.zeros(len(JOB), np.int64)
+        self._words, self._address = words.data, words.ctypes.data
+        self._words[_WORD["weight_count"]] = len(shapes)
+        self._table = self._point("table", np.zeros((len(self.arrays), len(shapes)), np.int64))
+        self._scalars = self._point("scalars", np.zeros(len(self.program.scalar_nodes) + 1))
+        self._finished = self._point("finished", np.zeros(len(shapes), np.int64))
+        self._pack_addresses = struct.Struct(f"{len(shapes)}q").pack_into
+        self._pack_scalars = struct.Struct(f"{len(self._scalars)}d").pack_into
+        self._offsets = {name: 8 * len(shapes) * row for row, name in enumerate(self.arrays)}
+
+        shape = shapes[0]
+        if source.scratch:
+            self._words[_WORD["height"]], self._words[_WORD["width"]] = shape[-2:]
+            matrices, lengths = math.prod(shape[:-2]), {ROW: shape[-2], COLUMN: shape[-1]}
+            for name, axes in source.scratch.items():
+                size = matrices * math.prod(lengths[axis] for axis in axes)
+                space = self._held[name] = np.zeros((len(shapes), size), task.dtype)
+                self.set_addresses(name, [row.ctypes.data for row in space])
+            self._divide([matrices] * len(shapes), shape[-2] * shape[-1])
+        elif task.form == "rows":
+            self._words[_WORD["width"]] = math.prod(shape[1:])
+            self._rows = -1
+        else:
+            self._divide([math.prod(shape) for shape in shapes], 1)
+
+    def set_addresses(self, array: str, addresses: Sequence[int]) -> None:
+        self._pack_addresses(self._table, self._offsets[array], *addresses)
+
+    def set_rows(self, indices: Array) -> None:
+        self._point("indices", np.ascontiguousarray(indices, np.int64))
+        if len(indices) != self._rows:
+            self._rows = len(indices)
+            self._divide([self._rows], self._words[_WORD["width"]])
+
+    def run(
+        self, scalars: Sequence[float], norm: float, thread_count: int, team: threads.Team | None
+    ) -> None:
+        self._pack_scalars(self._scalars, 0, *scalars, norm)
+        self._words[0] = 0
+        if self._source.passes > 1:
+            self._finished.fill(0)
+        if thread_count > 1:
+            threads.run(self._kernel, self._address, thread_count, team)
+        else:
+            self._kernel.call(self._address)
+
+    def total(self) -> float:
+        """The program's last sum, over all weights."""
+        return float(np.add.reduce(self._last_sums))
+
+    def _point(self, word: str, array: Array) -> Array:
+        self._held[word] = array
+        self._words[_WORD[word]] = array.ctypes.data
+        return array
+
+    def _divide(self, lengths: Sequence[int], values_per_unit: int) -> None:
+        """Cut each weight's elements, rows or matrices into chunks, and list the items."""
+        last_pass, items, first_chunk = self._source.passes - 1, [], 0
+        for weight, length in enumerate(lengths):
+            chunks = max(1, min(length * values_per_unit // CHUNK, length, MAX_CHUNKS))
+            bounds = [length * k // chunks for k in range(chunks + 1)]
+            spans = [(0, last_pass)] if chunks == 1 else [(number, number) for number in range(last_pass + 1)]
+            items += [
+                (weight, first, last, bounds[k], bounds[k + 1], first_chunk, first_chunk + k, chunks)
+                for first, last in spans
+                for k in range(chunks)
+            ]
+            first_chunk += chunks
+        self.size = sum(lengths) * values_per_unit
+        self._point("items", np.array(items, np.int64).reshape(-1, len(ITEM)))
+        self._words[_WORD["item_count"]] = len(items)
+        self._last_sums = self._point("partials", np.zeros((first_chunk, max(self._source.totals, 1))))[:, -1]

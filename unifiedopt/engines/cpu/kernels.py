@@ -1,0 +1,102 @@
+"""Kernels as machine code: compiled by Numba once, then loaded from a per-user cache.
+
+Numba's own cache needs Numba imported and initialised, which alone takes longer than a warm start may, and it
+does not notice a damaged file. So the object code is kept here with a checksum, and loaded by llvmlite.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+CACHE_VARIABLE = "UNIFIEDOPT_CACHE_DIR"
+_CHECKSUM_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Kernel:
+    address: int
+    call: Callable[[int], None]
+    """Takes a job's address, and releases the GIL."""
+    owner: Any
+    """Keeps the code in memory."""
+
+
+def cache_folder() -> Path:
+    import platformdirs
+
+    return Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("unifiedopt"))
+
+
+@functools.cache
+def load(text: str, dtype: str) -> Kernel:
+    from llvmlite import binding as llvm
+
+    key = hashlib.sha256("\n".join([_toolchain(), dtype, text]).encode()).hexdigest()
+    path = cache_folder() / f"{key}.kernel"
+    payload = _read(path)
+    if payload is None:
+        from unifiedopt.engines.cpu.primitives import compile_kernel
+
+        symbol, code = compile_kernel(text, dtype, _target_machine())
+        payload = symbol.encode() + b"\0" + code
+        _write(path, payload)
+    name, _, machine_code = payload.partition(b"\0")
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
+    engine.finalize_object()
+    address = engine.get_function_address(name.decode())
+    return Kernel(address, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), engine)
+
+
+@functools.cache
+def _processor() -> tuple[str, str]:
+    from llvmlite import binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+
+
+@functools.cache
+def _toolchain() -> str:
+    """Everything but its source that decides a kernel's code."""
+    import llvmlite
+
+    return "\n".join(
+        [llvmlite.__version__, *_processor(), Path(__file__).with_name("primitives.py").read_text("utf-8")]
+    )
+
+
+def _target_machine() -> Any:
+    from llvmlite import binding as llvm
+
+    cpu, features = _processor()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(cpu=cpu, features=features, opt=3, jit=True)
+
+
+def _checksum(path: Path, payload: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + payload).digest()
+
+
+def _read(path: Path) -> bytes | None:
+    with contextlib.suppress(OSError):
+        content = path.read_bytes()
+        if content[:_CHECKSUM_BYTES] == _checksum(path, content[_CHECKSUM_BYTES:]):
+            return content[_CHECKSUM_BYTES:]
+    return None
+
+
+def _write(path: Path, payload: bytes) -> None:
+    with contextlib.suppress(OSError):  # without a cache, the next process compiles again
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(_checksum(path, payload) + payload)
+        os.replace(file.name, path)

@@ -1,0 +1,113 @@
+"""Splitting a program into as few passes over memory as its sums allow."""
+
+import functools
+from dataclasses import dataclass
+
+from unifiedopt.engines.program import Level, Node, ancestors, trace
+from unifiedopt.step.batch import Task
+
+Axes = frozenset[str]
+"""Which of a weight's last two axes a value runs along. Without sums along an axis, that is always both."""
+
+ROW, COLUMN = "row", "column"
+BOTH = frozenset({ROW, COLUMN})
+SUMS = ("sum", "sum_of_squares")
+
+
+@dataclass
+class Pass:
+    axes: Axes
+    sums: list[Node]
+    stores: dict[str, Node]
+    stored: dict[int, str]
+    """Values that an earlier pass has stored, which are loaded instead of computed again."""
+
+    def nodes(self) -> list[Node]:
+        return needed([node.args[0] for node in self.sums] + list(self.stores.values()), self.stored)
+
+
+@dataclass
+class Passes:
+    passes: list[Pass]
+    axes: dict[int, Axes]
+    """Of each array node, by its index."""
+    input_axes: dict[str, Axes]
+
+
+def needed(roots: list[Node], stored: dict[int, str]) -> list[Node]:
+    return ancestors(roots, stop=lambda node: node.op in (*SUMS, "scalar") or node.index in stored)
+
+
+@functools.lru_cache(maxsize=1024)
+def split(task: Task) -> Passes | None:
+    """None if the program does more than a loop over the weight's elements can."""
+    program = trace(task)
+    found = _axes(task) if program.operations.isdisjoint({"matmul", "transpose", "cast"}) else None
+    if found is None:
+        return None
+    axes, input_axes = found
+    depth: dict[int, int] = {}
+    for node in program.nodes:
+        below = [] if node.op == "scalar" else [depth[arg.index] for arg in node.args]
+        depth[node.index] = max(below, default=0) + (node.op in SUMS)
+
+    sums = [node for node in program.nodes if node.op in SUMS]
+    stores = {name: node for name, node in program.outputs.items() if node.level == Level.ARRAY}
+    stored: dict[int, str] = {}
+    passes = []
+    for level in range(max(depth.values()) + 1):
+        for along in (frozenset({ROW}), frozenset({COLUMN}), BOTH):
+            now = [
+                node for node in sums if depth[node.index] == level + 1 and axes[node.args[0].index] == along
+            ]
+            sums = [node for node in sums if node.index not in {done.index for done in now}]
+            ready = {
+                name: n for name, n in stores.items() if depth[n.index] <= level and axes[n.index] == along
+            }
+            ready = _safe_to_store(ready, stores, sums, stored)
+            if now or ready:
+                passes.append(Pass(along, now, ready, dict(stored)))
+                stored |= {node.index: name for name, node in ready.items()}
+                stores = {name: node for name, node in stores.items() if name not in ready}
+    return None if sums or stores else Passes(passes, axes, input_axes)
+
+
+def _safe_to_store(
+    ready: dict[str, Node], stores: dict[str, Node], later_sums: list[Node], stored: dict[int, str]
+) -> dict[str, Node]:
+    """Those of `ready` whose old value no later pass reads."""
+    while True:
+        later = [node.args[0] for node in later_sums] + [
+            node for name, node in stores.items() if name not in ready
+        ]
+        loaded = stored | {node.index: name for name, node in ready.items()}
+        read = {
+            node.detail for node in needed(later, loaded) if node.op == "input" and node.index not in loaded
+        }
+        if read.isdisjoint(ready):
+            return ready
+        ready = {name: node for name, node in ready.items() if name not in read}
+
+
+def _axes(task: Task) -> tuple[dict[int, Axes], dict[str, Axes]] | None:
+    program, shape = trace(task), task.shape or ()
+    names = {len(shape) - 2: ROW, len(shape) - 1: COLUMN}
+    input_axes = dict.fromkeys([*program.inputs, *program.outputs], BOTH)
+    if "sum" in program.operations:
+        if 1 in shape[-2:] or any(node.op == "sum" and node.detail not in names for node in program.nodes):
+            return None
+        h = task.hyper(
+            {name: getattr(value, "value", value) for name, value in task.structure}, 0, 0, 0, None
+        )
+        for name, slot in task.rule.slots(h).items():
+            input_axes[name] = frozenset(names[axis] for axis in names if (slot.shape or shape)[axis] != 1)
+    axes: dict[int, Axes] = {}
+    for node in program.nodes:
+        if node.level < Level.ARRAY:
+            axes[node.index] = frozenset()
+        elif node.op == "input":
+            axes[node.index] = input_axes[node.detail]
+        else:
+            along = frozenset().union(*(axes[arg.index] for arg in node.args))
+            axes[node.index] = along - {names[node.detail]} if node.op == "sum" else along
+    return axes, input_axes

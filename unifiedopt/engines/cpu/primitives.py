@@ -1,0 +1,149 @@
+"""What generated kernels call besides Python's operators, and the Numba call that compiles them.
+
+Numba has no atomics, stack arrays or address casts of its own, so these are intrinsics. This module is
+imported only when a kernel is not in the cache.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from unifiedopt.engines.cpu.source import LANES
+from unifiedopt.errors import UnsupportedError
+
+CACHE_LINE = 64
+PREFETCHED_BYTES = 512
+"""Of a long row only the start is requested; the processor follows on by itself."""
+
+
+def _primitive(result: Callable[..., Any], arity: int) -> Callable[[Callable[..., Any]], Any]:
+    """Turn `emit(context, builder, *values)` into a function that kernels can call."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def typed(*kinds: Any) -> Any:
+            return result(*kinds)(*kinds), lambda context, builder, _, values: emit(context, builder, *values)
+
+        by_arity = {
+            1: lambda typing, a: typed(a),
+            2: lambda typing, a, b: typed(a, b),
+            3: lambda typing, a, b, c: typed(a, b, c),
+        }
+        return intrinsic(by_arity[arity])
+
+    return define
+
+
+def _pointers_to(kind: Any) -> Any:
+    def emit(context: Any, builder: Any, address: Any, offset: Any) -> Any:
+        return builder.gep(builder.inttoptr(address, context.get_value_type(types.CPointer(kind))), [offset])
+
+    return _primitive(lambda *_: types.CPointer(kind), 2)(emit)
+
+
+def _llvm(name: str, arity: int) -> Any:
+    def emit(context: Any, builder: Any, *values: Any) -> Any:
+        kind = values[0].type
+        signature = ir.FunctionType(kind, [kind] * arity)
+        return builder.call(builder.module.declare_intrinsic(f"llvm.{name}", [kind], signature), values)
+
+    return _primitive(lambda first, *_: first, arity)(emit)
+
+
+@_primitive(lambda condition, a, b: a, 3)
+def select(context: Any, builder: Any, condition: Any, a: Any, b: Any) -> Any:
+    return builder.select(condition, a, b)
+
+
+@_primitive(lambda pointer: types.int64, 1)
+def add_atomically(context: Any, builder: Any, pointer: Any) -> Any:
+    return builder.atomic_rmw("add", pointer, cgutils.intp_t(1), "acq_rel")
+
+
+@_primitive(lambda pointer: types.int64, 1)
+def load_atomically(context: Any, builder: Any, pointer: Any) -> Any:
+    return builder.load_atomic(pointer, "acquire", 8)
+
+
+@_primitive(types.CPointer, 1)
+def zeroed_lanes(context: Any, builder: Any, zero: Any) -> Any:
+    lanes = cgutils.alloca_once(builder, zero.type, size=LANES)
+    with cgutils.for_range(builder, cgutils.intp_t(LANES)) as loop:
+        builder.store(zero, builder.gep(lanes, [loop.index]))
+    return lanes
+
+
+@_primitive(lambda lanes, count: lanes.dtype, 2)
+def drain(context: Any, builder: Any, lanes: Any, count: Any) -> Any:
+    """Add up the lanes and clear them. Reordering is safe here: it is fixed when the kernel is compiled."""
+    zero = lanes.type.pointee(0)
+    total = cgutils.alloca_once_value(builder, zero)
+    with cgutils.for_range(builder, count) as loop:
+        lane = builder.gep(lanes, [loop.index])
+        builder.store(builder.fadd(builder.load(total), builder.load(lane), flags=["reassoc"]), total)
+        builder.store(zero, lane)
+    return builder.load(total)
+
+
+@_primitive(lambda *_: types.float64, 3)
+def add_strided(context: Any, builder: Any, first: Any, count: Any, stride: Any) -> Any:
+    total = cgutils.alloca_once_value(builder, ir.DoubleType()(0))
+    with cgutils.for_range(builder, count) as loop:
+        term = builder.load(builder.gep(first, [builder.mul(loop.index, stride)]))
+        builder.store(builder.fadd(builder.load(total), term), total)
+    return builder.load(total)
+
+
+@_primitive(lambda *_: types.int64, 2)
+def prefetch(context: Any, builder: Any, row: Any, width: Any) -> Any:
+    signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+    request = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    size = builder.mul(width, cgutils.intp_t(context.get_abi_sizeof(row.type.pointee)))
+    limit = cgutils.intp_t(PREFETCHED_BYTES)
+    size = builder.select(builder.icmp_signed("<", size, limit), size, limit)
+    with cgutils.for_range_slice(builder, cgutils.intp_t(0), size, cgutils.intp_t(CACHE_LINE)) as (offset, _):
+        address = builder.gep(builder.bitcast(row, cgutils.voidptr_t), [offset])
+        builder.call(request, [address, *map(cgutils.int32_t, (1, 3, 1))])  # for writing, keep close, data
+    return width
+
+
+_SHARED = {
+    "words": _pointers_to(types.int64),
+    "doubles": _pointers_to(types.float64),
+    "power": _llvm("pow", 2),
+    **{name: _llvm(name, 1) for name in ("sqrt", "fabs", "exp", "log")},
+    "select": select,
+    "add_atomically": add_atomically,
+    "load_atomically": load_atomically,
+    "zeroed_lanes": zeroed_lanes,
+    "drain": drain,
+    "add_strided": add_strided,
+    "prefetch": prefetch,
+}
+
+
+def compile_kernel(text: str, dtype: str, machine: Any) -> tuple[str, bytes]:
+    """The name of a kernel's C entry point, and object code that needs nothing of Numba's to run."""
+    real = getattr(types, dtype)
+    scope = _SHARED | {"real": real, "reals": _pointers_to(real), "__name__": "unifiedopt"}
+    exec(text, scope)
+    compiled = numba.cfunc(types.void(types.CPointer(types.int64)), error_model="numpy")(scope["kernel"])
+    module = binding.parse_assembly(compiled.inspect_llvm())
+    # The entry point reports exceptions through Numba's runtime. Once LLVM may assume that the kernel has
+    # no other caller, it sees that none is ever raised, and drops that code.
+    for function in module.functions:
+        if not function.is_declaration and function.name != compiled.native_name:
+            function.linkage = "internal"
+    passes = binding.create_new_module_pass_manager()
+    passes.add_ipsccp_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+    if "@numba_" in str(module.get_function(compiled.native_name)):
+        raise UnsupportedError(
+            f"Numba {numba.__version__} compiles kernels that cannot be cached; use engine='ops'"
+        )
+    return compiled.native_name, machine.emit_object(module)

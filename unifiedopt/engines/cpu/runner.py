@@ -1,0 +1,176 @@
+"""Hands the addresses of weights, gradients and slots to the Numba kernels."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from unifiedopt.adapters.base import Backend
+from unifiedopt.adapters.math import HOST, Namespace, Tensor
+from unifiedopt.adapters.memory import Memory
+from unifiedopt.engines.cpu.job import Job
+from unifiedopt.engines.cpu.layout import fills_its_memory, same_order
+from unifiedopt.engines.cpu.source import source_of
+from unifiedopt.engines.runner import Runner
+from unifiedopt.errors import InvalidValueError
+from unifiedopt.step import update
+from unifiedopt.step.batch import Batch, Task, picker
+
+VALUES_PER_THREAD = 1 << 18
+"""Less work than this does not pay for waking a thread."""
+VALUES_PER_TEAM_THREAD = 1 << 15
+"""A framework's own threads spin between jobs, so they start sooner."""
+
+
+class CpuRunner(Runner):
+    """The plan's guards hold every shape, dtype and stride to what is seen here. Addresses are read each step."""
+
+    kernel = "numba"
+
+    @staticmethod
+    def supports(task: Task) -> bool:
+        return task.form in ("dense", "rows") and source_of(task) is not None
+
+    def __init__(
+        self,
+        backend: Backend,
+        batches: list[Batch],
+        weights: list[Tensor],
+        gradients: list[Any],
+        xp: Namespace,
+    ) -> None:
+        super().__init__(backend, batches, weights, gradients, xp)
+        assert backend.memory is not None
+        self._memory = memory = backend.memory
+        self._team = memory.team()
+        self._values_per_thread = VALUES_PER_TEAM_THREAD if self._team else VALUES_PER_THREAD
+        self._positions = sorted(position for batch in batches for position in batch.positions)
+        self._pick = picker(self._positions, len(weights))
+        places = {position: place for place, position in enumerate(self._positions)}
+        self._parts = [_Part(backend, memory, batch, weights, gradients, places) for batch in batches]
+        self._writes_weights = batches[0].task.stage is update.update
+        specs = list(map(backend.describe, self._pick(weights)))
+        self._bytes = [math.prod(spec.shape) * int(spec.dtype[-2:]) // 8 for spec in specs]
+        self._addresses: list[int] = []
+        self._occupied: set[int] = set()
+        self._overlapping = False
+
+    def measure(self, weights: list[Tensor], gradients: list[Any]) -> Tensor:
+        total = 0.0
+        for part in self._parts:
+            job = part.measuring()
+            part.load_gradients(job, weights, gradients, ())
+            self._run(job, part.batch, 0.0)
+            total += job.total()
+            part.copies = ()
+        return total
+
+    def update(self, weights: list[Tensor], gradients: list[Any], norm: Tensor) -> None:
+        memory, own = self._memory, self._pick(weights)
+        targets = memory.writable(own) if self._writes_weights else own
+        addresses = memory.addresses(targets)
+        if addresses != self._addresses:
+            self._move_to(addresses)
+        if self._writes_weights:
+            for part in self._parts:
+                part.load_gradients(part.job, weights, gradients, self._occupied)
+            memory.written(targets)
+        for part in self._parts:
+            self._run(part.job, part.batch, 0.0 if norm is None else float(norm))
+            part.copies = ()
+        if targets is not own:
+            for position, target in zip(self._positions, targets):
+                weights[position] = target
+
+    def _run(self, job: Job, batch: Batch, norm: float) -> None:
+        threads = job.size // self._values_per_thread
+        threads = min(threads, self._memory.threads()) if threads > 1 and not self._overlapping else 1
+        job.run(job.program.scalars(HOST, batch.recipe.values, *batch.numbers), norm, threads, self._team)
+
+    def _move_to(self, addresses: list[int]) -> None:
+        _require_memory(addresses, "weight")
+        if self.backend.in_place:
+            # Weights that share memory are updated one after the other, as the other engines do it.
+            spans = sorted(zip(addresses, self._bytes))
+            self._overlapping = any(a + size > b for (a, size), (b, _) in itertools.pairwise(spans))
+            self._occupied = set(addresses)
+        for part in self._parts:
+            part.job.set_addresses("weight", part.pick_own(addresses))
+        self._addresses = addresses
+
+
+class _Part:
+    """One batch. A kernel runs over memory in order, so its arrays must all be laid out as the weight is."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        memory: Memory,
+        batch: Batch,
+        weights: list[Tensor],
+        gradients: list[Any],
+        places: dict[int, int],
+    ) -> None:
+        self.batch, self._backend, self._memory = batch, backend, memory
+        self.copies: Sequence[Tensor] = ()
+        """Rearranged gradients, kept alive while the kernel reads them."""
+        self.pick_own = picker([places[position] for position in batch.positions], len(places))
+        self._pick = picker(batch.positions, len(weights))
+        own = self._pick(weights)
+        self._shapes = [backend.describe(weight).shape for weight in own]
+        self._strides = [memory.strides(weight) for weight in own]
+        self.job = Job(batch.task, self._shapes)
+        self._measuring: Job | None = None
+        for name in batch.entries[0].slots.keys() & self.job.arrays:
+            for place, (entry, weight) in enumerate(zip(batch.entries, own)):
+                slot = entry.slots[name]
+                if not (memory.is_private(slot) and self._is_arranged(place, slot)):
+                    reduced = backend.describe(slot).shape != self._shapes[place]
+                    entry.slots[name] = memory.arranged(slot, None if reduced else weight)
+            self.job.set_addresses(name, memory.addresses([entry.slots[name] for entry in batch.entries]))
+        # Converted gradients are not guarded, so those are looked at in every step.
+        self._doubtful = [
+            place
+            for place, position in enumerate(batch.positions)
+            if "gradient" in self.job.arrays
+            and (position in batch.converted or not self._is_arranged(place, gradients[position]))
+        ]
+
+    def measuring(self) -> Job:
+        if self._measuring is None:
+            self._measuring = Job(self.batch.task._replace(stage=update.measure), self._shapes)
+        return self._measuring
+
+    def load_gradients(self, job: Job, weights: list[Tensor], gradients: list[Any], occupied: Any) -> None:
+        memory, own, rows = self._memory, self._pick(gradients), self.batch.task.form == "rows"
+        if rows:
+            job.set_rows(own[0].indices)
+            own = [own[0].values]
+        if self._doubtful:
+            own = list(own)
+            for place in self._doubtful:
+                if not self._is_arranged(place, own[place]):
+                    own[place] = memory.arranged(
+                        own[place], None if rows else weights[self.batch.positions[place]]
+                    )
+        addresses = memory.addresses(own)
+        if occupied and not occupied.isdisjoint(
+            addresses
+        ):  # a gradient that is a weight would change under us
+            own = [memory.arranged(g, g) if address in occupied else g for g, address in zip(own, addresses)]
+            addresses = memory.addresses(own)
+        if job.size:
+            _require_memory(addresses, "gradient")
+            job.set_addresses("gradient", addresses)
+        self.copies = own
+
+    def _is_arranged(self, place: int, tensor: Tensor) -> bool:
+        shape, strides = self._backend.describe(tensor).shape, self._memory.strides(tensor)
+        if shape != self._shapes[place]:  # some rows, or a slot that is summed along an axis
+            return 0 in shape or fills_its_memory(shape, strides, row_major=True)
+        return same_order(shape, strides, self._strides[place])
+
+
+def _require_memory(addresses: list[int], what: str) -> None:
+    if not all(addresses):
+        raise InvalidValueError(f"a {what} has no memory: its storage was freed, or was never allocated")

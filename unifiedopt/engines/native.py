@@ -1,0 +1,97 @@
+"""The framework's own optimizer for the rule, with our clipping and decay before it where it has none."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from typing import Any
+
+from unifiedopt.adapters.base import Backend
+from unifiedopt.adapters.math import Namespace, Tensor
+from unifiedopt.engines.ops import OpsRunner, Slots
+from unifiedopt.engines.program import trace
+from unifiedopt.step import update
+from unifiedopt.step.batch import Batch
+from unifiedopt.step.recipes import Live
+from unifiedopt.step.update import Hyper
+
+
+class NativeKernel(ABC):
+    """One of a framework's optimizers, set up for one batch of dense float32 or float64 weights.
+
+    Its state lives in the slots that it is handed, under our names and with our meaning, so any other engine
+    can take the next step. The numbers in `h` can differ in every step, but never to or from zero, `lr` aside.
+    """
+
+    name: str
+
+    def is_exact(self, h: Hyper) -> bool:
+        """Whether the mapping holds for this step's numbers. If not, the framework's operations take the step."""
+        return True
+
+    @abstractmethod
+    def step(
+        self, weights: list[Tensor], gradients: list[Tensor], slots: list[Slots], h: Hyper
+    ) -> list[Tensor]:
+        """Update the slots and return the weights. The gradients must stay as they are."""
+
+
+class NativeRunner(OpsRunner):
+    """Runs a single batch."""
+
+    engine = "native"
+
+    @classmethod
+    def create(
+        cls, backend: Backend, batch: Batch, weights: list[Tensor], gradients: list[Any], xp: Namespace
+    ) -> "NativeRunner | None":
+        """None where the framework has no optimizer that computes this batch's rule."""
+        task = batch.task._replace(averages=False)
+        if task.form != "dense" or task.stored_dtype != task.dtype:
+            return None
+        runner = cls(backend, [dataclasses.replace(batch, task=task)], weights, gradients, xp)
+        h, own = batch.hyper(), runner.own(weights)
+        kernel, decays = backend.native(h, own), True
+        # The rules that take norms are the ones that look at the decay themselves.
+        bare = task._replace(structure=_changed(task.structure, clip_norm=None))
+        if kernel is None and h.weight_decay and "sum_of_squares" not in trace(bare).operations:
+            h.weight_decay = 0.0
+            kernel, decays = backend.native(h, own), False
+        if kernel is None:
+            return None
+        structure = _changed(task.structure, weight_decay=Live.ZERO) if decays else task.structure
+        runner._preparing = [task._replace(stage=update.prepare, structure=structure)]
+        runner._native, runner._decays, runner.kernel = kernel, decays, kernel.name
+        return runner
+
+    _native: NativeKernel
+    _decays: bool
+    _preparing: list[Any]
+
+    def update(self, weights: list[Tensor], gradients: list[Any], norm: Tensor) -> None:
+        h = self.batches[0].hyper()
+        if not self._decays:
+            h.weight_decay = 0.0
+        if not self._native.is_exact(h):
+            super().update(weights, gradients, norm)
+            return
+        own_weights, own_gradients = self.own(weights), self.unshared(self.own(gradients), weights)
+        if trace(self._preparing[0]).outputs:
+            self._prepare(own_weights, own_gradients, norm)
+        for position, weight in zip(
+            self.positions, self._native.step(own_weights, own_gradients, self.slots, h)
+        ):
+            weights[position] = weight
+
+    def _prepare(self, weights: list[Tensor], gradients: list[Tensor], norm: Tensor) -> None:
+        backend, task = self.backend, self._preparing[0]
+        names = trace(task).inputs
+        evaluate = self.evaluator(task, self.numbers(self._preparing)[0], weights[0], len(weights))
+        shared = self.shared(task, norm, weights[0])
+        for place, (weight, gradient) in enumerate(zip(weights, gradients)):
+            changed = evaluate(place, shared | self.arrays(names, {"weight": weight}, gradient, task))
+            gradients[place] = changed.get("gradient", gradient)
+            if "weight" in changed:
+                weights[place] = backend.write(weight, changed["weight"])
+
+
+def _changed(structure: tuple[tuple[str, Any], ...], **changes: Any) -> tuple[tuple[str, Any], ...]:
+    return tuple((dict(structure) | changes).items())

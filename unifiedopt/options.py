@@ -1,0 +1,210 @@
+"""An option is declared once, and its check, help text, signature and config entry follow from that."""
+
+import ast
+import difflib
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, dataclass_transform
+
+import numpy as np
+
+from unifiedopt.errors import InvalidTypeError, InvalidValueError
+
+Check = Callable[[str, Any], Any]
+"""Takes an option's name and a value. Returns the value in its plain form, or raises."""
+
+OTHER_SPELLINGS = {
+    "lr": "learning_rate",
+    "eps": "epsilon",
+    "betas": "beta_1 beta_2",
+    "beta1": "beta_1",
+    "beta2": "beta_2",
+    "b1": "beta_1",
+    "b2": "beta_2",
+    "alpha": "rho",
+    "decay": "rho",
+    "use_nesterov": "nesterov",
+    "initial_accumulator": "initial_accumulator_value",
+    "lr_power": "learning_rate_power",
+    "l1_regularization_strength": "l1",
+    "l2_regularization_strength": "l2",
+    "l2_shrinkage_regularization_strength": "l2_shrinkage",
+    "eeta": "trust_coefficient",
+    "lars_coeff": "trust_coefficient",
+    "wd": "weight_decay",
+    "weight_decay_rate": "weight_decay",
+    "lars_weight_decay": "weight_decay",
+    "clipnorm": "clip_norm",
+    "clipvalue": "clip_value",
+    "global_clipnorm": "global_clip_norm",
+    "grad_clip": "clip_value clip_norm global_clip_norm",
+    "gradient_accumulation_steps": "accumulate_steps",
+    "ema_momentum": "ema_decay",
+    "use_ema": "ema_decay",
+    "lazy_mode": "lazy",
+    "fused": "engine",
+    "foreach": "engine",
+}
+
+
+@dataclass(frozen=True)
+class Number:
+    """Accepts a finite real number in a range."""
+
+    wanted: str
+    holds: Callable[[float], bool]
+    whole: bool = False
+
+    def __call__(self, name: str, value: Any) -> float:
+        kind = numbers.Integral if self.whole else numbers.Real
+        if type(value) is not float or self.whole:  # floats skip the slow test: schedulers set one every step
+            if isinstance(value, bool) or not isinstance(value, kind):
+                raise InvalidTypeError(f"{name} must be {self.wanted}, got {value!r}")
+            value = int(value) if self.whole else float(value)  # type: ignore[call-overload]
+        if not (math.isfinite(value) and self.holds(value)):
+            raise InvalidValueError(f"{name} must be {self.wanted}, got {value!r}")
+        return value  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Accepts one of a few words."""
+
+    words: tuple[str, ...]
+
+    def __call__(self, name: str, value: Any) -> str:
+        if not isinstance(value, str) or value not in self.words:
+            raise InvalidValueError(
+                f"{name} must be one of {', '.join(map(repr, self.words))}, got {value!r}"
+            )
+        return value
+
+
+NON_NEGATIVE = Number("a finite number >= 0", lambda x: x >= 0)
+NON_POSITIVE = Number("a finite number <= 0", lambda x: x <= 0)
+POSITIVE = Number("a finite number > 0", lambda x: x > 0)
+BELOW_ONE = Number("a number in [0, 1)", lambda x: 0 <= x < 1)
+UP_TO_ONE = Number("a number in [0, 1]", lambda x: 0 <= x <= 1)
+COUNT = Number("an integer >= 0", lambda x: x >= 0, whole=True)
+POSITIVE_COUNT = Number("an integer >= 1", lambda x: x >= 1, whole=True)
+
+
+def one_of(*words: str) -> Choice:
+    return Choice(words)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InvalidTypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def optional(check: Check) -> Check:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+@dataclass
+class Option:
+    """One argument of an optimizer, and the attribute that reads and sets it afterwards."""
+
+    default: Any
+    check: Check
+    doc: str
+    kw_only: bool = False
+    static: bool = False
+    """The rule branches on the value itself, so each value gets its own kernel."""
+    spans_groups: bool = False
+    """There is one value for the whole optimizer, which a group cannot override."""
+    name: str = ""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: "Configurable | None", owner: type) -> Any:
+        return self if instance is None else instance._values[self.name]
+
+    def __set__(self, instance: "Configurable", value: Any) -> None:
+        instance._set_option(self.name, self.check(self.name, value))
+
+
+def option(
+    check: Check,
+    doc: str,
+    *,
+    default: Any,
+    kw_only: bool = False,
+    static: bool = False,
+    spans_groups: bool = False,
+) -> Any:
+    """Declare an option in a class body."""
+    return Option(default, check, doc, kw_only, static, spans_groups)
+
+
+@dataclass_transform(field_specifiers=(option,), eq_default=False)
+class Configurable:
+    """Collects the options that a class and its bases declare, in the order of its arguments."""
+
+    options: ClassVar[dict[str, Option]] = {}
+    synonyms: ClassVar[dict[str, str]] = {}
+    """Other names under which the constructor accepts an option."""
+    _values: dict[str, Any]
+
+    def __init_subclass__(cls) -> None:
+        declared = {name: value for name, value in vars(cls).items() if isinstance(value, Option)}
+        # A keyword option that is declared again takes its new place; a positional one keeps its old one.
+        inherited = {name: o for name, o in cls.options.items() if not (o.kw_only and name in declared)}
+        cls.options = dict(sorted((inherited | declared).items(), key=lambda item: item[1].kw_only))
+        kinds = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+        cls.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+            [inspect.Parameter(name, kinds[o.kw_only], default=o.default) for name, o in cls.options.items()]
+        )
+
+    def _set_option(self, name: str, value: Any) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def checked(cls, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments of a call by name, each in its plain form."""
+        positional = [name for name, declared in cls.options.items() if not declared.kw_only]
+        if len(args) > len(positional):
+            raise InvalidTypeError(
+                f"{cls.__name__} takes at most {len(positional)} positional arguments "
+                f"({', '.join(positional)}), got {len(args)}"
+            )
+        given = dict(zip(positional, args))
+        for spelling, value in kwargs.items():
+            name = cls.synonyms.get(spelling, spelling)
+            if name not in cls.options:
+                raise InvalidTypeError(cls.unknown_option(name))
+            if name in given:
+                raise InvalidTypeError(f"{cls.__name__} got two values for {name}")
+            given[name] = value
+        return {name: cls.options[name].check(name, value) for name, value in given.items()}
+
+    @classmethod
+    def unknown_option(cls, name: str) -> str:
+        """The message for a name that is not an option, with our spelling of it."""
+        problem = f"{cls.__name__} has no option {name!r}"
+        if name in ("params", "parameters"):
+            return f"{problem}: pass the weights to gradient() and apply_gradients() instead"
+        ours = [word for word in OTHER_SPELLINGS.get(name, "").split() if word in cls.options]
+        if ours := ours or difflib.get_close_matches(name, cls.options, n=1):
+            return f"{problem}; use {' and '.join(ours)}"
+        return f"{problem}; its options are {', '.join(cls.options)}"
+
+
+def parse_assignments(words: Iterable[str]) -> dict[str, Any]:
+    """Read `name=value` words from a command line. A value is a Python literal, or else plain text."""
+    settings = {}
+    for word in words:
+        name, equals, text = word.partition("=")
+        if not (name and equals):
+            raise InvalidValueError(f"a setting is written name=value, got {word!r}")
+        try:
+            settings[name] = ast.literal_eval(text.title() if text in ("true", "false", "none") else text)
+        except (ValueError, SyntaxError):
+            settings[name] = text
+    return settings

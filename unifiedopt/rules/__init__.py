@@ -1,0 +1,30 @@
+"""The update rules, simplest first. Each class is the only place where its formula is written."""
+
+import difflib
+
+from unifiedopt.errors import InvalidValueError
+from unifiedopt.optimizer import RULES, Optimizer
+
+# isort: off
+from unifiedopt.rules.sgd import SGD, Momentum
+from unifiedopt.rules.adaptive import Adadelta, Adagrad, RMSprop
+from unifiedopt.rules.adam import Adam, Adamax, AdamW, Nadam, RAdam
+from unifiedopt.rules.ftrl import Ftrl
+from unifiedopt.rules.layerwise import LARS, Lamb
+from unifiedopt.rules.lion import Lion
+from unifiedopt.rules.adafactor import Adafactor
+from unifiedopt.rules.muon import Muon
+
+__all__ = [
+    "LARS", "RULES", "SGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl", "Lamb",
+    "Lion", "Momentum", "Muon", "Nadam", "RAdam", "RMSprop", "find",
+]  # fmt: skip
+
+
+def find(name: str) -> type[Optimizer]:
+    """The optimizer class of that name, in any letter case."""
+    key = str(name).lower()
+    if key not in RULES:
+        hint = "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(key, RULES, n=1))
+        raise InvalidValueError(f"unknown optimizer {name!r}{hint}; choose from {', '.join(RULES)}")
+    return RULES[key]

@@ -1,0 +1,107 @@
+"""Momentum, orthogonalised."""
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+from unifiedopt.adapters.math import Namespace, Tensor
+from unifiedopt.optimizer import Optimizer, Slot
+from unifiedopt.options import BELOW_ONE, NON_NEGATIVE, POSITIVE_COUNT, flag, one_of, option
+from unifiedopt.rules.adam import Adam, TwoMoments
+from unifiedopt.rules.parts import DecoupledDecay, average, bias_correction
+
+STEP_SCALES = {
+    "rows_over_columns": lambda rows, columns: math.sqrt(max(1, rows / columns)),
+    "columns_over_rows": lambda rows, columns: math.sqrt(max(1, columns / rows)),
+    "match_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
+}
+
+
+def is_matrix(h: Any) -> bool:
+    return len(h.shape) == 2 and 0 not in h.shape
+
+
+def newton_schulz(xp: Namespace, x: Tensor, steps: int) -> Tensor:
+    """Push the singular values of a wide matrix of norm 1 towards 1."""
+    for _ in range(steps):
+        gram = xp.matmul(x, xp.transpose(x, (1, 0)))
+        x = 3.4445 * x + xp.matmul(-4.775 * gram + 2.0315 * xp.matmul(gram, gram), x)
+    return x
+
+
+class Muon(DecoupledDecay):
+    """Step along the nearest orthogonal matrix to the momentum. Weights that are not matrices get AdamW."""
+
+    weight_decay: float = option(NON_NEGATIVE, Optimizer.options["weight_decay"].doc, default=0.1)
+    momentum: float = option(BELOW_ONE, "μ, the decay of the momentum.", default=0.95)
+    nesterov: bool = option(flag, "Look one momentum step ahead.", default=True)
+    epsilon: float = option(NON_NEGATIVE, "ε, which guards the momentum's norm.", default=1e-7)
+    ns_steps: int = option(POSITIVE_COUNT, "Newton–Schulz iterations.", default=5)
+    momentum_mode: str = option(
+        one_of("average", "sum", "corrected_average"), "What the buffer is.", default="average", kw_only=True
+    )
+    epsilon_mode: str = option(
+        one_of("floor", "added"),
+        "ε is a floor under the norm, or added to it.",
+        default="floor",
+        kw_only=True,
+    )
+    step_scale: str = option(
+        one_of(*STEP_SCALES),
+        "For r rows and c columns: √max(1, r/c), √max(1, c/r), or 0.2√max(r, c).",
+        default="rows_over_columns",
+        kw_only=True,
+    )
+    adam_beta_1: float = option(BELOW_ONE, "β₁ for the other ranks.", default=0.9, kw_only=True)
+    adam_beta_2: float = option(BELOW_ONE, "β₂ for the other ranks.", default=0.999, kw_only=True)
+    adam_epsilon: float = option(NON_NEGATIVE, "ε for the other ranks.", default=1e-8, kw_only=True)
+
+    equation = (
+        "b ← μb + (1 − μ)g\nX = μb + (1 − μ)g,  X ← X / max(‖X‖, ε)\n"
+        "five times: X ← 3.4445X − 4.775(XXᵀ)X + 2.0315(XXᵀ)²X\nw ← (1 − ηλ)w − η√max(1, r/c)·X"
+    )
+    paper = "Jordan et al. (2024), Muon: An Optimizer for Hidden Layers in Neural Networks"
+    conventions = {
+        "torch": {},
+        "keras": {
+            "weight_decay": 0.004,
+            "momentum_mode": "sum",
+            "epsilon_mode": "added",
+            "step_scale": "match_adamw",
+            "adam_epsilon": 1e-7,
+        },
+        "optax": {
+            "weight_decay": 0.0,
+            "epsilon": 1e-8,
+            "momentum_mode": "corrected_average",
+            "epsilon_mode": "added",
+            "step_scale": "columns_over_rows",
+        },
+    }
+    uses_shape = True
+
+    @staticmethod
+    def slots(h: Any) -> dict[str, Slot]:
+        return {"b": Slot()} if is_matrix(h) else TwoMoments.slots(h)
+
+    @staticmethod
+    def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:
+        if not is_matrix(h):
+            adam = {"beta_1": h.adam_beta_1, "beta_2": h.adam_beta_2, "epsilon": h.adam_epsilon}
+            return Adam.update(xp, w, g, s, SimpleNamespace(**Adam.resolved(adam), lr=h.lr, t=h.t))
+
+        def mix(b: Tensor, g: Tensor) -> Tensor:
+            return h.momentum * b + g if h.momentum_mode == "sum" else average(b, g, h.momentum)
+
+        def corrected(x: Tensor, t: Tensor) -> Tensor:
+            return x / bias_correction(xp, h.momentum, t) if h.momentum_mode == "corrected_average" else x
+
+        s.b = mix(s.b, g)
+        x = mix(corrected(s.b, h.t + 1), corrected(g, h.t)) if h.nesterov else corrected(s.b, h.t)
+        x = x / (xp.maximum(xp.norm(x), h.epsilon) if h.epsilon_mode == "floor" else xp.norm(x) + h.epsilon)
+        rows, columns = h.shape
+        if rows > columns:  # the iteration's cost grows with the square of the rows
+            x = xp.transpose(newton_schulz(xp, xp.transpose(x, (1, 0)), h.ns_steps), (1, 0))
+        else:
+            x = newton_schulz(xp, x, h.ns_steps)
+        return w - h.lr * STEP_SCALES[h.step_scale](rows, columns) * x

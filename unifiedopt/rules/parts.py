@@ -1,0 +1,36 @@
+"""Pieces that several rules share."""
+
+from typing import Any
+
+from unifiedopt.adapters.math import Namespace, Tensor
+from unifiedopt.optimizer import DECAY_MODES, Optimizer
+from unifiedopt.options import one_of, option
+
+
+class DecoupledDecay(Optimizer, enrol=False):
+    """Base of the rules whose papers decay the weight directly."""
+
+    weight_decay_mode: str = option(
+        one_of(*DECAY_MODES), Optimizer.options["weight_decay_mode"].doc, default="decoupled", kw_only=True
+    )
+
+
+def average(old: Tensor, new: Tensor, decay: float) -> Tensor:
+    return decay * old + (1 - decay) * new
+
+
+def bias_correction(xp: Namespace, beta: float, t: Tensor) -> Tensor:
+    """1 − βᵗ, in a form that stays accurate for β near 1."""
+    return -xp.expm1(t * xp.log(beta)) if beta else 1.0
+
+
+def momentum_step(
+    direction: Tensor, rate: Tensor, s: Any, momentum: float, nesterov: bool, inside: bool
+) -> Tensor:
+    """The step after `direction` has passed through the buffer `s.b`, with the rate inside or outside it."""
+    if not momentum:
+        return rate * direction
+    push = rate * direction if inside else direction
+    s.b = momentum * s.b + push
+    step = push + momentum * s.b if nesterov else s.b
+    return step if inside else rate * step

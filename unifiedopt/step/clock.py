@@ -1,0 +1,72 @@
+"""The counters of an optimizer: plain numbers, or tensors under a trace."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from unifiedopt.adapters.base import Backend
+from unifiedopt.adapters.math import HOST, Namespace, Tensor
+from unifiedopt.step.recipes import Recipe, Recipes
+from unifiedopt.step.state import Entry
+
+
+class Clock:
+    """Counts on the host. A *gate* says whether something happens: here a bool, under a trace a tensor."""
+
+    traced = False
+    xp: Namespace = HOST
+    step: Any = 0
+    """Updates applied."""
+    pending: Any = 0
+    """Calls accumulated towards the next update."""
+    skipped: Any = 0
+    global_norm: Any = None
+
+    def rate(self, recipe: Recipe) -> Tensor:
+        return recipe.rate.at(self.xp, self.step, recipe.choice.rate_name)
+
+    def count(self, entries: Sequence[Entry]) -> Tensor:
+        """The updates that these weights have had: one number, or under a trace one for each."""
+        return entries[0].count
+
+    def advance(self, entries: Sequence[Entry], gate: Tensor) -> None:
+        if gate:
+            count = entries[0].count + 1
+            for entry in entries:
+                entry.count = count
+
+    def note_norm(self, norm: Tensor, gate: Tensor) -> None:
+        self.global_norm = norm
+
+    def enrol(self, entries: Sequence[Entry]) -> None:
+        """Make the counts of these weights fit for this clock."""
+
+    def settings_changed(self, option: str, recipes: Recipes) -> None:
+        """Pass a change on to steps that are already traced, or refuse it."""
+
+
+class TracedClock(Clock):
+    """Counts in a framework's tensors. Nothing can be decided on the host, so updates are gated instead."""
+
+    traced = True
+
+    def __init__(self, backend: Backend, xp: Namespace) -> None:
+        self.backend, self.xp = backend, xp
+
+    def count(self, entries: Sequence[Entry]) -> Tensor:
+        if all(entry.count is entries[0].count for entry in entries):
+            return self.backend.read(entries[0].count)
+        return self.backend.math.stack([self.backend.read(entry.count) for entry in entries])
+
+    def advance(self, entries: Sequence[Entry], gate: Tensor) -> None:
+        cells = {id(entry.count): entry.count for entry in entries}
+        for key, cell in cells.items():
+            count = self.backend.read(cell)
+            cells[key] = self.backend.write(cell, self.xp.where(gate, count + 1, count))
+        for entry, cell in [(entry, cells[id(entry.count)]) for entry in entries]:
+            entry.count = cell
+
+    def note_norm(self, norm: Tensor, gate: Tensor) -> None:
+        old = self.global_norm
+        if old is not None:
+            norm = self.xp.where(gate, self.backend.scalar(norm, self.backend.describe(old).dtype, old), old)
+        self.global_norm = norm

@@ -1,0 +1,190 @@
+"""From an optimizer's options, groups and patterns to what applies to one named weight."""
+
+import enum
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from unifiedopt.adapters.math import HOST, Namespace, Tensor
+from unifiedopt.errors import InvalidTypeError, UnsupportedError, warn
+from unifiedopt.groups import Group
+from unifiedopt.patterns import Pattern, matches
+from unifiedopt.rates import LearningRate, check_rate_value, depends_on_name
+from unifiedopt.schedules import Schedule
+
+if TYPE_CHECKING:
+    from unifiedopt.optimizer import Optimizer
+
+PATTERN_OPTIONS = (
+    "include_in_weight_decay",
+    "exclude_from_weight_decay",
+    "exclude_from_layer_adaptation",
+    "lazy",
+)
+RESOLVED_HERE = frozenset({*PATTERN_OPTIONS, "learning_rate", "schedule_origin", "like", "groups"})
+
+
+class Live(enum.Enum):
+    """Stands for a number that can change without a new kernel, as long as it stays on its side of zero."""
+
+    ZERO = False
+    NONZERO = True
+
+
+@dataclass(eq=False)
+class Rate:
+    """The learning rate of one group."""
+
+    source: LearningRate
+    multiplier: float
+    origin: int
+    by_name: bool
+
+    def at(self, xp: Namespace, step: Tensor, name: str | None = None) -> Tensor:
+        source: Any = self.source
+        if type(source) is float:
+            return source * self.multiplier
+        step = step + self.origin
+        if xp is not HOST:
+            if not isinstance(source, Schedule):
+                raise UnsupportedError(
+                    "a learning_rate that is a Python function cannot follow the step under a trace; "
+                    "use a uo.schedules object"
+                )
+            return source.rate(xp, step * 1.0) * self.multiplier
+        if self.by_name and name is None:
+            raise InvalidTypeError("this learning rate depends on the weight, so its name is needed too")
+        value = source(name, step) if self.by_name else source(step)
+        return check_rate_value("the value of learning_rate", value) * self.multiplier
+
+
+class Choice(NamedTuple):
+    """All that a weight's name decides."""
+
+    group: int
+    decays: bool
+    adapts: bool
+    lazy: bool
+    rate_name: str | None
+
+
+@dataclass(eq=False)
+class Recipe:
+    """How some weights are updated. It is changed in place when only numbers change, so plans stay valid."""
+
+    choice: Choice
+    rule: type["Optimizer"]
+    rate: Rate
+    values: dict[str, Any]
+    structure: tuple[tuple[str, Any], ...]
+    """`values`, with `Live` in place of each number that the kernel does not depend on."""
+
+
+class Recipes:
+    def __init__(self, optimizer: "Optimizer") -> None:
+        self.optimizer = optimizer
+        self.rates: list[Rate] = []
+        """One for each group, then that of the other weights."""
+        self._recipes: dict[Choice, Recipe] = {}
+        self._selection: Any = None
+        self._warned: list[Pattern] = []
+        self.refresh()
+
+    def refresh(self) -> bool:
+        """Follow a change of the options. True if every recipe handed out so far is still good."""
+        optimizer = self.optimizer
+        self._groups: Sequence[Group] = optimizer.groups
+        self._resolved = [group.resolve(optimizer) for group in self._groups]
+        self._resolved.append((type(optimizer), optimizer.settings()))
+        multipliers = [*(group.learning_rate_multiplier for group in self._groups), 1.0]
+        rates = [
+            Rate(v["learning_rate"], multiplier, v["schedule_origin"], depends_on_name(v["learning_rate"]))
+            for (_, v), multiplier in zip(self._resolved, multipliers)
+        ]
+        selection = (
+            [(group.match, group.frozen) for group in self._groups],
+            [(rule, [values.get(name) for name in PATTERN_OPTIONS]) for rule, values in self._resolved],
+            [rate.by_name for rate in rates],
+        )
+        fresh = (
+            {choice: self._make(choice, rates) for choice in self._recipes}
+            if selection == self._selection
+            else None
+        )
+        if fresh is None or any(
+            fresh[choice].structure != old.structure for choice, old in self._recipes.items()
+        ):
+            self._selection, self.rates, self._recipes = selection, rates, {}
+            return False
+        for old_rate, rate in zip(self.rates, rates):
+            vars(old_rate).update(vars(rate))
+        for choice, recipe in self._recipes.items():
+            recipe.values = fresh[choice].values
+        return True
+
+    def follow_constant_rate(self) -> bool:
+        """A shortcut for `refresh`, for schedulers that set a plain rate before every step."""
+        rate, value = self.rates[-1], self.optimizer.learning_rate
+        if self._groups or rate.by_name or type(value) is not float:
+            return False
+        rate.source = value
+        return True
+
+    def of(self, name: str) -> Recipe | None:
+        """None for a frozen weight."""
+        group = self._group_of(name)
+        if group < len(self._groups) and self._groups[group].frozen:
+            return None
+        values = self._resolved[group][1]
+        include, exclude, lazy = (
+            values["include_in_weight_decay"],
+            values["exclude_from_weight_decay"],
+            values["lazy"],
+        )
+        choice = Choice(
+            group,
+            decays=matches(include, name) or (not matches(exclude, name) if exclude else not include),
+            adapts=not matches(values.get("exclude_from_layer_adaptation", ()), name),
+            lazy=lazy if isinstance(lazy, bool) else matches(lazy, name),
+            rate_name=name if self.rates[group].by_name else None,
+        )
+        if choice not in self._recipes:
+            self._recipes[choice] = self._make(choice, self.rates)
+        return self._recipes[choice]
+
+    def rate_of(self, name: str | None) -> Rate:
+        return self.rates[-1 if name is None else self._group_of(name)]
+
+    def warn_of_unused_patterns(self, names: Sequence[str]) -> None:
+        for where, pattern in self._patterns():
+            if pattern not in self._warned:
+                self._warned.append(pattern)
+                if not any(matches([pattern], name) for name in names):
+                    shown = ", ".join(names[:6]) + (", …" if len(names) > 6 else "")
+                    warn(f"{where}: {pattern!r} matches no weight; their names are {shown}")
+
+    def _patterns(self) -> Iterator[tuple[str, Pattern]]:
+        yield from (("groups", pattern) for group in self._groups for pattern in group.match)
+        for _, values in self._resolved:
+            for name in PATTERN_OPTIONS:
+                if isinstance(values.get(name), tuple):
+                    yield from ((name, pattern) for pattern in values[name])
+
+    def _group_of(self, name: str) -> int:
+        return next(
+            (i for i, group in enumerate(self._groups) if matches(group.match, name)), len(self._groups)
+        )
+
+    def _make(self, choice: Choice, rates: list[Rate]) -> Recipe:
+        rule, settings = self._resolved[choice.group]
+        values = {name: value for name, value in settings.items() if name not in RESOLVED_HERE}
+        if not choice.decays:
+            values["weight_decay"] = 0.0
+        if values["gradient_scale"] == 1:
+            values["gradient_scale"] = None
+        values["adapts"] = choice.adapts and (values.get("always_adapt", True) or values["weight_decay"] > 0)
+        structure = tuple(
+            (name, Live(value != 0) if type(value) is float and not rule.options[name].static else value)
+            for name, value in values.items()
+        )
+        return Recipe(choice, rule, rates[choice.group], values, structure)

@@ -1,0 +1,123 @@
+"""Sparse and lazy gradients, checked and put into the form that their update takes.
+
+The forms: "dense"; "rows", distinct rows that are gathered and scattered; "masked", a dense gradient that
+updates only the rows marked present; and "masked_decay", which confines only the decay to those rows.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unifiedopt.adapters import registry
+from unifiedopt.adapters.base import Array, Backend, Spec
+from unifiedopt.adapters.math import Tensor
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, RowIndexError
+from unifiedopt.weights.checks import WORKING_DTYPES, check_gradient, check_owner
+from unifiedopt.weights.sparse import DenseRows, SparseRows
+
+
+class Rows(NamedTuple):
+    values: Tensor
+    indices: Any
+    """Distinct. On the host, unless under a trace."""
+
+
+class Masked(NamedTuple):
+    values: Tensor
+    present: Tensor
+    """One flag for each row, shaped to broadcast against the weight."""
+
+
+def as_sparse(backend: Backend, gradient: Any) -> SparseRows | DenseRows | None:
+    if isinstance(gradient, SparseRows | DenseRows):
+        return gradient
+    return backend.sparse_rows(gradient) if isinstance(gradient, backend.tensor_types) else None
+
+
+class RowConverter:
+    """Converts the gradient of one weight, in every step."""
+
+    def __init__(self, backend: Backend, name: str, spec: Spec, form: str, traced: bool) -> None:
+        self.backend, self.name, self.spec, self.form, self.traced = backend, name, spec, form, traced
+        self.in_range: Tensor = True
+        """Under a trace, where an error cannot always be raised, this gates the step."""
+
+    def __call__(self, gradient: Any, weight: Tensor) -> Tensor | Rows | Masked:
+        sparse = as_sparse(self.backend, gradient)
+        if isinstance(sparse, SparseRows):
+            return self._from_rows(sparse, weight)
+        dense = sparse.values if sparse else gradient
+        check_gradient(self.backend, self.name, dense, self.spec)
+        if self.form == "dense":
+            return dense
+        dense = self.backend.read(dense)
+        present = self._nonzero_rows(dense)
+        if self.form != "rows":
+            return Masked(dense, present)
+        indices = np.flatnonzero(self.backend.to_numpy(present))
+        return Rows(self.backend.gather(dense, indices), indices)
+
+    def has_rows(self, gradient: Rows | Masked) -> Tensor:
+        """The gate of this weight's own step count."""
+        math = self.backend.math
+        if isinstance(gradient, Masked):
+            return math.any(gradient.present) if self.traced else bool(math.any(gradient.present))
+        return math.size(gradient.indices) > 0 if self.traced else len(gradient.indices) > 0
+
+    def _from_rows(self, sparse: SparseRows, weight: Tensor) -> Tensor | Rows | Masked:
+        backend, math = self.backend, self.backend.math
+        indices, values = self._checked(sparse, weight)
+        height = self.spec.shape[0]
+        if self.traced:
+            distinct, places, count, self.in_range = backend.traced_rows(indices, height)
+            indices = math.take(distinct, places)
+        elif len(indices) and not 0 <= indices.min() <= indices.max() < height:
+            bad = indices[(indices < 0) | (indices >= height)][0]
+            raise RowIndexError(f"the gradient of {self.name!r} has row {bad}, outside its {height} rows")
+        if self.form == "rows":
+            if self.traced:
+                return Rows(backend.sum_rows(values, places, count), distinct)
+            return self._summed(values, indices)
+        dense = backend.sum_rows(values, indices, height)
+        if self.form == "dense":
+            return dense
+        return Masked(dense, self._nonzero_rows(backend.sum_rows(math.ones_like(values), indices, height)))
+
+    def _summed(self, values: Tensor, indices: Array) -> Rows:
+        distinct, places = np.unique(indices, return_inverse=True)
+        if len(distinct) == len(indices):
+            return Rows(values, indices)
+        return Rows(self.backend.sum_rows(values, places, len(distinct)), distinct)
+
+    def _checked(self, sparse: SparseRows, weight: Tensor) -> tuple[Any, Tensor]:
+        """Flat indices, and one row of values for each."""
+        backend, spec, what = self.backend, self.spec, f"the sparse gradient of {self.name!r}"
+        if not spec.shape or sparse.height not in (None, spec.shape[0]):
+            raise InvalidValueError(f"{what} does not fit the weight's shape {spec.shape}")
+        indices, values = sparse.indices, sparse.values
+        owner = None if isinstance(indices, list | tuple) else registry.owner(indices)
+        if not (self.traced and owner is backend):
+            indices = owner.to_numpy(indices) if owner else np.asarray(indices, None if len(indices) else int)
+            owner = registry.load("numpy")
+        shape, dtype, _ = owner.describe(indices)
+        if "int" not in dtype:
+            raise InvalidTypeError(f"the indices of {what} must be integers, got {dtype}")
+        if isinstance(values, np.ndarray) and not isinstance(values, backend.tensor_types):
+            values = backend.tensor(values, weight)
+        check_owner(backend, f"the values of {what}", values)
+        check_gradient(backend, self.name, values, spec._replace(shape=shape + spec.shape[1:]))
+        values = backend.read(values)
+        if spec.dtype != WORKING_DTYPES[spec.dtype]:  # repeats would lose digits if summed in half precision
+            values = backend.math.cast(values, WORKING_DTYPES[spec.dtype])
+        if len(shape) != 1:
+            indices, values = (
+                owner.math.reshape(indices, (-1,)),
+                backend.math.reshape(values, (-1, *spec.shape[1:])),
+            )
+        return (indices.astype(np.int64, copy=False) if isinstance(indices, np.ndarray) else indices), values
+
+    def _nonzero_rows(self, dense: Tensor) -> Tensor:
+        math = self.backend.math
+        nonzero = math.not_equal(dense, math.constant(0.0, dense))
+        axes = tuple(range(1, len(self.spec.shape)))
+        return math.any(nonzero, axis=axes, keepdims=True) if axes else nonzero

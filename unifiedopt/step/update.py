@@ -1,0 +1,126 @@
+"""The arithmetic around a rule, written once for every engine.
+
+The order is: accumulate, scale, clip by value, clip by norm, clip by global norm, decay, the rule, average.
+
+A *stage* takes a namespace, one weight's arrays by name and the hyperparameters, and returns the arrays that
+it changes. Beside the rule's slots these are "weight", "gradient", "global_norm", "present" (which rows have
+a gradient), "master" (the float32 value of a half-precision weight) and "average".
+"""
+
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import TypeAlias
+
+from unifiedopt.adapters.math import Namespace, Tensor
+
+Arrays: TypeAlias = Mapping[str, Tensor]
+Stage: TypeAlias = Callable[[Namespace, Arrays, "Hyper"], dict[str, Tensor]]
+
+
+class Hyper(SimpleNamespace):
+    """The `h` of a rule: every option by name, as it applies to this weight, and the following.
+
+    lr, t                  the rate, and the number of this update, from 1
+    shape, dtype           the weight's shape (if the rule `uses_shape`), and the dtype of the arithmetic
+    adapts                 whether the weight gets a trust ratio
+    weight_before_decay, gradient_before_decay
+
+    A rule may branch on words, flags, integers, options declared `static`, and on whether a number is 0.
+    Stages also read: rule, step (updates done), stored_dtype, form, averages, and gate (None, or "do it").
+    """
+
+
+def measure(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
+    """This weight's part of the squared global norm."""
+    return {"squared_norm": xp.sum_of_squares(_clipped_alone(xp, arrays, h))}
+
+
+def update(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
+    """The whole step."""
+    slots = h.rule.slots(h)
+    old = {"weight": _full_precision(xp, arrays, h)} | {name: arrays[name] for name in slots}
+    by_row = [n for n in old if n == "weight" or not slots[n].shape or slots[n].shape[0] == h.shape[0]]
+    seen = old
+    if h.form == "masked" and not h.rule.uses_shape:  # so that norms span the present rows alone
+        seen = {name: xp.where(arrays["present"], value, 0.0) for name, value in old.items()}
+
+    state = SimpleNamespace(**{name: seen[name] for name in slots})
+    h.weight_before_decay, h.gradient_before_decay = seen["weight"], _clipped(xp, arrays, h)
+    weight, gradient = _decayed(xp, h.weight_before_decay, h.gradient_before_decay, arrays, h)
+    new = {"weight": h.rule.update(xp, weight, gradient, state, h)} | vars(state)
+
+    if h.form == "masked":
+        new |= {name: xp.where(arrays["present"], new[name], old[name]) for name in by_row}
+    if h.averages:
+        new["average"] = _averaged(xp, arrays["average"], new["weight"], h)
+    if h.stored_dtype != h.dtype:
+        new |= {"master": new["weight"], "weight": xp.cast(new["weight"], h.stored_dtype)}
+    return _gated(xp, new, arrays, h)
+
+
+def prepare(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
+    """What comes before the rule, for a native kernel that does the rule itself."""
+    weight, gradient = _decayed(xp, arrays["weight"], _clipped(xp, arrays, h), arrays, h)
+    return {n: value for n, value in (("weight", weight), ("gradient", gradient)) if value is not arrays[n]}
+
+
+def average(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
+    """The moving average alone, after a native kernel or an update of some rows."""
+    return _gated(
+        xp, {"average": _averaged(xp, arrays["average"], _full_precision(xp, arrays, h), h)}, arrays, h
+    )
+
+
+def _full_precision(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
+    weight = arrays["weight"]
+    if h.stored_dtype == h.dtype:
+        return weight
+    # Where the master no longer rounds to the weight, the user has edited the weight, and that holds.
+    unedited = xp.identical(xp.cast(arrays["master"], h.stored_dtype), weight)
+    return xp.where(unedited, arrays["master"], xp.cast(weight, h.dtype))
+
+
+def _clipped_alone(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
+    g = arrays["gradient"] if h.stored_dtype == h.dtype else xp.cast(arrays["gradient"], h.dtype)
+    if h.gradient_scale is not None:
+        g = h.gradient_scale * g
+    if h.clip_value is not None:
+        limited = xp.minimum(xp.maximum(g, -h.clip_value), h.clip_value)
+        # Clipping must not hide an overflow from the test that is there to catch it.
+        g = xp.where(xp.abs(g) < float("inf"), limited, g) if h.skip_nonfinite else limited
+    if h.clip_norm is not None:
+        g = h.clip_norm / xp.maximum(xp.norm(g), h.clip_norm) * g
+    return g
+
+
+def _clipped(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
+    g = _clipped_alone(xp, arrays, h)
+    if h.global_clip_norm is None:
+        return g
+    return h.global_clip_norm / xp.maximum(arrays["global_norm"], h.global_clip_norm) * g
+
+
+def _decayed(xp: Namespace, w: Tensor, g: Tensor, arrays: Arrays, h: Hyper) -> tuple[Tensor, Tensor]:
+    if not h.weight_decay or h.weight_decay_mode == "direction":
+        return w, g
+    decaying = xp.where(arrays["present"], w, 0.0) if h.form == "masked_decay" else w
+    if h.weight_decay_mode == "l2":
+        return w, g + h.weight_decay * decaying
+    # Not (1 − ηλ)w: float32 rounds that factor so coarsely that a weak decay would be lost.
+    return w - (h.lr * h.weight_decay if h.weight_decay_mode == "decoupled" else h.weight_decay) * decaying, g
+
+
+def _averaged(xp: Namespace, old: Tensor, weight: Tensor, h: Hyper) -> Tensor:
+    k = h.step + 1 - h.ema_start_step
+    decay = h.ema_decay
+    if h.ema_warmup:
+        decay = xp.minimum(decay, (1 + k) / (10 + xp.maximum(k, 0.0)))
+    if h.ema_start_step:
+        decay = xp.where(k < 0, 0.0, decay)
+    return old + (1 - decay) * (weight - old)
+
+
+def _gated(xp: Namespace, new: dict[str, Tensor], arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
+    if h.gate is None:
+        return new
+    return {name: xp.where(h.gate, value, arrays[name]) for name, value in new.items()}

@@ -1,0 +1,70 @@
+"""`opt.gradient`: the part that is the same on every backend."""
+
+from typing import Any
+
+from unifiedopt.adapters.base import Backend, Derivative
+from unifiedopt.adapters.math import Tensor
+from unifiedopt.errors import InvalidTypeError
+from unifiedopt.weights.checks import check_loss, check_owner, check_weight, unrelated_loss
+from unifiedopt.weights.pairs import Pairs
+from unifiedopt.weights.tree import Tree
+
+
+class Differentiator:
+    """Checks the weights once, and after that only watches them."""
+
+    def __init__(self) -> None:
+        self._unchanged: Any = None
+        self.recent: Tree | None = None
+        """The weights of the last call, until their gradients are applied."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Differentiator, ()
+
+    def __call__(self, loss: Any, tree: Tree, args: tuple[Any, ...], has_aux: bool) -> Pairs:
+        backend = tree.backend()
+        if self._unchanged is None or not self._unchanged(tree.leaves):
+            _check_weights(backend, tree)
+            self._unchanged = backend.watch(tree.leaves)
+        if callable(loss):
+            value, aux, gradients = _differentiate(backend, loss, tree, args, has_aux)
+        elif args or has_aux:
+            raise InvalidTypeError(
+                "extra arguments and has_aux are for a loss function; this loss is computed"
+            )
+        else:
+            check_loss(backend, loss)
+            value, aux, gradients = loss, None, backend.differentiate_value(loss, tree.leaves)
+        if all(gradient is None for gradient in gradients):
+            raise unrelated_loss()
+        self.recent = tree
+        return Pairs(tree, gradients, backend.read(value), aux)
+
+
+def _check_weights(backend: Backend, tree: Tree) -> None:
+    in_model = not isinstance(tree.source, (list, tuple, dict, *backend.tensor_types))
+    for name, weight in zip(tree.names, tree.leaves):
+        check_owner(backend, f"weight {name!r}", weight)
+        # A model may hold frozen integer weights, as a quantised one does.
+        if not (backend.is_frozen(weight) and (in_model or backend.is_variable(weight))):
+            check_weight(backend, name, weight)
+
+
+def _differentiate(
+    backend: Backend, loss: Any, tree: Tree, args: tuple[Any, ...], has_aux: bool
+) -> Derivative:
+    def derivative(weights: list[Tensor], args: tuple[Any, ...]) -> Derivative:
+        def objective(leaves: list[Tensor]) -> tuple[Tensor, Any]:
+            result = loss(tree.source if leaves is tree.leaves else tree.rebuild(leaves), *args)
+            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                raise InvalidTypeError(
+                    f"with has_aux the loss must return (loss, aux), got {type(result).__name__}"
+                )
+            value, aux = result if has_aux else (result, None)
+            check_loss(backend, value)
+            return value, aux
+
+        return backend.differentiate(objective, weights)
+
+    stage = backend.staged(loss, args)
+    return (stage(derivative, (tree.structure, has_aux)) if stage else derivative)(tree.leaves, args)

@@ -1,0 +1,114 @@
+"""(weight, gradient) pairs: ours, and those that users zip together."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, overload
+
+from unifiedopt.adapters import registry
+from unifiedopt.adapters.math import Tensor
+from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.weights.sparse import SparseRows
+from unifiedopt.weights.tree import Tree, flat_tree
+
+if TYPE_CHECKING:
+    from unifiedopt.step.state import State
+
+TWO_ARGUMENTS = "call apply_gradients(gradients, weights)"
+
+
+class Pairs(Sequence[tuple[Tensor, Tensor]]):
+    """The (weight, gradient) pairs of one loss. The gradient of a weight that the loss does not use is None."""
+
+    def __init__(self, tree: Tree, flat_gradients: list[Any], loss: Tensor, aux: Any = None) -> None:
+        self.tree, self.flat_gradients = tree, flat_gradients
+        self.loss = loss
+        self.aux = aux
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.tree.names)
+
+    @property
+    def gradients(self) -> Any:
+        """The gradients, nested as the weights are. A model's come as a dict by name."""
+        return self.tree.rebuild(self.flat_gradients, plain=True)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Pairs":
+        """The same pairs, with `function` applied to each gradient that is not None."""
+        unique = {id(gradient): gradient for gradient in self.flat_gradients}  # tied weights share one
+        mapped = {key: None if gradient is None else function(gradient) for key, gradient in unique.items()}
+        return Pairs(
+            self.tree, [mapped[id(gradient)] for gradient in self.flat_gradients], self.loss, self.aux
+        )
+
+    def __len__(self) -> int:
+        return len(self.flat_gradients)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return zip(self.tree.leaves, self.flat_gradients)
+
+    @overload
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[tuple[Tensor, Tensor]]: ...
+    def __getitem__(self, index: Any) -> Any:
+        weights, gradients = self.tree.leaves[index], self.flat_gradients[index]
+        return list(zip(weights, gradients)) if isinstance(index, slice) else (weights, gradients)
+
+    def __repr__(self) -> str:
+        return f"<Pairs of {len(self)} weights, loss={self.loss!r}>"
+
+
+def split_pairs(pairs: Any, differentiated: Tree | None, state: "State") -> tuple[Tree, list[Any]]:
+    """The weights and gradients of pairs in either order. `differentiated` is what `gradient` last saw."""
+    firsts, seconds = _columns(pairs)
+    for weights, gradients in ((firsts, seconds), (seconds, firsts)):
+        if differentiated and _same(weights, differentiated.leaves):
+            return differentiated, gradients
+        if state.recent and _same(weights, state.recent):
+            return flat_tree(weights), gradients
+    names = dict(zip(map(id, differentiated.leaves), differentiated.names)) if differentiated else {}
+    names = state.names_by_identity() | names
+
+    def is_weight(value: Any) -> bool:
+        backend = registry.owner(value)
+        return id(value) in names or (backend is not None and backend.is_variable(value))
+
+    def is_gradient(value: Any) -> bool:
+        backend = registry.owner(value)
+        return value is None or isinstance(value, SparseRows) or bool(backend and backend.sparse_rows(value))
+
+    weight_first = {
+        first_is
+        for a, b in zip(firsts, seconds)
+        if (first_is := is_weight(a) or is_gradient(b)) != (is_weight(b) or is_gradient(a))
+    }
+    if len(weight_first) != 1:
+        problem = (
+            "the pairs are not all in one order" if weight_first else "either member could be the weight"
+        )
+        raise InvalidValueError(f"cannot tell weights from gradients, as {problem}; {TWO_ARGUMENTS}")
+    weights, gradients = (firsts, seconds) if weight_first.pop() else (seconds, firsts)
+    known = all(id(weight) in names for weight in weights)
+    return flat_tree(weights, [names[id(weight)] for weight in weights] if known else None), gradients
+
+
+def _columns(pairs: Any) -> tuple[list[Any], list[Any]]:
+    is_collection = isinstance(pairs, Iterable) and not isinstance(pairs, Mapping | str)
+    items = (
+        list(pairs) if is_collection and (type(pairs) in (list, zip) or not registry.owner(pairs)) else [None]
+    )
+    if not items:
+        raise InvalidValueError(
+            "there are no pairs to apply; an iterator such as zip(...) can be used only once"
+        )
+    if not {tuple, list}.issuperset(map(type, items)) or set(map(len, items)) != {2}:  # type: ignore[arg-type]
+        raise InvalidTypeError(
+            f"one argument must be (weight, gradient) pairs; for gradients alone, {TWO_ARGUMENTS}"
+        )
+    firsts, seconds = map(list, zip(*items))
+    return firsts, seconds
+
+
+def _same(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(map(operator.is_, a, b))

@@ -1,0 +1,243 @@
+"""Any nesting of weights as a flat list, with what it takes to name them and put them back."""
+
+import copy
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from typing import Any, TypeAlias
+
+from unifiedopt.adapters import registry
+from unifiedopt.adapters.base import Backend, Members
+from unifiedopt.adapters.math import Tensor
+from unifiedopt.errors import InvalidTypeError, InvalidValueError
+
+Structure: TypeAlias = "tuple[Any, Any, tuple[Structure, ...] | None] | None"
+"""None for a tensor. Else (kind, keys, children): `kind` is a container type or `Members`, `keys` is a tuple
+for a mapping and a length otherwise, and `children` is None when they are all tensors."""
+
+MAX_DEPTH = 100
+_TENSOR_TYPES = registry.owners.keys()
+_CONTAINER_OWNERS: dict[type, Backend] = {}
+
+
+class Tree:
+    """The weights of one call."""
+
+    def __init__(
+        self, source: Any, leaves: list[Tensor], structure: Structure, names: Sequence[str] | None = None
+    ):
+        self.source, self.leaves, self.structure = source, leaves, structure
+        self.given_names = None if names is None else tuple(names)
+
+    @functools.cached_property
+    def names(self) -> Sequence[str]:
+        """One distinct name for each weight."""
+        return self.given_names or distinct(self._labels() or [name for name, _ in self.paths()])
+
+    def paths(self) -> Iterator[tuple[str, bool]]:
+        """Each weight's key path, and whether a position in a sequence is part of it."""
+        return iter([("weight", False)]) if self.structure is None else _paths(self.structure, "", False)
+
+    def _labels(self) -> list[str] | None:
+        flat = self.structure is not None and self.structure[0] in (list, tuple) and self.structure[2] is None
+        return self.backend().label(self.leaves) if flat else None
+
+    def backend(self) -> Backend:
+        """The backend of the first weight. `step.checks` makes sure that the others share it."""
+        found = registry.owners[type(self.leaves[0])]
+        chosen = registry.selected()
+        if chosen is not None and chosen != found.name:
+            raise InvalidTypeError(
+                f"the selected backend is {chosen}, but the weights belong to {found.name}; make them with "
+                f"uo.variables, or set {registry.VARIABLE}={found.name}"
+            )
+        return found
+
+    def rebuild(self, leaves: Sequence[Any], plain: bool = False) -> Any:
+        """The same nesting around other values. With `plain`, a model becomes a dict by name."""
+        return _rebuild(self.structure, self.source, iter(leaves), plain)
+
+    def flatten_gradients(self, gradients: Any) -> list[Any]:
+        """One gradient for each weight, from a nesting like the weights' or, for a model, a list."""
+        flat: list[Any] = []
+        _flatten_like(self.structure, gradients, flat, ())
+        return flat
+
+
+def flatten(weights: Any) -> Tree:
+    if type(weights) is not list and isinstance(weights, Iterator):
+        weights = list(weights)
+        if weights and all(
+            type(item) is tuple and len(item) == 2 and type(item[0]) is str for item in weights
+        ):
+            weights = dict(weights)  # model.named_parameters()
+    leaves: list[Tensor] = []
+    structure = _flatten(weights, leaves, ())
+    if not leaves:
+        raise InvalidValueError(
+            "there are no weights; a generator such as model.parameters() can be used only once, "
+            "and a Keras model must be built first"
+        )
+    return Tree(weights, leaves, structure)
+
+
+def flat_tree(leaves: list[Tensor], names: Sequence[str] | None = None) -> Tree:
+    """A plain list of weights, optionally under other names than their positions."""
+    tree = flatten(leaves)
+    if len(tree.leaves) != len(leaves) or tree.structure != (list, len(leaves), None):
+        raise InvalidTypeError("each weight of a pair must be one tensor")
+    return Tree(leaves, tree.leaves, tree.structure, names)
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    """The names, with `#2`, `#3`, … after those that repeat."""
+    seen: Counter[str] = Counter()
+    result = []
+    for name in names:
+        seen[name] += 1
+        result.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
+    return result
+
+
+def without_wrappers(name: str, wrappers: Sequence[str]) -> str:
+    """A dotted name without the parts that wrappers add: public ones at its start, private ones anywhere."""
+    *path, last = name.split(".")
+    inner = itertools.dropwhile(lambda part: part in wrappers, path)
+    return ".".join([*(part for part in inner if not (part in wrappers and part.startswith("_"))), last])
+
+
+def _flatten(node: Any, leaves: list[Tensor], path: tuple[Any, ...]) -> Structure:
+    kind = type(node)
+    keys: Any
+    if kind is list or kind is tuple:
+        keys, values = len(node), node
+    elif kind is dict:
+        keys, values = tuple(node), node.values()
+    elif kind in _TENSOR_TYPES or (kind not in _CONTAINER_OWNERS and registry.owner(node)):
+        leaves.append(node)
+        return None
+    elif node is None and path:
+        return kind, 0, None
+    elif members := _members(node):
+        if not set(map(type, members.weights)) <= _TENSOR_TYPES:
+            for name, weight in zip(members.names(), members.weights):
+                _flatten(weight, [], (*path, name))
+        leaves += members.weights
+        return members, len(members.weights), None
+    elif isinstance(node, Mapping):
+        keys, values = tuple(node), node.values()
+    elif isinstance(node, list | tuple):
+        keys, values = getattr(node, "_fields", len(node)), node
+    elif isinstance(node, type({}.values())):
+        kind, keys, values = list, len(node), node
+    else:
+        problem = "a set has no order" if isinstance(node, Set) else f"got {kind.__name__}"
+        raise InvalidTypeError(
+            f"{_at('weights', path)} must be a tensor, a model, or a list, tuple or dict of them; {problem}"
+        )
+    if set(map(type, values)) <= _TENSOR_TYPES:
+        leaves += values
+        return kind, keys, None
+    if len(path) == MAX_DEPTH:
+        raise InvalidValueError(f"the weights are nested more than {MAX_DEPTH} deep, or contain themselves")
+    children = tuple([_flatten(value, leaves, (*path, key)) for key, value in zip(_labels(keys), values)])
+    return kind, keys, children if any(children) else None
+
+
+def _members(node: Any) -> Members | None:
+    known = _CONTAINER_OWNERS.get(type(node))
+    for backend in [known] if known else registry.in_use():
+        if members := backend.members(node):
+            _CONTAINER_OWNERS[type(node)] = backend
+            return members
+    return None
+
+
+def _flatten_like(structure: Structure, node: Any, flat: list[Any], path: tuple[Any, ...]) -> None:
+    if structure is None:
+        flat.append(node)
+        return
+    kind, keys, children = structure
+    if node is None and (path or not keys):
+        flat += [None] * sum(1 for _ in _paths(structure, "", False))
+        return
+    if type(kind) is Members:
+        if type(node) is not list and (members := _members(node)) and members.layout is not None:
+            node = members.weights if members == kind else dict(zip(members.names(), members.weights))
+        keys = tuple(kind.names()) if isinstance(node, Mapping) else keys
+    if type(keys) is tuple and (type(node) is dict or isinstance(node, Mapping)):
+        values: Any = node.values() if tuple(node) == keys else _by_key(node, keys, path)
+    else:
+        values = node if type(node) is list else _in_order(node, kind, path)
+        wanted = keys if type(keys) is int else len(keys)
+        if len(values) != wanted or (type(keys) is tuple and not issubclass(kind, tuple)):
+            shape = f"{wanted} items" if type(keys) is int else f"a dict with the keys {list(keys)}"
+            raise InvalidValueError(
+                f"{_at('gradients', path)} must match the weights: wanted {shape}, got {len(values)} items in order"
+            )
+    if children is None:
+        flat += values
+    else:
+        for key, child, value in zip(_labels(keys), children, values):
+            _flatten_like(child, value, flat, (*path, key))
+
+
+def _by_key(node: Mapping[Any, Any], keys: tuple[Any, ...], path: tuple[Any, ...]) -> list[Any]:
+    if node.keys() != set(keys):
+        missing, extra = [key for key in keys if key not in node], [key for key in node if key not in keys]
+        raise InvalidValueError(
+            f"{_at('gradients', path)} must match the weights: missing keys {missing}, unknown keys {extra}"
+        )
+    return [node[key] for key in keys]
+
+
+def _in_order(node: Any, kind: Any, path: tuple[Any, ...]) -> list[Any]:
+    if not isinstance(node, list | tuple | Iterator | type({}.values())):
+        wanted = "list" if type(kind) is Members else kind.__name__
+        raise InvalidValueError(
+            f"{_at('gradients', path)} must match the weights: wanted a {wanted}, got {type(node).__name__}"
+        )
+    return list(node)
+
+
+def _rebuild(structure: Structure, source: Any, leaves: Iterator[Any], plain: bool) -> Any:
+    if structure is None:
+        return next(leaves)
+    kind, keys, children = structure
+    if children is not None:
+        parts = source.values() if isinstance(source, Mapping) else source
+        leaves = iter([_rebuild(child, part, leaves, plain) for child, part in zip(children, parts)])
+    if kind is dict:
+        return dict(zip(keys, leaves))
+    values = [leaf for _, leaf in zip(_labels(keys), leaves)]
+    if kind is list or source is None:
+        return None if source is None else values
+    if type(kind) is Members:
+        return dict(zip(kind.names(), values)) if plain and kind.layout is None else kind.rebuild(values)
+    if isinstance(source, dict):
+        rebuilt = copy.copy(source)
+        rebuilt.update(zip(keys, values))
+        return rebuilt
+    if isinstance(source, Mapping):
+        return kind(dict(zip(keys, values)))
+    return kind(*values) if type(keys) is tuple else kind(values)
+
+
+def _paths(structure: Structure, prefix: str, positional: bool) -> Iterator[tuple[str, bool]]:
+    if structure is None:
+        yield prefix[:-1], positional
+        return
+    kind, keys, children = structure
+    is_model = type(kind) is Members
+    positional = positional or (type(keys) is int and not is_model)
+    for index, key in enumerate(kind.names() if is_model else _labels(keys)):
+        yield from _paths(children[index] if children else None, f"{prefix}{key}/", positional)
+
+
+def _labels(keys: Any) -> Iterable[Any]:
+    return range(keys) if type(keys) is int else keys  # type: ignore[no-any-return]
+
+
+def _at(what: str, path: tuple[Any, ...]) -> str:
+    return what + "".join(f"[{key!r}]" for key in path)
