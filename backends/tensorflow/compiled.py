@@ -16,7 +16,7 @@ from unifiedopt.step.rows import Masked
 def concrete(
     function: Callable[..., Any], examples: list[Tensor], jit_compile: bool
 ) -> Callable[[list[Tensor]], Any]:
-    """`function(*tensors)`, traced for tensors like `examples`. A call skips argument matching, and gives a list."""
+    """`function(*tensors)`, traced for tensors like `examples`. A call skips argument matching."""
     specs = [tf.TensorSpec(example.shape, example.dtype) for example in examples]
     traced = tf.function(function, jit_compile=jit_compile, autograph=False).get_concrete_function(*specs)
     captured = traced.captured_inputs
@@ -42,7 +42,7 @@ class XlaRunner(OpsRunner):
         if self._measure is None:
             measure = super().squared_norm
             self._measure = concrete(lambda *flat: measure(*self._nested(flat)), tensors, jit_compile=True)
-        return self._measure(tensors)[0]
+        return self._measure(tensors)
 
     def apply(
         self,
