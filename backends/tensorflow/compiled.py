@@ -65,6 +65,8 @@ class XlaRunner(OpsRunner):
         return weights
 
     def _flat(self, gradients: list[Any]) -> list[Tensor]:
+        if not self.reads_gradients:
+            return []
         if any(self._masked):
             gradients = tf.nest.flatten(gradients)
         if len(set(map(type, gradients))) == 1 and isinstance(gradients[0], tf.Tensor):
@@ -72,7 +74,7 @@ class XlaRunner(OpsRunner):
         return list(map(tf.convert_to_tensor, gradients))
 
     def _nested(self, flat: tuple[Tensor, ...]) -> tuple[list[Any], list[Any]]:
-        tensors = iter(flat)
+        tensors = iter(flat if self.reads_gradients else (*[None] * len(self._masked), *flat))
         gradients = [
             Masked(next(tensors), next(tensors)) if masked else next(tensors) for masked in self._masked
         ]

@@ -66,6 +66,7 @@ class OpsRunner(Runner):
         super().__init__(backend, batches, weights, gradients, xp)
         self.updating = [batch.task for batch in batches]
         self.measuring = [task._replace(stage=update.measure, gated=False) for task in self.updating]
+        self.reads_gradients = self.updating[0].stage is not update.average
         self.positions = [position for batch in batches for position in batch.positions]
         self.slots = [entry.slots for batch in batches for entry in batch.entries]
         ends = itertools.accumulate((len(batch.positions) for batch in batches), initial=0)
@@ -76,7 +77,8 @@ class OpsRunner(Runner):
         return self.squared_norm(self.own(gradients), self.numbers(self.measuring))
 
     def update(self, weights: list[Tensor], gradients: list[Any], norm: Tensor) -> None:
-        own_weights, own_gradients = self.own(weights), self.unshared(self.own(gradients), weights)
+        own_weights = self.own(weights)
+        own_gradients = self.unshared(self.own(gradients), weights) if self.reads_gradients else [None] * len(self.slots)
         updated = self.apply(own_weights, own_gradients, self.slots, self.numbers(self.updating), norm)
         for position, weight in zip(self.positions, updated):
             weights[position] = weight
