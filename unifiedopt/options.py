@@ -63,6 +63,8 @@ class Number:
         if type(value) is not float or self.whole:  # floats skip the slow test: schedulers set one every step
             if isinstance(value, bool) or not isinstance(value, kind):
                 raise InvalidTypeError(f"{name} must be {self.wanted}, got {value!r}")
+            if isinstance(value, int) and value.bit_length() > 1023:
+                raise InvalidValueError(f"{name} must be {self.wanted}, got one too large for a float")
             value = int(value) if self.whole else float(value)  # type: ignore[call-overload]
         if not (math.isfinite(value) and self.holds(value)):
             raise InvalidValueError(f"{name} must be {self.wanted}, got {value!r}")

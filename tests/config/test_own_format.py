@@ -113,6 +113,11 @@ options:
 """
 
 
+def test_a_number_past_the_range_of_floats_is_refused():
+    with pytest.raises(InvalidValueError, match="epsilon must be .* too large for a float"):
+        uo.from_config({"format": "unifiedopt", "version": 1, "optimizer": "Adam", "options": {"epsilon": 10**400}})
+
+
 def test_a_written_file_may_leave_out_defaults(tmp_path):
     (tmp_path / "a.yaml").write_text(WRITTEN)
     opt = uo.from_config(tmp_path / "a.yaml", beta_2=0.5)
