@@ -10,9 +10,7 @@ from unifiedopt.config.document import MAX_BYTES, MAX_VALUES
 
 
 def doubling(template):
-    return "a0: &a0 {x: 1}\n" + "".join(
-        f"a{i + 1}: &a{i + 1} {template.replace('@', f'*a{i}')}\n" for i in range(50)
-    )
+    return "a0: &a0 {x: 1}\n" + "".join(f"a{i + 1}: &a{i + 1} {template.replace('@', f'*a{i}')}\n" for i in range(50))
 
 
 FILES = {
@@ -62,10 +60,6 @@ def test_refused_sources(tmp_path):
 
 def test_reading_a_config_imports_no_framework(tmp_path):
     (tmp_path / "a.config").write_text("ftrl_optimizer { learning_rate { constant_learning_rate {} } }")
-    script = "import sys, unifiedopt; unifiedopt.from_config('a.config'); print(*sys.modules)"
-    run = subprocess.run(
-        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True
-    )
-    assert {"google.protobuf", "tensorflow", "torch", "paddle", "jax"} & set(run.stdout.split()) == {
-        "google.protobuf"
-    }
+    script = "import sys, unifiedopt; unifiedopt.config.from_config('a.config'); print(*sys.modules)"
+    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert {"google.protobuf", "tensorflow", "torch", "paddle", "jax"} & set(run.stdout.split()) == {"google.protobuf"}

@@ -50,9 +50,7 @@ def stepped(opt, gradients, start=1.0):
     return pytest.approx([weight[0] for weight in weights.values()], abs=1e-5)
 
 
-@pytest.mark.parametrize(
-    "content", [EXPERIMENT.encode(), EXPERIMENT.replace("\n", "\r\n").encode("utf-8-sig")]
-)
+@pytest.mark.parametrize("content", [EXPERIMENT.encode(), EXPERIMENT.replace("\n", "\r\n").encode("utf-8-sig")])
 def test_a_whole_experiment(content, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "params.YML").write_bytes(content)
@@ -102,8 +100,7 @@ def test_the_rate_may_be_inside_the_optimizer():
     inside = choice("sgd", learning_rate="1e-2")
     assert uo.from_config(inside).learning_rate == 0.01
     assert (
-        uo.from_config({"optimizer": inside, "warmup": choice("linear", warmup_steps=2)}).learning_rate_at(1)
-        == 0.005
+        uo.from_config({"optimizer": inside, "warmup": choice("linear", warmup_steps=2)}).learning_rate_at(1) == 0.005
     )
     assert uo.from_config({"optimizer_config": config(learning_rate=0.01)}).learning_rate == 1
     with pytest.raises(InvalidValueError, match="lacks learning_rate.type"):

@@ -56,9 +56,7 @@ def first_steps(opt, names=(WIDE, DEEP, DENSE)):
     ],
 )
 def test_easyrec_adams_on_sparse_rows(load, kind, decay, own_count, lazy_moments):
-    opt = load(
-        easyrec(block(kind, 0.1, "beta1: 0.5 beta2: 0.75" + (f" weight_decay: {decay}" if decay else "")))
-    )
+    opt = load(easyrec(block(kind, 0.1, "beta1: 0.5 beta2: 0.75" + (f" weight_decay: {decay}" if decay else ""))))
     opt.engine = "reference"
     weights, expected, m, v, t = (
         {"w": np.ones((3, 1))},
@@ -141,9 +139,7 @@ def test_blocks_and_multiplier_pick_weights_by_name(load, rates, top, model, exp
 
 
 def test_one_norm_spans_the_blocks_and_follows_the_multiplier(load):
-    text = easyrec(
-        block(top="embedding_learning_rate_multiplier: 2"), block(), train="gradient_clipping_by_norm: 1"
-    )
+    text = easyrec(block(top="embedding_learning_rate_multiplier: 2"), block(), train="gradient_clipping_by_norm: 1")
     assert first_steps(load(text)) == [2 / 3, 2 / 3, 1 / 3]
 
 
@@ -185,9 +181,7 @@ def test_detection_rmsprop_depends_on_the_builder(load):
     assert (opt.like, opt.rho, opt.learning_rate_at(2)) == ("tf2", 0.9, 0.5)
 
 
-BURNIN = (
-    "exponential_decay_learning_rate { initial_learning_rate: 1 burnin_learning_rate: .5 burnin_steps: 2 }"
-)
+BURNIN = "exponential_decay_learning_rate { initial_learning_rate: 1 burnin_learning_rate: .5 burnin_steps: 2 }"
 
 
 @pytest.mark.parametrize(
@@ -236,9 +230,7 @@ def test_text_is_merged(load):
 
 
 def test_files_as_people_save_them(load):
-    clean = easyrec(
-        block("adam", fields="\nbeta1: 0.5\n"), train="[my.ext] { a: [1, -inf] b: 'x' \"}#\" c: [] }"
-    )
+    clean = easyrec(block("adam", fields="\nbeta1: 0.5\n"), train="[my.ext] { a: [1, -inf] b: 'x' \"}#\" c: [] }")
     commented = clean.replace("\n", " # 学习率 }\n")
     variants = [
         commented.encode("utf-8-sig"),

@@ -13,9 +13,7 @@ STEPS = np.arange(130)
 def assert_rates(schedule, expected, tolerance=1e-12):
     expected = np.asarray(expected, dtype=float)
     assert np.ptp(expected) > 0
-    np.testing.assert_allclose(
-        schedule(STEPS[: len(expected)]), expected, rtol=tolerance, atol=tolerance / 10
-    )
+    np.testing.assert_allclose(schedule(STEPS[: len(expected)]), expected, rtol=tolerance, atol=tolerance / 10)
 
 
 TORCH = [
@@ -102,15 +100,13 @@ def test_matches_optax():
             0.1, 0.5, 10, 9, 0.5
         ),
         s.Cosine(0.5, 100, 10, 0.1, 60, 0.2): optax.join_schedules([*phases, fall], [10, 70]),
-        s.WarmupStableDecay(0.5, 100, 10, 30, "cosine", 0.1, 0.2): optax.join_schedules(
-            [*phases, fall], [10, 70]
-        ),
+        s.WarmupStableDecay(0.5, 100, 10, 30, "cosine", 0.1, 0.2): optax.join_schedules([*phases, fall], [10, 70]),
         s.WarmupStableDecay(0.5, 100, 10, 30, "linear", 0.1): optax.join_schedules(
             [*phases, optax.linear_schedule(0.5, 0.0, 30)], [10, 70]
         ),
-        s.Join(
-            [s.Polynomial(0.1, 10, 0.5), s.Cosine(0.5, 30, final_fraction=0.2)], [25]
-        ): optax.join_schedules([rise, fall], [25]),
+        s.Join([s.Polynomial(0.1, 10, 0.5), s.Cosine(0.5, 30, final_fraction=0.2)], [25]): optax.join_schedules(
+            [rise, fall], [25]
+        ),
     }
     for schedule, theirs in cases.items():
         assert_rates(schedule, theirs(STEPS), tolerance=1e-6)

@@ -8,6 +8,7 @@ import pickle
 import numpy as np
 import pytest
 
+import unifiedopt as uo
 from unifiedopt import schedules as s
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptError, UnsupportedError
 from unifiedopt.schedules.reading import KINDS
@@ -105,7 +106,7 @@ def test_every_argument_is_checked(schedule):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: s.Constant(-1), "at least 0"),
+        (lambda: s.Constant(-1), ">= 0"),
         (lambda: s.Cosine(1, 0), "total_steps"),
         (lambda: s.Cosine(1, 2.5), "whole number"),
         (lambda: s.Cosine(1, 5, 6), "at most total_steps"),
@@ -156,3 +157,14 @@ def test_a_subclass_runs_but_is_not_stored():
     assert s.Warmup(Halving(), 2)([1, 3]).tolist() == [0.125, 0.125]
     with pytest.raises(UnsupportedError, match="Halving is Python code"):
         s.Warmup(Halving(), 2).to_config()
+
+
+@pytest.mark.backend("tensorflow")
+def test_every_schedule_advances_inside_a_traced_step():
+    import tensorflow as tf
+
+    schedule = s.Join(list(WORKED), range(8, 8 * len(WORKED), 8))
+    opt, weight = uo.SGD(schedule), tf.Variable(0.0, dtype=tf.float64)
+    step = tf.function(lambda: opt.apply_gradients([tf.constant(-1.0, tf.float64)], [weight])[0] + 0)
+    steps = range(8 * len(WORKED))
+    np.testing.assert_allclose([step() for _ in steps], schedule(steps).cumsum(), rtol=1e-12)

@@ -17,7 +17,6 @@ from unifiedopt.config.systems import ALL_LIKES
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.schedules import Product
-from unifiedopt.teaching.extras import require
 
 CHART_ROWS, CHART_COLUMNS = 12, 64
 IMAGE_POINTS = 2000
@@ -27,9 +26,7 @@ STEPS_WITHOUT_A_LENGTH = 1000
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", help="an EasyRec, Object Detection, Model Garden or unifiedopt config")
-    parser.add_argument(
-        "--like", choices=ALL_LIKES, help="the Object Detection builder, or the system of a bare block"
-    )
+    parser.add_argument("--like", choices=ALL_LIKES, help="the Object Detection builder, or the system of a bare block")
     parser.add_argument("--base", metavar="FILE", help="the values that a Model Garden file leaves out")
     parser.add_argument("--json", action="store_true", help="print unifiedopt's own format instead")
     parser.add_argument(
@@ -134,6 +131,8 @@ def _chart(rate: Optimizer, last: int) -> Iterator[str]:
 
 
 def _draw(rates: dict[str, Optimizer], last: int, path: str) -> None:
+    from unifiedopt.teaching.extras import require
+
     figure = require("matplotlib.figure").Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for label, rate in rates.items():

@@ -24,9 +24,7 @@ def read(training: Node, request: Request) -> Reading:
     if builder not in ("tf1", "tf2"):
         # The TF2 builder hands `decay` to Keras, where it shrinks the rate; no published recipe means that.
         builder = "tf1" if kind == "rms_prop_optimizer" else "tf2"
-        request.record.notes.append(
-            f'read as like="{builder}", since the file does not say which builder it is for'
-        )
+        request.record.notes.append(f'read as like="{builder}", since the file does not say which builder it is for')
     rule, options = _rule(kind, section, builder)
     if block["use_moving_average"]:
         options["ema_decay"] = as_stored(block["moving_average_decay"])

@@ -90,9 +90,7 @@ def _frozen(train: Section, blocks: int, request: Request) -> list[Group]:
     return [Group(patterns, frozen=True)] if patterns else []
 
 
-def _groups(
-    pipeline: Node, blocks: list[Section], optimizers: tuple[Optimizer, ...], request: Request
-) -> list[Group]:
+def _groups(pipeline: Node, blocks: list[Section], optimizers: tuple[Optimizer, ...], request: Request) -> list[Group]:
     """The first block is the optimizer itself, so that `learning_rate_at` gives its rate."""
     multiplier = blocks[0]["embedding_learning_rate_multiplier"]
     for block in blocks[1:]:
@@ -108,9 +106,7 @@ def _groups(
     for index, part in enumerate([*parts, EVERY_NAME]):
         own = optimizers[index] if index else None
         if multiplier is not None:
-            both = (
-                multiplied if part in (multiplied, EVERY_NAME) else f"^(?=.*(?:{part}))(?=.*(?:{multiplied}))"
-            )
+            both = multiplied if part in (multiplied, EVERY_NAME) else f"^(?=.*(?:{part}))(?=.*(?:{multiplied}))"
             groups.append(Group(both, own, gradient_scale=multiplier))
         if parts and (multiplier is None or part != multiplied):
             groups.append(Group(part, own))

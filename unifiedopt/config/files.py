@@ -40,8 +40,6 @@ def _text(source: str) -> str:
     if len(content) > MAX_BYTES:
         raise Place(source).error(f"a config file may be at most {MAX_BYTES // 2**20} MiB")
     if b"\0" in content:
-        raise Place(source).error(
-            "a config must be UTF-8 text, got UTF-16 or a binary file; save it as UTF-8"
-        )
+        raise Place(source).error("a config must be UTF-8 text, got UTF-16 or a binary file; save it as UTF-8")
     # Everything that is read is ASCII, so a comment in another encoding does no harm.
     return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig", errors="replace").read()

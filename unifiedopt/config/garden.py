@@ -133,9 +133,7 @@ def _average(config: Section) -> dict[str, Any]:
         if name in ema:
             ema.warn(name, "has no effect; set it on the optimizer")
     if not ema["trainable_weights_only"]:
-        ema.note(
-            "trainable_weights_only", "is false, but only the weights that the optimizer gets are averaged"
-        )
+        ema.note("trainable_weights_only", "is false, but only the weights that the optimizer gets are averaged")
     return {
         "ema_decay": ema["average_decay"],
         "ema_warmup": ema["dynamic_decay"],
@@ -151,6 +149,4 @@ def _mention_the_rest(experiment: Section) -> None:
     if losses and (decay := losses.find("l2_weight_decay")) and decay.value:
         task.note("losses.l2_weight_decay", f"({decay.value}) is a term of the loss; add it to yours")
     if "differential_privacy_config" in task:
-        task.warn(
-            "differential_privacy_config", "is not applied: training will not be differentially private"
-        )
+        task.warn("differential_privacy_config", "is not applied: training will not be differentially private")

@@ -37,13 +37,9 @@ RULES: dict[str, tuple[type[Optimizer], dict[str, str]]] = {
 NEWER_KERAS = ("sgd_experimental", "adam_experimental", "adamw_experimental", "adafactor_keras")
 
 
-def read_rule(
-    kind: str, section: Section, supplied: Mapping[str, Any]
-) -> tuple[type[Optimizer], dict[str, Any]]:
+def read_rule(kind: str, section: Section, supplied: Mapping[str, Any]) -> tuple[type[Optimizer], dict[str, Any]]:
     rule, conventions = RULES[kind]
-    options = {
-        OUR_NAMES.get(name, name): section[name] for name in section.schema if name not in READ_ELSEWHERE
-    }
+    options = {OUR_NAMES.get(name, name): section[name] for name in section.schema if name not in READ_ELSEWHERE}
     if kind == "rmsprop":
         options |= legacy_rmsprop_rows(options["momentum"])
     if kind == "adafactor_keras" and not section["relative_step"]:
@@ -113,7 +109,5 @@ def _patterns(section: Section, name: str, matters: bool = True) -> list[str]:
     letters = re.split(r"(?<=[.^$|])", text, maxsplit=1)[0]
     if any(PATTERN.convert(letter) is None for letter in set(letters)):
         raise section.error(name, f"must be a list, got the string {shown(text)}")
-    section.warn(
-        name, f"is a string, so as upstream each of its characters is a pattern; write [{shown(text)}]"
-    )
+    section.warn(name, f"is a string, so as upstream each of its characters is a pattern; write [{shown(text)}]")
     return ["|".join(dict.fromkeys(letters))]

@@ -23,9 +23,7 @@ PATTERN_ARGUMENTS = {
 }
 
 
-def from_config(
-    source: Source, like: str | None = None, base: Source | None = None, **options: Any
-) -> Optimizer:
+def from_config(source: Source, like: str | None = None, base: Source | None = None, **options: Any) -> Optimizer:
     """The optimizer that an EasyRec, Object Detection, Model Garden or unifiedopt config describes.
 
     `like` picks the Object Detection builder ("tf1", "tf2"), or names the system of a bare block ("easyrec",
@@ -39,9 +37,7 @@ def from_config(
     return reading.optimizer
 
 
-def read_config(
-    source: Source, like: str | None = None, base: Source | None = None, **options: Any
-) -> Reading:
+def read_config(source: Source, like: str | None = None, base: Source | None = None, **options: Any) -> Reading:
     """`from_config`, with an account of how each value was understood."""
     like = optional(one_of(*systems.ALL_LIKES))("like", like)
     request = Request(like, options, None if base is None else _tree(base, "base"))
@@ -63,9 +59,7 @@ def _tree(source: Any, argument: str) -> Node:
     if isinstance(source, OptimizerConfig):
         source = {"optimizer": source}
     if not isinstance(source, Mapping):
-        raise InvalidTypeError(
-            f"{argument} must be a path, a dict or a config dataclass, got {shown(source)}"
-        )
+        raise InvalidTypeError(f"{argument} must be a path, a dict or a config dataclass, got {shown(source)}")
     if isinstance(typed := source.get("optimizer"), OptimizerConfig):
         source = {**source, "optimizer": {"type": typed.type, typed.type: vars(typed)}}
     return from_data(source, argument)

@@ -34,9 +34,7 @@ def to_config(optimizer: Optimizer) -> dict[str, Any]:
 
 def _optimizer_data(rule: type[Optimizer], settings: Mapping[str, Any]) -> dict[str, Any]:
     if RULES.get(rule.__name__.lower()) is not rule:
-        raise UnsupportedError(
-            f"a config names its optimizer, and {rule.__name__!r} is the name of another class"
-        )
+        raise UnsupportedError(f"a config names its optimizer, and {rule.__name__!r} is the name of another class")
     return {"optimizer": rule.__name__, "options": _options_data(settings)}
 
 
@@ -73,9 +71,7 @@ def _data(name: str, value: Any) -> Any:
         return [_data(name, item) for item in value]
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    wanted = (
-        "a number or a uo.schedules object" if name == "learning_rate" else "regular expressions as strings"
-    )
+    wanted = "a number or a uo.schedules object" if name == "learning_rate" else "regular expressions as strings"
     if callable(value):
         raise UnsupportedError(f"{name} is a Python function, which a config cannot hold; use {wanted}")
     raise UnsupportedError(f"{name} is a {type(value).__name__}, which a config cannot hold")
@@ -87,9 +83,7 @@ def read(node: Node, record: Record) -> Reading:
     if name.value != FORMAT:
         raise name.place.error(f"format must be {FORMAT!r}, got {shown(name.value)}")
     if type(version.value) is not int or version.value != VERSION:
-        raise version.place.error(
-            f"this unifiedopt reads config version {VERSION}, got {shown(version.value)}"
-        )
+        raise version.place.error(f"this unifiedopt reads config version {VERSION}, got {shown(version.value)}")
     optimizer = _optimizer(fields)
     written = fields["options"].fields if "options" in fields else {}
     for option, value in optimizer.settings().items():
@@ -122,9 +116,7 @@ def _optimizer(fields: dict[str, Node], in_group: bool = False, prune: bool = Tr
         if prune and not any("like" in group.options for group in options.get("groups", ())):
             defaults = rule.resolved({"like": options.get("like")}) | {"like": None}
             kept = INHERITED_BY_OWN_OPTIMIZER if in_group else ()
-            options = {
-                name: value for name, value in options.items() if name in kept or value != defaults[name]
-            }
+            options = {name: value for name, value in options.items() if name in kept or value != defaults[name]}
         return rule(**options)
 
 
@@ -171,8 +163,6 @@ def _refuse_unknown_arguments(node: Node) -> None:
     """`schedules.from_config` does so too, but it knows no lines."""
     kind = node.find("type")
     if kind and isinstance(kind.value, str) and kind.value in KINDS:
-        _fields(
-            "a schedule", node, ["type", *(field.name for field in dataclasses.fields(KINDS[kind.value]))]
-        )
+        _fields("a schedule", node, ["type", *(field.name for field in dataclasses.fields(KINDS[kind.value]))])
     for child in node.value if isinstance(node.value, list) else node.fields.values():
         _refuse_unknown_arguments(child)

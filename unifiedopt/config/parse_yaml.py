@@ -63,9 +63,7 @@ def _check_size(text: str, source: str) -> None:
             place = Place(source, event.start_mark.line + 1 if event.start_mark else None)
             is_alias = isinstance(event, yaml.AliasEvent)
             if is_alias and any(anchor == name for name, _ in open_nodes):
-                raise place.error(
-                    f"the alias *{anchor} is inside its own anchor, so it is nested without end"
-                )
+                raise place.error(f"the alias *{anchor} is inside its own anchor, so it is nested without end")
             if isinstance(event, yaml.CollectionStartEvent):
                 open_nodes.append((anchor, budget.spent))
             budget.spend(place, len(open_nodes), sizes.get(anchor, 1) if is_alias else 1)

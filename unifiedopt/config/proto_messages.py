@@ -104,9 +104,7 @@ EASYREC_OPTIMIZER = _optimizers(
         "l2_reg": 0.0,
         "l2_shrinkage_reg": 0.0,
     },
-) | schema(
-    use_moving_average=False, moving_average_decay=0.9999, embedding_learning_rate_multiplier=Field(NUMBER)
-)
+) | schema(use_moving_average=False, moving_average_decay=0.9999, embedding_learning_rate_multiplier=Field(NUMBER))
 
 EASYREC_TRAINING = schema(
     optimizer_config=Field(EASYREC_OPTIMIZER, repeated=True),

@@ -61,6 +61,4 @@ def _cosine(rate: Section, easyrec: bool) -> Any:
     start, warmup = rate["warmup_learning_rate"], rate["warmup_steps"]
     if peak < start and (warmup or easyrec):
         raise rate.error("warmup_learning_rate", f"must be at most learning_rate_base ({peak}), got {start}")
-    return rate.build(
-        schedules.Cosine, peak, total, warmup, start if warmup else 0.0, rate["hold_base_rate_steps"]
-    )
+    return rate.build(schedules.Cosine, peak, total, warmup, start if warmup else 0.0, rate["hold_base_rate_steps"])

@@ -44,9 +44,7 @@ def _pattern(value: Any) -> str | None:
 
 NUMBER = Kind("a finite number", _number)
 WHOLE = Kind("a whole number", _whole)
-FLAG = Kind(
-    "true or false", lambda value: bool(value) if isinstance(value, int) and value in (0, 1) else None
-)
+FLAG = Kind("true or false", lambda value: bool(value) if isinstance(value, int) and value in (0, 1) else None)
 TEXT = Kind("a string", lambda value: value if isinstance(value, str) else None)
 PATTERN = Kind("a regular expression", _pattern)
 KIND_OF_DEFAULT = {float: NUMBER, int: WHOLE, bool: FLAG, str: TEXT}
@@ -75,13 +73,7 @@ def schema(**fields: Any) -> dict[str, Field]:
 
 
 def shown(value: Any) -> str:
-    return (
-        "null"
-        if value is None
-        else reprlib.Repr().repr(value)
-        if isinstance(value, list)
-        else repr(value)[:80]
-    )
+    return "null" if value is None else reprlib.Repr().repr(value) if isinstance(value, list) else repr(value)[:80]
 
 
 def nearest(name: str, valid: Iterable[str], cutoff: float = 0.0) -> str | None:
@@ -91,9 +83,7 @@ def nearest(name: str, valid: Iterable[str], cutoff: float = 0.0) -> str | None:
 
 
 def unknown(what: str, name: str, node: Node, valid: Iterable[str]) -> Exception:
-    return node.place.error(
-        f"unknown {what} {shown(name)}; the nearest valid name is {nearest(name, valid)!r}"
-    )
+    return node.place.error(f"unknown {what} {shown(name)}; the nearest valid name is {nearest(name, valid)!r}")
 
 
 def require_section(path: str, node: Node) -> None:

@@ -22,12 +22,7 @@ class Record:
 
     def warn_of_typos(self, node: Node, known: Schema) -> None:
         """For a section whose unknown fields are skipped: those that look misspelt, or one level too high."""
-        homes = {
-            inner: name
-            for name, spec in known.items()
-            if not isinstance(spec.kind, Kind)
-            for inner in spec.kind
-        }
+        homes = {inner: name for name, spec in known.items() if not isinstance(spec.kind, Kind) for inner in spec.kind}
         for name, child in node.fields.items():
             if name in known:
                 continue

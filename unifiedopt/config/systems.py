@@ -51,20 +51,14 @@ def _is_proto_block(node: Node) -> bool:
 def _accept(system: str, node: Node, request: Request) -> None:
     if request.like is not None and request.like not in LIKES[system]:
         valid = " or ".join(map(repr, LIKES[system])) or "none"
-        raise node.place.error(
-            f"like={request.like!r} does not fit this {system} config, which takes {valid}"
-        )
+        raise node.place.error(f"like={request.like!r} does not fit this {system} config, which takes {valid}")
     if request.base is not None and system != "Model Garden":
         raise node.place.error(f"base= is for Model Garden configs, and this one is for {system}")
 
 
 def _read_proto(system: str, pipeline: Node, training: Node, request: Request) -> Reading:
     _accept(system, pipeline, request)
-    return (
-        easyrec.read(pipeline, training, request)
-        if system == "EasyRec"
-        else detection.read(training, request)
-    )
+    return easyrec.read(pipeline, training, request) if system == "EasyRec" else detection.read(training, request)
 
 
 def _read_bare_block(block: Node, request: Request) -> Reading:
@@ -85,9 +79,7 @@ def _read_bare_block(block: Node, request: Request) -> Reading:
     if not readings:
         if len(set(map(str, problems.values()))) == 1:
             raise problems["EasyRec"]
-        raise InvalidValueError(
-            "\n".join(f"{problem} (read as {system})" for system, problem in problems.items())
-        )
+        raise InvalidValueError("\n".join(f"{problem} (read as {system})" for system, problem in problems.items()))
     first, *others = (reading.optimizer.settings() | {"like": None} for reading in readings.values())
     if others and others[0] != first:
         raise block.place.error(
@@ -100,9 +92,7 @@ def _read_bare_block(block: Node, request: Request) -> Reading:
 def _no_optimizer(node: Node, what: str) -> Exception:
     for name, child in node.fields.items():
         if abs(len(name) - 12) < 8 and name not in TOP_FIELDS and (close := nearest(name, TOP_FIELDS, 0.8)):
-            return child.place.error(
-                f"{what} has no optimizer section; did you mean {close!r} for {shown(name)}?"
-            )
+            return child.place.error(f"{what} has no optimizer section; did you mean {close!r} for {shown(name)}?")
     return node.place.error(
         f"{what} has no optimizer section: expected train_config.optimizer_config (EasyRec), "
         "train_config.optimizer (Object Detection API), trainer.optimizer_config (Model Garden), "

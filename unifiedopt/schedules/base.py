@@ -10,7 +10,7 @@ import numpy as np
 
 from unifiedopt.adapters.math import HOST
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from unifiedopt.schedules.checks import Check
+from unifiedopt.options import Check
 
 
 class Schedule(abc.ABC):
@@ -53,8 +53,7 @@ class Schedule(abc.ABC):
 
     def __repr__(self) -> str:
         shown = (
-            f"{name}={list(value) if isinstance(value, tuple) else value!r}"
-            for name, value in self.arguments().items()
+            f"{name}={list(value) if isinstance(value, tuple) else value!r}" for name, value in self.arguments().items()
         )
         return f"{type(self).__name__}({', '.join(shown)})"
 
@@ -76,9 +75,7 @@ def _plain(value: Any) -> Any:
 
 
 def _as_steps(step: Any) -> Any:
-    wrong_type = (
-        f"step must be a number or an array of numbers (not a traced value), got {reprlib.repr(step)}"
-    )
+    wrong_type = f"step must be a number or an array of numbers (not a traced value), got {reprlib.repr(step)}"
     try:
         steps = np.asarray(step)
     except (TypeError, ValueError, NotImplementedError) as error:

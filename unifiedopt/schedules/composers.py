@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from unifiedopt.errors import InvalidTypeError
+from unifiedopt.options import NON_NEGATIVE, flag
 from unifiedopt.schedules import checks
 from unifiedopt.schedules.base import Schedule
 from unifiedopt.schedules.curves import raised
@@ -19,7 +20,7 @@ def _schedule(label: str, value: Any) -> Schedule:
         return value
     if not isinstance(value, numbers.Real):
         raise InvalidTypeError(f"{label} must be a schedule or a number, got {reprlib.repr(value)}")
-    return Constant(checks.non_negative(label, value))
+    return Constant(NON_NEGATIVE(label, value))
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,9 +40,9 @@ class Warmup(Schedule):
     _checks = {
         "schedule": _schedule,
         "steps": checks.count,
-        "start_learning_rate": checks.non_negative,
-        "power": checks.non_negative,
-        "skip_zero": checks.flag,
+        "start_learning_rate": NON_NEGATIVE,
+        "power": NON_NEGATIVE,
+        "skip_zero": flag,
     }
 
     @cached_property
@@ -67,7 +68,7 @@ class Offset(Schedule):
     steps: int
     hold: bool = True
 
-    _checks = {"schedule": _schedule, "steps": checks.shift, "hold": checks.flag}
+    _checks = {"schedule": _schedule, "steps": checks.shift, "hold": flag}
 
     def rate(self, xp: Any, step: Any) -> Any:
         step = step - float(self.steps)
@@ -82,14 +83,13 @@ class Join(Schedule):
     boundaries: Sequence[int]
     restart: bool = True
 
-    _checks = {"schedules": checks.each(_schedule), "boundaries": checks.boundaries, "restart": checks.flag}
+    _checks = {"schedules": checks.each(_schedule), "boundaries": checks.boundaries, "restart": flag}
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require(
             len(self.schedules) == len(self.boundaries) + 1,
-            f"schedules must have one more entry than boundaries ({len(self.boundaries)}), "
-            f"got {len(self.schedules)}",
+            f"schedules must have one more entry than boundaries ({len(self.boundaries)}), got {len(self.schedules)}",
         )
 
     def rate(self, xp: Any, step: Any) -> Any:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from unifiedopt.options import NON_NEGATIVE, POSITIVE, Number, flag, one_of, optional
 from unifiedopt.schedules import checks
 from unifiedopt.schedules.base import Schedule
 from unifiedopt.schedules.curves import geometric, half_cosine, raised, ramp, remaining, whole_periods
@@ -15,7 +16,7 @@ class Constant(Schedule):
 
     learning_rate: float
 
-    _checks = {"learning_rate": checks.non_negative}
+    _checks = {"learning_rate": NON_NEGATIVE}
 
     def rate(self, xp: Any, step: Any) -> Any:
         return self.learning_rate + 0.0 * step
@@ -39,14 +40,14 @@ class Exponential(Schedule):
     burnin: str = "flat"
 
     _checks = {
-        "learning_rate": checks.non_negative,
+        "learning_rate": NON_NEGATIVE,
         "decay_steps": checks.length,
-        "decay_rate": checks.non_negative,
-        "staircase": checks.flag,
-        "min_learning_rate": checks.non_negative,
+        "decay_rate": NON_NEGATIVE,
+        "staircase": flag,
+        "min_learning_rate": NON_NEGATIVE,
         "burnin_steps": checks.count,
-        "burnin_learning_rate": checks.optional(checks.non_negative),
-        "burnin": checks.one_of("flat", "ramp"),
+        "burnin_learning_rate": optional(NON_NEGATIVE),
+        "burnin": one_of("flat", "ramp"),
     }
 
     def __post_init__(self) -> None:
@@ -80,12 +81,12 @@ class Cosine(Schedule):
     final_fraction: float = 0.0
 
     _checks = {
-        "learning_rate": checks.non_negative,
+        "learning_rate": NON_NEGATIVE,
         "total_steps": checks.length,
         "warmup_steps": checks.count,
-        "warmup_learning_rate": checks.non_negative,
+        "warmup_learning_rate": NON_NEGATIVE,
         "hold_steps": checks.count,
-        "final_fraction": checks.non_negative,
+        "final_fraction": NON_NEGATIVE,
     }
 
     def __post_init__(self) -> None:
@@ -109,9 +110,7 @@ class Cosine(Schedule):
         rate = self.learning_rate * (self.final_fraction + (1.0 - self.final_fraction) * height)
         if not warm:
             return rate
-        return xp.where(
-            step < warm, ramp(xp, step, warm, self.warmup_learning_rate, self.learning_rate), rate
-        )
+        return xp.where(step < warm, ramp(xp, step, warm, self.warmup_learning_rate, self.learning_rate), rate)
 
 
 @dataclass(frozen=True, repr=False)
@@ -125,11 +124,11 @@ class Polynomial(Schedule):
     cycle: bool = False
 
     _checks = {
-        "learning_rate": checks.non_negative,
+        "learning_rate": NON_NEGATIVE,
         "decay_steps": checks.length,
-        "end_learning_rate": checks.non_negative,
-        "power": checks.non_negative,
-        "cycle": checks.flag,
+        "end_learning_rate": NON_NEGATIVE,
+        "power": NON_NEGATIVE,
+        "cycle": flag,
     }
 
     def rate(self, xp: Any, step: Any) -> Any:
@@ -150,12 +149,10 @@ class Transformer(Schedule):
     step_scaling_rate: float = 1.0
 
     _checks = {
-        "learning_rate": checks.non_negative,
+        "learning_rate": NON_NEGATIVE,
         "hidden_size": checks.length,
         "warmup_steps": checks.length,
-        "step_scaling_rate": checks.number(
-            "a number from 1e-12 to 1e12", lambda value: 1e-12 <= value <= 1e12
-        ),
+        "step_scaling_rate": Number("a number from 1e-12 to 1e12", lambda value: 1e-12 <= value <= 1e12),
     }
 
     def rate(self, xp: Any, step: Any) -> Any:
@@ -174,10 +171,10 @@ class InverseTime(Schedule):
     staircase: bool = False
 
     _checks = {
-        "learning_rate": checks.non_negative,
+        "learning_rate": NON_NEGATIVE,
         "decay_steps": checks.length,
-        "decay_rate": checks.non_negative,
-        "staircase": checks.flag,
+        "decay_rate": NON_NEGATIVE,
+        "staircase": flag,
     }
 
     def rate(self, xp: Any, step: Any) -> Any:
@@ -200,11 +197,11 @@ class Power(Schedule):
     linear_decay_fraction: float = 0.1
 
     _checks = {
-        "learning_rate": checks.non_negative,
+        "learning_rate": NON_NEGATIVE,
         "power": checks.finite,
-        "max_learning_rate": checks.optional(checks.non_negative),
-        "total_steps": checks.optional(checks.length),
-        "linear_decay_fraction": checks.positive,
+        "max_learning_rate": optional(NON_NEGATIVE),
+        "total_steps": optional(checks.length),
+        "linear_decay_fraction": POSITIVE,
     }
 
     def __post_init__(self) -> None:

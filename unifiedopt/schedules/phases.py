@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from unifiedopt.options import NON_NEGATIVE, POSITIVE, UP_TO_ONE, Number, flag, one_of
 from unifiedopt.schedules import checks
 from unifiedopt.schedules.base import Schedule
 from unifiedopt.schedules.curves import geometric, half_cosine, ramp, remaining, whole_periods
@@ -25,17 +26,16 @@ class ManualSteps(Schedule):
 
     _checks = {
         "boundaries": checks.boundaries,
-        "values": checks.each(checks.non_negative),
-        "warmup": checks.flag,
-        "switch": checks.one_of("at", "after"),
+        "values": checks.each(NON_NEGATIVE),
+        "warmup": flag,
+        "switch": one_of("at", "after"),
     }
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require(
             len(self.values) == len(self.boundaries) + 1,
-            f"values must have one more entry than boundaries ({len(self.boundaries)}), "
-            f"got {len(self.values)}",
+            f"values must have one more entry than boundaries ({len(self.boundaries)}), got {len(self.values)}",
         )
         self._require(
             not self.warmup or any(self.boundaries[:1]),
@@ -49,9 +49,7 @@ class ManualSteps(Schedule):
             rate = ramp(xp, xp.minimum(step, first), first, self.values[0], self.values[1])
         at = self.switch == "at"
         for index, boundary in enumerate(self.boundaries, 1):
-            rate = xp.where(
-                step >= float(boundary) if at else step > float(boundary), self.values[index], rate
-            )
+            rate = xp.where(step >= float(boundary) if at else step > float(boundary), self.values[index], rate)
         return rate
 
 
@@ -65,7 +63,7 @@ class CosineSteps(Schedule):
     boundaries: Sequence[int]
     values: Sequence[float]
 
-    _checks = {"boundaries": checks.boundaries, "values": checks.each(checks.non_negative)}
+    _checks = {"boundaries": checks.boundaries, "values": checks.each(NON_NEGATIVE)}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -99,11 +97,11 @@ class CosineRestarts(Schedule):
     final_fraction: float = 0.0
 
     _checks = {
-        "learning_rate": checks.non_negative,
+        "learning_rate": NON_NEGATIVE,
         "first_cycle_steps": checks.length,
-        "length_multiplier": checks.number("a number from 1 to 1e6", lambda value: 1 <= value <= 1e6),
-        "peak_multiplier": checks.non_negative,
-        "final_fraction": checks.non_negative,
+        "length_multiplier": Number("a number from 1 to 1e6", lambda value: 1 <= value <= 1e6),
+        "peak_multiplier": NON_NEGATIVE,
+        "final_fraction": NON_NEGATIVE,
     }
 
     def rate(self, xp: Any, step: Any) -> Any:
@@ -144,13 +142,13 @@ class OneCycle(Schedule):
     three_phase: bool = False
 
     _checks = {
-        "learning_rate": checks.non_negative,
+        "learning_rate": NON_NEGATIVE,
         "total_steps": checks.length,
-        "warmup_fraction": checks.fraction,
-        "div_factor": checks.positive,
-        "final_div_factor": checks.positive,
-        "shape": checks.one_of("cosine", "linear"),
-        "three_phase": checks.flag,
+        "warmup_fraction": UP_TO_ONE,
+        "div_factor": POSITIVE,
+        "final_div_factor": POSITIVE,
+        "shape": one_of("cosine", "linear"),
+        "three_phase": flag,
     }
 
     def __post_init__(self) -> None:
@@ -194,13 +192,13 @@ class WarmupStableDecay(Schedule):
     final_fraction: float = 0.0
 
     _checks = {
-        "learning_rate": checks.non_negative,
+        "learning_rate": NON_NEGATIVE,
         "total_steps": checks.length,
         "warmup_steps": checks.count,
         "decay_steps": checks.length,
-        "shape": checks.one_of("linear", "cosine", "sqrt"),
-        "warmup_learning_rate": checks.non_negative,
-        "final_fraction": checks.non_negative,
+        "shape": one_of("linear", "cosine", "sqrt"),
+        "warmup_learning_rate": NON_NEGATIVE,
+        "final_fraction": NON_NEGATIVE,
     }
 
     def __post_init__(self) -> None:
@@ -221,6 +219,4 @@ class WarmupStableDecay(Schedule):
         rate = self.learning_rate * (self.final_fraction + (1.0 - self.final_fraction) * height)
         if not warm:
             return rate
-        return xp.where(
-            step < warm, ramp(xp, step, warm, self.warmup_learning_rate, self.learning_rate), rate
-        )
+        return xp.where(step < warm, ramp(xp, step, warm, self.warmup_learning_rate, self.learning_rate), rate)

@@ -50,9 +50,7 @@ def _build(config: Any, depth: int, allowance: Iterator[int]) -> Schedule:
     for key in arguments:
         if key not in fields:
             raise InvalidValueError(f"{name} has no argument {reprlib.repr(key)}; {_suggest(key, fields)}")
-    missing = [
-        key for key, field in fields.items() if field.default is dataclasses.MISSING and key not in arguments
-    ]
+    missing = [key for key, field in fields.items() if field.default is dataclasses.MISSING and key not in arguments]
     if missing:
         raise InvalidValueError(f"{name} needs {', '.join(missing)}")
 
