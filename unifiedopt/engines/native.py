@@ -22,15 +22,17 @@ class NativeKernel(ABC):
     """
 
     name: str
+    decays = True
+    """Whether `step` does the weight decay. If not, it is done before."""
+    rounds_hyperparameters = False
+    """It takes some of them as float32, so float64 weights follow the rule to 2e-5, not to 1e-10."""
 
     def is_exact(self, h: Hyper) -> bool:
         """Whether the mapping holds for this step's numbers. If not, the framework's operations take the step."""
         return True
 
     @abstractmethod
-    def step(
-        self, weights: list[Tensor], gradients: list[Tensor], slots: list[Slots], h: Hyper
-    ) -> list[Tensor]:
+    def step(self, weights: list[Tensor], gradients: list[Tensor], slots: list[Slots], h: Hyper) -> list[Tensor]:
         """Update the slots and return the weights. The gradients must stay as they are."""
 
 
@@ -48,37 +50,27 @@ class NativeRunner(OpsRunner):
         if task.form != "dense" or task.stored_dtype != task.dtype:
             return None
         runner = cls(backend, [dataclasses.replace(batch, task=task)], weights, gradients, xp)
-        h, own = batch.hyper(), runner.own(weights)
-        kernel, decays = backend.native(h, own), True
-        # The rules that take norms are the ones that look at the decay themselves.
-        bare = task._replace(structure=_changed(task.structure, clip_norm=None))
-        if kernel is None and h.weight_decay and "sum_of_squares" not in trace(bare).operations:
-            h.weight_decay = 0.0
-            kernel, decays = backend.native(h, own), False
+        kernel = backend.native(batch.hyper(), runner.own(weights))
         if kernel is None:
             return None
-        structure = _changed(task.structure, weight_decay=Live.ZERO) if decays else task.structure
+        structure = _changed(task.structure, weight_decay=Live.ZERO) if kernel.decays else task.structure
         runner._preparing = [task._replace(stage=update.prepare, structure=structure)]
-        runner._native, runner._decays, runner.kernel = kernel, decays, kernel.name
+        runner._native, runner.kernel = kernel, kernel.name
+        runner.rounds_hyperparameters = kernel.rounds_hyperparameters
         return runner
 
     _native: NativeKernel
-    _decays: bool
     _preparing: list[Any]
 
     def update(self, weights: list[Tensor], gradients: list[Any], norm: Tensor) -> None:
         h = self.batches[0].hyper()
-        if not self._decays:
-            h.weight_decay = 0.0
         if not self._native.is_exact(h):
             super().update(weights, gradients, norm)
             return
         own_weights, own_gradients = self.own(weights), self.unshared(self.own(gradients), weights)
         if trace(self._preparing[0]).outputs:
             self._prepare(own_weights, own_gradients, norm)
-        for position, weight in zip(
-            self.positions, self._native.step(own_weights, own_gradients, self.slots, h)
-        ):
+        for position, weight in zip(self.positions, self._native.step(own_weights, own_gradients, self.slots, h)):
             weights[position] = weight
 
     def _prepare(self, weights: list[Tensor], gradients: list[Tensor], norm: Tensor) -> None:

@@ -14,6 +14,8 @@ class Runner(ABC):
 
     engine = "fused"
     kernel: str
+    rounds_hyperparameters = False
+    """A native kernel may take them as float32, whatever the weights are."""
 
     def __init__(
         self,

@@ -56,6 +56,7 @@ class Adafactor(DecoupledDecay):
         "torch": {"learning_rate": 0.01},
         "keras": {"epsilon_1": 1e-30, "epsilon_mode": "added", "size_after_decay": True},
         "optax": {
+            "learning_rate": 1.0,
             "epsilon_1": 1e-30,
             "epsilon_mode": "added",
             "relative_step": False,

@@ -177,6 +177,19 @@ class Nadam(TwoMoments):
         return w - step / (xp.sqrt(s.v / c2) + h.epsilon)
 
 
+def rectification(xp: Namespace, h: Any) -> tuple[Tensor, Tensor]:
+    """Whether RAdam trusts the second moment at this step, and its factor r."""
+
+    def spread(rho: Tensor) -> Tensor:
+        rho = xp.maximum(rho, 5.0)  # below 5 the result is unused, and its root would not be real
+        return (rho - 4) * (rho - 2) / rho
+
+    c2 = bias_correction(xp, h.beta_2, h.t)
+    rho_limit = 2 / (1 - h.beta_2) - 1
+    rho = rho_limit - 2 * h.t * (1 - c2) / c2
+    return rho > 5, xp.sqrt(spread(rho) / spread(rho_limit))
+
+
 class RAdam(TwoMoments):
     """Plain momentum until the second moment is reliable, then Adam with a growing step."""
 
@@ -192,12 +205,6 @@ class RAdam(TwoMoments):
 
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:
-        def spread(rho: Tensor) -> Tensor:
-            rho = xp.maximum(rho, 5.0)  # below 5 the result is unused, and its root would not be real
-            return (rho - 4) * (rho - 2) / rho
-
         c1, c2 = moments(xp, g, s, h)
-        rho_limit = 2 / (1 - h.beta_2) - 1
-        rho = rho_limit - 2 * h.t * (1 - c2) / c2
-        r = xp.sqrt(spread(rho) / spread(rho_limit))
-        return w - h.lr / c1 * s.m * xp.where(rho > 5, r / divisor(xp, s.v / c2, c2, h), 1.0)
+        adapts, r = rectification(xp, h)
+        return w - h.lr / c1 * s.m * xp.where(adapts, r / divisor(xp, s.v / c2, c2, h), 1.0)

@@ -54,7 +54,7 @@ class Adadelta(Optimizer):
         "torch": {"learning_rate": 1.0, "rho": 0.9},
         "keras": {"epsilon": 1e-7},
         "paddle": {},
-        "optax": {"rho": 0.9},
+        "optax": {"learning_rate": 1.0, "rho": 0.9},
         "tf1": {"epsilon": 1e-8},
         "tf2": {"epsilon": 1e-7, "sparse_update": "lazy"},
     }
@@ -69,6 +69,10 @@ class Adadelta(Optimizer):
         d = g * xp.sqrt((s.s + h.epsilon) / (s.a + h.epsilon))
         s.s = average(s.s, d * d, h.rho)
         return w - h.lr * d
+
+
+def epsilon_is_inside_root(h: Any) -> bool:
+    return bool(h.epsilon_mode == "inside_root" or (h.epsilon_mode != "outside_root" and h.momentum))
 
 
 class RMSprop(Optimizer):
@@ -121,6 +125,5 @@ class RMSprop(Optimizer):
         if h.centered:
             s.mean = average(s.mean, g, h.rho)
             variance = xp.maximum(s.a - s.mean * s.mean, 0.0)  # rounding can take it below 0
-        inside = h.epsilon_mode == "inside_root" or (h.epsilon_mode != "outside_root" and bool(h.momentum))
-        d = g / guarded_root(xp, variance, h.epsilon, inside)
+        d = g / guarded_root(xp, variance, h.epsilon, epsilon_is_inside_root(h))
         return w - momentum_step(d, h.lr, s, h.momentum, False, h.rate_in_buffer)
