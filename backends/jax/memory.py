@@ -1,7 +1,11 @@
-"""JAX's CPU memory. No array that the user can see is written to: kernels work on fresh copies of the
-weights, before anyone else has them, and on slots that are NumPy arrays."""
+"""JAX's CPU memory. No array that the user can see is written to: kernels fill new weight arrays before anyone
+else has them, and keep their slots in NumPy arrays."""
 
-from collections.abc import Sequence
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,41 +14,70 @@ import numpy as np
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.adapters.memory import Memory
 
+ALIGNMENT = 64
+"""JAX adopts a NumPy array's memory, without a copy, if it starts at a multiple of this."""
+ADOPTED_FROM_BYTES = 1 << 19
+"""XLA allocates many arrays in one call, but clears them. From this size that costs more than adopting one."""
 
-@jax.jit
-def _copies(*arrays: Tensor) -> list[Tensor]:
-    return [jnp.copy(array) for array in arrays]
+_READY = operator.methodcaller("block_until_ready")
+_ADDRESS = operator.methodcaller("unsafe_buffer_pointer")
 
 
 class JaxMemory(Memory):
     def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
         if type(tensor) is np.ndarray:
-            if not tensor.flags.c_contiguous:
-                return None
-        elif isinstance(tensor, jax.core.Tracer) or [device.platform for device in tensor.devices()] != [
-            "cpu"
-        ]:
-            return None
-        strides, step = [], 1
-        for length in reversed(tensor.shape):
-            strides.append(step)
-            step *= length
-        return tuple(reversed(strides))
+            plain = tensor.flags.c_contiguous
+        else:
+            plain = not isinstance(tensor, jax.core.Tracer) and _on_one_cpu(tensor.sharding)
+        return _row_major(tensor.shape) if plain else None
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
-        # JAX computes in the background, and the address alone does not wait for it.
-        return [
-            tensor.ctypes.data
-            if type(tensor) is np.ndarray
-            else tensor.block_until_ready().unsafe_buffer_pointer()
-            for tensor in tensors
-        ]
+        if np.ndarray in map(type, tensors):
+            return [x.ctypes.data if type(x) is np.ndarray else _ADDRESS(_READY(x)) for x in tensors]
+        return list(map(_ADDRESS, map(_READY, tensors)))  # JAX computes in the background
 
     def arranged(self, tensor: Tensor, like: Tensor | None) -> Tensor:
         return np.array(tensor, order="C")
 
-    def writable(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
-        return _copies(*weights)  # type: ignore[no-any-return]
-
     def is_private(self, slot: Tensor) -> bool:
         return type(slot) is np.ndarray
+
+    def successors(self, weights: Sequence[Tensor], copied: set[int]) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+        sharding = weights[0].sharding if weights[0].committed else None
+        specs = [(weight.shape, weight.dtype) for weight in weights]
+        apart = [i for i, weight in enumerate(weights) if i in copied or weight.nbytes >= ADOPTED_FROM_BYTES]
+        together = sorted(set(range(len(specs))).difference(apart))
+        allocate = _allocator(tuple(specs[i] for i in together), sharding)
+
+        def make(weights: Sequence[Tensor]) -> list[Tensor]:
+            arrays = allocate()
+            if apart:
+                adopted = iter(jax.device_put([_aligned(*specs[i]) for i in apart if i not in copied], sharding))
+                for i in apart:
+                    arrays.insert(i, jnp.copy(weights[i]) if i in copied else next(adopted))
+            return arrays
+
+        return make
+
+
+@functools.lru_cache(maxsize=64)
+def _allocator(specs: tuple[tuple[tuple[int, ...], Any], ...], sharding: Any) -> Callable[[], list[Tensor]]:
+    if not specs:
+        return list
+    return jax.jit(lambda: [jnp.zeros(*spec) for spec in specs], out_shardings=sharding)  # type: ignore[no-any-return]
+
+
+def _aligned(shape: tuple[int, ...], dtype: Any) -> Tensor:
+    memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+
+
+@functools.lru_cache(maxsize=64)
+def _on_one_cpu(sharding: Any) -> bool:
+    """Where there is an accelerator, new arrays may land on it, so there the CPU is left to XLA too."""
+    return len(sharding.device_set) == 1 and jax.default_backend() == "cpu"
+
+
+@functools.lru_cache(maxsize=1024)
+def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -22,9 +22,12 @@ class Memory(ABC):
     def arranged(self, tensor: Tensor, like: Tensor | None) -> Tensor:
         """A plain copy of `tensor` in the memory order of `like`, or in row-major order."""
 
-    def writable(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The tensors to update: the weights themselves, or private copies if they are immutable."""
-        return weights
+    def successors(self, weights: Sequence[Tensor], copied: set[int]) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+        """Where arrays are immutable: a function that makes new, private arrays for a kernel to fill.
+
+        Those at the places `copied` start with the values of the weights that the function is given.
+        """
+        raise NotImplementedError
 
     def written(self, weights: Sequence[Tensor]) -> None:  # noqa: B027
         """Tell the framework that the weights changed behind its back."""

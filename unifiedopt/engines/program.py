@@ -193,6 +193,7 @@ def trace(task: Task) -> Program:
             values[name].truth = value.value
     numbers = [tracer.node("number", (), name, Level.HOST) for name in STEP_NUMBERS]
     outputs = task.stage(tracer, _Inputs(tracer), task.hyper(values, *numbers))
+    outputs = {task.weight_output if name == "weight" else name: node for name, node in outputs.items()}
     nodes = ancestors(outputs.values(), stop=lambda node: node.op == "scalar")
     scalar_nodes = [node for node in nodes if node.op == "scalar"]
     return Program(nodes, outputs, scalar_nodes, _host_function([node.args[0] for node in scalar_nodes]))

@@ -26,6 +26,8 @@ class Task(NamedTuple):
     form: str
     averages: bool
     gated: bool
+    weight_output: str = "weight"
+    """Another name makes the program write the weight to an array of its own."""
 
     @property
     def dtype(self) -> str:

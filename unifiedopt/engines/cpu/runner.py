@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.adapters.memory import Memory
@@ -16,6 +18,7 @@ from unifiedopt.errors import InvalidValueError
 from unifiedopt.step import update
 from unifiedopt.step.batch import Batch, Task, picker
 
+SUCCESSOR = "new_weight"
 VALUES_PER_THREAD = 1 << 18
 """Less work than this does not pay for waking a thread."""
 VALUES_PER_TEAM_THREAD = 1 << 15
@@ -49,8 +52,12 @@ class CpuRunner(Runner):
         places = {position: place for place, position in enumerate(self._positions)}
         self._parts = [_Part(backend, memory, batch, weights, gradients, places) for batch in batches]
         self._writes_weights = batches[0].task.stage is update.update
-        specs = list(map(backend.describe, self._pick(weights)))
-        self._bytes = [math.prod(spec.shape) * int(spec.dtype[-2:]) // 8 for spec in specs]
+        own = self._pick(weights)
+        self._successors = None
+        if self._writes_weights and not backend.in_place:
+            partly_written = {places[batch.positions[0]] for batch in batches if batch.task.form == "rows"}
+            self._successors = memory.successors(own, partly_written)
+        self._bytes = [math.prod(spec.shape) * np.dtype(spec.dtype).itemsize for spec in map(backend.describe, own)]
         self._addresses: list[int] = []
         self._occupied: set[int] = set()
         self._overlapping = False
@@ -67,20 +74,24 @@ class CpuRunner(Runner):
 
     def update(self, weights: list[Tensor], gradients: list[Any], norm: Tensor) -> None:
         memory, own = self._memory, self._pick(weights)
-        targets = memory.writable(own) if self._writes_weights else own
-        addresses = memory.addresses(targets)
+        successors = self._successors(own) if self._successors else None
+        addresses = memory.addresses(own)
         if addresses != self._addresses:
             self._move_to(addresses)
         if self._writes_weights:
             for part in self._parts:
                 part.load_gradients(part.job, weights, gradients, self._occupied)
-            memory.written(targets)
+            memory.written(own)
+        if successors:
+            addresses = memory.addresses(successors)
+            for part in self._parts:
+                part.job.set_addresses(SUCCESSOR, part.pick_own(addresses))
         for part in self._parts:
             self._run(part.job, part.batch, 0.0 if norm is None else float(norm))
             part.copies = ()
-        if targets is not own:
-            for position, target in zip(self._positions, targets):
-                weights[position] = target
+        if successors:
+            for position, successor in zip(self._positions, successors):
+                weights[position] = successor
 
     def _run(self, job: Job, batch: Batch, norm: float) -> None:
         threads = job.size // self._values_per_thread
@@ -119,7 +130,7 @@ class _Part:
         own = self._pick(weights)
         self._shapes = [backend.describe(weight).shape for weight in own]
         self._strides = [memory.strides(weight) for weight in own]
-        self.job = Job(batch.task, self._shapes)
+        self.job = Job(batch.task if backend.in_place else batch.task._replace(weight_output=SUCCESSOR), self._shapes)
         self._measuring: Job | None = None
         for name in batch.entries[0].slots.keys() & self.job.arrays:
             for place, (entry, weight) in enumerate(zip(batch.entries, own)):
