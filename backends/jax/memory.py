@@ -12,12 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.adapters.memory import Memory
+from unifiedopt.adapters.memory import Memory, aligned_empty
 
-ALIGNMENT = 64
-"""JAX adopts a NumPy array's memory, without a copy, if it starts at a multiple of this."""
 ADOPTED_FROM_BYTES = 1 << 19
-"""XLA allocates many arrays in one call, but clears them. From this size that costs more than adopting one."""
+"""XLA allocates many arrays in one call, but clears them. From this size that costs more than adopting NumPy's."""
 
 _READY = operator.methodcaller("block_until_ready")
 _ADDRESS = operator.methodcaller("unsafe_buffer_pointer")
@@ -52,7 +50,7 @@ class JaxMemory(Memory):
         def make(weights: Sequence[Tensor]) -> list[Tensor]:
             arrays = allocate()
             if apart:
-                adopted = iter(jax.device_put([_aligned(*specs[i]) for i in apart if i not in copied], sharding))
+                adopted = iter(jax.device_put([aligned_empty(*specs[i]) for i in apart if i not in copied], sharding))
                 for i in apart:
                     arrays.insert(i, jnp.copy(weights[i]) if i in copied else next(adopted))
             return arrays
@@ -65,11 +63,6 @@ def _allocator(specs: tuple[tuple[tuple[int, ...], Any], ...], sharding: Any) ->
     if not specs:
         return list
     return jax.jit(lambda: [jnp.zeros(*spec) for spec in specs], out_shardings=sharding)  # type: ignore[no-any-return]
-
-
-def _aligned(shape: tuple[int, ...], dtype: Any) -> Tensor:
-    memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
 
 
 @functools.lru_cache(maxsize=64)

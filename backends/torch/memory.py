@@ -8,9 +8,11 @@ from pathlib import Path
 import torch
 
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.adapters.memory import Memory
+from unifiedopt.adapters.memory import Memory, aligned_empty
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+HUGE_PAGES_FROM = 1 << 20
+"""Values. NumPy asks for huge pages from about here; torch does not, and scattered rows then miss the TLB."""
 
 
 class TorchMemory(Memory):
@@ -36,6 +38,12 @@ class TorchMemory(Memory):
 
     def team(self) -> Callable[[int, int, int], None] | None:
         return _openmp_team()
+
+
+def empty_like(weight: Tensor, dtype: str) -> Tensor:
+    if type(weight) is torch.Tensor and weight.is_cpu and weight.is_contiguous() and weight.numel() >= HUGE_PAGES_FROM:
+        return torch.from_numpy(aligned_empty(weight.shape, dtype))
+    return torch.empty_like(weight, dtype=getattr(torch, dtype))
 
 
 @functools.cache

@@ -1,12 +1,23 @@
 """How the Numba kernels reach a framework's CPU memory."""
 
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from unifiedopt.adapters.math import Tensor
 
 THREAD_LIMITS = ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS")
+CACHE_LINE = 64
+
+
+def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> Tensor:
+    """A NumPy array that starts on a cache line, which a framework can adopt without a copy."""
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
 
 
 class Memory(ABC):

@@ -13,10 +13,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from unifiedopt.adapters.memory import CACHE_LINE
 from unifiedopt.engines.cpu.source import LANES
 from unifiedopt.errors import UnsupportedError
 
-CACHE_LINE = 64
 PREFETCHED_BYTES = 512
 """Of a long row only the start is requested; the processor follows on by itself."""
 
