@@ -165,11 +165,18 @@ class Optimizer(Configurable):
     """For each `like=` that has this optimizer, the options that it changes."""
     uses_shape: ClassVar[bool] = False
     """The rule reads `h.shape` or works along axes, so it cannot be applied to some rows alone."""
+    follows_axis_order: ClassVar[bool] = False
+    """The rule takes its axes from `rules.parts.axis_order`, so it can go on after a checkpoint turned a weight."""
 
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:
         """The state that the rule keeps for one weight, given the options `h`."""
         return {}
+
+    @staticmethod
+    def decay_strength(h: Any) -> Any:
+        """This weight's λ. Any other option that it reads must have a name that ends in `weight_decay`."""
+        return h.weight_decay
 
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:
@@ -219,10 +226,13 @@ class Optimizer(Configurable):
         return dict(self._values)
 
     def _set_option(self, name: str, value: Any) -> None:
-        previous = self._given, self._values
         given = self._given | {name: value}
-        self._values = self._values | {name: value} if name == "learning_rate" else self.resolved(given)
-        self._given = given
+        values = self._values | {name: value} if name == "learning_rate" else self.resolved(given)
+        self._change_settings(name, given, values)
+
+    def _change_settings(self, name: str, given: dict[str, Any], values: dict[str, Any]) -> None:
+        previous = self._given, self._values
+        self._given, self._values = given, values
         try:
             self._stepper.settings_changed(name)
         except UnifiedOptError:
@@ -244,6 +254,7 @@ class Optimizer(Configurable):
 
     def learning_rate_at(self, step: int, name: str | None = None) -> float:
         """The rate of update number `step`, the first being 0. With `name`: that weight's rate."""
+        name = name and self._stepper.recipes.known_as(name)
         return float(self._stepper.recipes.rate_of(name).at(HOST, int(COUNT("step", step)), name))
 
     def __repr__(self) -> str:

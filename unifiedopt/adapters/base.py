@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from unifiedopt.adapters.layout import Part
 from unifiedopt.adapters.math import Math, Tensor
 from unifiedopt.errors import InvalidTypeError, UnsupportedError
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from unifiedopt.optimizer import Optimizer
     from unifiedopt.step.stepper import Stepper
     from unifiedopt.step.update import Hyper
+    from unifiedopt.takeover.snapshot import Handover, Snapshot
     from unifiedopt.weights.sparse import DenseRows, SparseRows
     from unifiedopt.weights.tree import Tree
 
@@ -79,6 +81,8 @@ class Backend(ABC):
     tensor_types: tuple[type, ...]
     in_place = True
     """False: arrays are immutable, so a step returns new ones and state follows names."""
+    has_layers = False
+    """True: the framework has layers that lay weights out in their own way, which `parts` describes."""
     memory: "Memory | None" = None
     """Access to CPU memory, which lets the Numba kernels run."""
 
@@ -101,6 +105,10 @@ class Backend(ABC):
     def to_numpy(self, tensor: Tensor) -> Array:
         """A copy on the host."""
 
+    def peek(self, tensor: Tensor) -> Array:
+        """`to_numpy` for a reader that is done before the tensor changes, so the result may share its memory."""
+        return self.to_numpy(tensor)
+
     @abstractmethod
     def describe(self, tensor: Tensor) -> Spec: ...
 
@@ -118,6 +126,10 @@ class Backend(ABC):
 
     def members(self, container: Any) -> Members | None:
         """None unless `container` is one of this framework's models."""
+        return None
+
+    def parts(self, model: Any) -> list[Part] | None:
+        """All that a checkpoint holds of a model: its members, and its untrained state. None: just the members."""
         return None
 
     def label(self, weights: Sequence[Tensor]) -> list[str] | None:
@@ -160,6 +172,10 @@ class Backend(ABC):
     @abstractmethod
     def write(self, cell: Tensor, value: Tensor) -> Tensor:
         """Store `value`, and return the cell that holds it: `cell` itself if the backend works in place."""
+
+    def assign(self, cell: Tensor, array: Array) -> Tensor:
+        """`write` from the host. The cell shares no memory with `array` afterwards."""
+        return self.write(cell, self.tensor(array, cell))
 
     # Rows
 
@@ -223,6 +239,10 @@ class Backend(ABC):
 
     def compiled_runner(self, device: str | None) -> "type[OpsRunner] | None":
         """A faster form of the operations runner, for weights that Numba does not take."""
+        return None
+
+    def take_over(self, handover: "Handover") -> "Snapshot | None":
+        """The settings and state of one of the framework's own optimizers. None for anything else."""
         return None
 
     def bridge(self, optimizer: "Optimizer", weights: Any) -> Any:

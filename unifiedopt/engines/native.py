@@ -47,7 +47,7 @@ class NativeRunner(OpsRunner):
     ) -> "NativeRunner | None":
         """None where the framework has no optimizer that computes this batch's rule."""
         task = batch.task._replace(averages=False)
-        if task.form != "dense" or task.stored_dtype != task.dtype:
+        if task.form != "dense" or task.stored_dtype != task.dtype or batch.recipe.choice.axis_order:
             return None
         runner = cls(backend, [dataclasses.replace(batch, task=task)], weights, gradients, xp)
         kernel = backend.native(batch.hyper(), runner.own(weights))

@@ -8,7 +8,7 @@ import numpy as np
 from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.optimizer import Slot
 from unifiedopt.options import COUNT, NON_NEGATIVE, NON_POSITIVE, POSITIVE, flag, one_of, option
-from unifiedopt.rules.parts import DecoupledDecay, average
+from unifiedopt.rules.parts import DecoupledDecay, average, axis_order
 
 
 def _check_epsilon_1(name: str, value: Any) -> Any:
@@ -17,12 +17,13 @@ def _check_epsilon_1(name: str, value: Any) -> Any:
 
 def factored_axes(h: Any) -> tuple[int, int] | None:
     """The axes that index rows and columns, or None if the weight keeps a full second moment."""
-    axes = list(range(len(h.shape)))
+    order = axis_order(h)
+    axes = list(order)
     if h.factored_axes == "largest":
         axes.sort(key=lambda axis: h.shape[axis])
     if len(axes) < 2 or min(h.shape[axis] for axis in axes[-2:]) < h.min_dim_size_to_factor:
         return None
-    return min(axes[-2:]), max(axes[-2:])
+    return min(axes[-2:], key=order.index), max(axes[-2:], key=order.index)
 
 
 class Adafactor(DecoupledDecay):
@@ -65,7 +66,7 @@ class Adafactor(DecoupledDecay):
             "min_dim_size_to_factor": 128,
         },
     }
-    uses_shape = True
+    uses_shape = follows_axis_order = True
 
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:

@@ -6,9 +6,9 @@ from typing import Any
 
 from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.optimizer import Optimizer, Slot
-from unifiedopt.options import BELOW_ONE, NON_NEGATIVE, POSITIVE_COUNT, flag, one_of, option
-from unifiedopt.rules.adam import Adam, TwoMoments
-from unifiedopt.rules.parts import DecoupledDecay, average, bias_correction
+from unifiedopt.options import BELOW_ONE, NON_NEGATIVE, POSITIVE_COUNT, flag, one_of, option, optional
+from unifiedopt.rules.adam import EPSILON_MODES, EPSILON_MODES_DOC, Adam, Nadam, TwoMoments
+from unifiedopt.rules.parts import DecoupledDecay, average, axis_order, bias_correction
 
 STEP_SCALES = {
     "rows_over_columns": lambda rows, columns: math.sqrt(max(1, rows / columns)),
@@ -27,6 +27,19 @@ def newton_schulz(xp: Namespace, x: Tensor, steps: int) -> Tensor:
         gram = xp.matmul(x, xp.transpose(x, (1, 0)))
         x = 3.4445 * x + xp.matmul(-4.775 * gram + 2.0315 * xp.matmul(gram, gram), x)
     return x
+
+
+def adam_update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:
+    """The step of a weight that is not a matrix."""
+    epsilon = h.epsilon if h.adam_epsilon is None else h.adam_epsilon
+    adam = SimpleNamespace(lr=h.lr, t=h.t, beta_1=h.adam_beta_1, beta_2=h.adam_beta_2, epsilon=epsilon)
+    if not (h.adam_nesterov and h.nesterov):
+        adam.amsgrad, adam.epsilon_mode = False, h.adam_epsilon_mode
+        return Adam.update(xp, w, g, s, adam)
+    if h.adam_epsilon_mode == "before_correction":  # Nadam has no such option
+        adam.epsilon = epsilon / xp.sqrt(bias_correction(xp, adam.beta_2, h.t))
+    adam.momentum_warmup = False
+    return Nadam.update(xp, w, g, s, adam)
 
 
 class Muon(DecoupledDecay):
@@ -54,7 +67,16 @@ class Muon(DecoupledDecay):
     )
     adam_beta_1: float = option(BELOW_ONE, "β₁ for the other ranks.", default=0.9, kw_only=True)
     adam_beta_2: float = option(BELOW_ONE, "β₂ for the other ranks.", default=0.999, kw_only=True)
-    adam_epsilon: float = option(NON_NEGATIVE, "ε for the other ranks.", default=1e-8, kw_only=True)
+    adam_epsilon: float | None = option(
+        optional(NON_NEGATIVE), "ε for the other ranks. None: `epsilon`.", default=1e-8, kw_only=True
+    )
+    adam_epsilon_mode: str = option(EPSILON_MODES, EPSILON_MODES_DOC, default="after_correction", kw_only=True)
+    adam_nesterov: bool = option(
+        flag, "`nesterov` holds for the other ranks too, which then get Nadam.", default=False, kw_only=True
+    )
+    adam_weight_decay: float | None = option(
+        optional(NON_NEGATIVE), "λ for the other ranks. None: `weight_decay`.", default=None, kw_only=True
+    )
 
     equation = (
         "b ← μb + (1 − μ)g\nX = μb + (1 − μ)g,  X ← X / max(‖X‖, ε)\n"
@@ -69,6 +91,8 @@ class Muon(DecoupledDecay):
             "epsilon_mode": "added",
             "step_scale": "match_adamw",
             "adam_epsilon": 1e-7,
+            "adam_epsilon_mode": "before_correction",
+            "adam_weight_decay": 0.004,
         },
         "optax": {
             "weight_decay": 0.0,
@@ -76,19 +100,25 @@ class Muon(DecoupledDecay):
             "momentum_mode": "corrected_average",
             "epsilon_mode": "added",
             "step_scale": "columns_over_rows",
+            "adam_epsilon": None,
+            "adam_nesterov": True,
+            "adam_weight_decay": 0.0,
         },
     }
-    uses_shape = True
+    uses_shape = follows_axis_order = True
 
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:
         return {"b": Slot()} if is_matrix(h) else TwoMoments.slots(h)
 
     @staticmethod
+    def decay_strength(h: Any) -> Any:
+        return h.weight_decay if is_matrix(h) or h.adam_weight_decay is None else h.adam_weight_decay
+
+    @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:
         if not is_matrix(h):
-            adam = {"beta_1": h.adam_beta_1, "beta_2": h.adam_beta_2, "epsilon": h.adam_epsilon}
-            return Adam.update(xp, w, g, s, SimpleNamespace(**Adam.resolved(adam), lr=h.lr, t=h.t))
+            return adam_update(xp, w, g, s, h)
 
         def mix(b: Tensor, g: Tensor) -> Tensor:
             return h.momentum * b + g if h.momentum_mode == "sum" else average(b, g, h.momentum)
@@ -104,4 +134,4 @@ class Muon(DecoupledDecay):
             x = xp.transpose(newton_schulz(xp, xp.transpose(x, (1, 0)), h.ns_steps), (1, 0))
         else:
             x = newton_schulz(xp, x, h.ns_steps)
-        return w - h.lr * STEP_SCALES[h.step_scale](rows, columns) * x
+        return w - h.lr * STEP_SCALES[h.step_scale](*(h.shape[axis] for axis in axis_order(h))) * x

@@ -34,3 +34,8 @@ def momentum_step(
     s.b = momentum * s.b + push
     step = push + momentum * s.b if nesterov else s.b
     return step if inside else rate * step
+
+
+def axis_order(h: Any) -> tuple[int, ...]:
+    """The weight's axes, in the order that they had before any checkpoint turned it for another framework."""
+    return getattr(h, "axis_order", None) or tuple(range(len(h.shape)))

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from unifiedopt.adapters import registry
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidValueError, UnsupportedError
 from unifiedopt.weights.tree import Tree
@@ -19,6 +20,10 @@ def averages(stepper: "Stepper") -> dict[str, Tensor]:
         name: backend.copy(entry.slots["average"])
         for name, entry in stepper.state.by_name().items()
         if backend and "average" in entry.slots
+    } | {
+        name: registry.current().tensor(saved.slots["average"])
+        for name, saved in stepper.state.waiting.items()
+        if "average" in saved.slots
     }
 
 

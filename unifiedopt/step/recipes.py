@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from unifiedopt.adapters.layout import Layout
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.errors import InvalidTypeError, UnsupportedError, warn
 from unifiedopt.groups import Group
@@ -58,6 +59,21 @@ class Rate:
         return check_rate_value("the value of learning_rate", value) * self.multiplier
 
 
+class Origin(NamedTuple):
+    """What a loaded weight was in the run that saved it, so that it is still trained as it was there."""
+
+    name: str | None = None
+    """The name that patterns and rates see."""
+    axis_order: tuple[int, ...] | None = None
+    """Where each of its former axes is now, for a rule that `uses_shape`."""
+    frozen: bool = False
+    layout: Layout | None = None
+    """Kept for the next checkpoint while the weight is not part of a model."""
+
+
+NO_ORIGIN = Origin()
+
+
 class Choice(NamedTuple):
     """All that a weight's name decides."""
 
@@ -66,6 +82,7 @@ class Choice(NamedTuple):
     adapts: bool
     lazy: bool
     rate_name: str | None
+    axis_order: tuple[int, ...] | None = None
 
 
 @dataclass(eq=False)
@@ -85,6 +102,7 @@ class Recipes:
         self.optimizer = optimizer
         self.rates: list[Rate] = []
         """One for each group, then that of the other weights."""
+        self.origins: dict[str, Origin] = {}
         self._recipes: dict[Choice, Recipe] = {}
         self._selection: Any = None
         self._warned: list[Pattern] = []
@@ -132,8 +150,9 @@ class Recipes:
 
     def of(self, name: str) -> Recipe | None:
         """None for a frozen weight."""
+        origin, name = self.origins.get(name, NO_ORIGIN), self.known_as(name)
         group = self._group_of(name)
-        if group < len(self._groups) and self._groups[group].frozen:
+        if origin.frozen or (group < len(self._groups) and self._groups[group].frozen):
             return None
         values = self._resolved[group][1]
         include, exclude, lazy = (
@@ -147,15 +166,20 @@ class Recipes:
             adapts=not matches(values.get("exclude_from_layer_adaptation", ()), name),
             lazy=lazy if isinstance(lazy, bool) else matches(lazy, name),
             rate_name=name if self.rates[group].by_name else None,
+            axis_order=origin.axis_order if self._resolved[group][0].uses_shape else None,
         )
         if choice not in self._recipes:
             self._recipes[choice] = self._make(choice, self.rates)
         return self._recipes[choice]
 
+    def known_as(self, name: str) -> str:
+        return self.origins.get(name, NO_ORIGIN).name or name
+
     def rate_of(self, name: str | None) -> Rate:
         return self.rates[-1 if name is None else self._group_of(name)]
 
     def warn_of_unused_patterns(self, names: Sequence[str]) -> None:
+        names = list(map(self.known_as, names))
         for where, pattern in self._patterns():
             if pattern not in self._warned:
                 self._warned.append(pattern)
@@ -179,10 +203,12 @@ class Recipes:
         rule, settings = self._resolved[choice.group]
         values = {name: value for name, value in settings.items() if name not in RESOLVED_HERE}
         if not choice.decays:
-            values["weight_decay"] = 0.0
+            values |= {name: 0.0 for name in values if name.endswith("weight_decay")}
         if values["gradient_scale"] == 1:
             values["gradient_scale"] = None
         values["adapts"] = choice.adapts and (values.get("always_adapt", True) or values["weight_decay"] > 0)
+        if choice.axis_order:
+            values["axis_order"] = choice.axis_order
         structure = tuple(
             (name, Live(value != 0) if type(value) is float and not rule.options[name].static else value)
             for name, value in values.items()

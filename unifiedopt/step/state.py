@@ -8,8 +8,8 @@ from unifiedopt.adapters.base import Array, Backend, Spec
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.step.lineage import Lineage
-from unifiedopt.weights.checks import WORKING_DTYPES
-from unifiedopt.weights.tree import Tree, distinct
+from unifiedopt.weights.checks import WORKING_DTYPES, check_weight
+from unifiedopt.weights.tree import Tree, distinct, listed
 
 
 @dataclass(eq=False, slots=True)
@@ -29,6 +29,19 @@ class Entry:
     """"dense" or "sparse" while "accumulated" holds gradients that are not applied yet."""
 
 
+@dataclass
+class Saved:
+    """One weight's state on the host, apart from any framework."""
+
+    shape: tuple[int, ...]
+    """The weight's."""
+    count: int = 0
+    slots: dict[str, Array] = field(default_factory=dict)
+    accumulated_kind: str | None = None
+    framework: str | None = None
+    """Set if the arrays may be laid out for this framework's layers, and so fit no other's."""
+
+
 class State:
     def __init__(self) -> None:
         self.backend: Backend | None = None
@@ -37,13 +50,15 @@ class State:
         self.recent: Sequence[Tensor] = ()
         """The weights of the last update, if they change in place."""
         self.lineage = Lineage()
+        self.waiting: dict[str, Saved] = {}
+        """State that was loaded without weights, by name. The next weights to come must take all of it."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"backend": self.backend, "entries": list(self.entries.values())}
+        return {"backend": self.backend, "entries": list(self.entries.values()), "waiting": self.waiting}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         State.__init__(self)
-        self.backend = saved["backend"]
+        self.backend, self.waiting = saved["backend"], saved["waiting"]
         self.entries = {_key(entry): entry for entry in saved["entries"]}
 
     def find(self, tree: Tree) -> list[Entry]:
@@ -54,6 +69,8 @@ class State:
                 f"this optimizer holds state for {self.backend.name} weights, and got {backend.name} weights; "
                 "make another optimizer, or move the run with uo.save and uo.load"
             )
+        if self.waiting:
+            self._claim(backend, tree)
         if not backend.in_place:
             return [self.entries.get(name) or Entry(name) for name in tree.names]
         new: dict[int, Entry] = {}
@@ -61,6 +78,25 @@ class State:
             self.entries.get(id(weight)) or new.setdefault(id(weight), Entry(name, weight))
             for name, weight in zip(tree.names, tree.leaves)
         ]
+
+    def _claim(self, backend: Backend, tree: Tree) -> None:
+        weights = dict(zip(tree.names, tree.leaves))
+        if missing := [name for name in self.waiting if name not in weights]:
+            raise InvalidValueError(
+                f"state was loaded for {listed(missing)}, but the weights are {listed(tree.names)}; "
+                "pass all the weights, under the names they were saved with, to load_state_dict"
+            )
+        for name, saved in self.waiting.items():
+            if saved.framework not in (None, backend.name) and backend.has_layers and tree.holds_model():
+                raise InvalidValueError(
+                    f"the state of {name!r} comes from {saved.framework}, whose layers lay their weights out "
+                    "differently; pass the model to both state_dict and load_state_dict, so that it can be turned"
+                )
+        entries = [restored_entry(backend, name, weights[name], saved) for name, saved in self.waiting.items()]
+        if len(set(map(_key, entries))) < len(entries):
+            raise InvalidValueError("state was loaded for separate weights, but some of them are now one tensor")
+        self.keep(backend, entries)
+        self.waiting = {}
 
     def keep(self, backend: Backend, entries: Sequence[Entry]) -> None:
         self.backend = backend
@@ -81,11 +117,25 @@ class State:
             name: {slot: backend.to_numpy(cell) for slot, cell in entry.slots.items()}
             for name, entry in self.by_name().items()
             if backend and entry.spec
-        }
+        } | {name: {slot: v.copy() for slot, v in saved.slots.items()} for name, saved in self.waiting.items()}
 
 
 def _key(entry: Entry) -> int | str:
     return entry.name if entry.weight is None else id(entry.weight)
+
+
+def restored_entry(backend: Backend, name: str, weight: Tensor, saved: Saved | None) -> Entry:
+    """An entry with cells of its own that hold `saved`."""
+    entry = Entry(name, weight if backend.in_place else None)
+    if saved is None:
+        return entry
+    entry.spec = spec = check_weight(backend, name, weight)
+    if spec.shape != saved.shape:
+        raise InvalidValueError(f"weight {name!r} has shape {spec.shape}, but the loaded state has {saved.shape}")
+    dtype = WORKING_DTYPES[spec.dtype]
+    entry.count, entry.accumulated_kind = saved.count, saved.accumulated_kind
+    entry.slots = {slot: backend.new_slot(weight, array, dtype, array.shape) for slot, array in saved.slots.items()}
+    return entry
 
 
 def check_same_shape(entry: Entry, spec: Spec) -> None:

@@ -1,13 +1,15 @@
 """One call of `apply_gradients`, from flat weights and gradients to updated weights."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import UnsupportedError
+from unifiedopt.step import restore
 from unifiedopt.step.clock import Clock
 from unifiedopt.step.plan import Plan
 from unifiedopt.step.recipes import Recipes
-from unifiedopt.step.state import State
+from unifiedopt.step.state import Saved, State
 from unifiedopt.weights.tree import Tree
 
 if TYPE_CHECKING:
@@ -35,6 +37,13 @@ class Stepper:
         self._window: int = settings.accumulate_steps
         self._skips: bool = settings.skip_nonfinite
         self.measures = self._skips or settings.track_global_norm or settings.global_clip_norm is not None
+
+    def install(self, tree: Tree | None, saved: Mapping[str, Saved], progress: restore.Progress) -> None:
+        """Replace all state by `saved`, which is keyed by the names of `tree`, or refuse and change nothing.
+
+        A weight that `saved` leaves out starts afresh. With no tree, the state waits for its weights.
+        """
+        restore.prepare(self, tree, saved, progress)()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"plan": None, "_others": [], "_accumulator": None}

@@ -54,6 +54,9 @@ class Tree:
             )
         return found
 
+    def holds_model(self) -> bool:
+        return _holds_model(self.structure)
+
     def rebuild(self, leaves: Sequence[Any], plain: bool = False) -> Any:
         """The same nesting around other values. With `plain`, a model becomes a dict by name."""
         return _rebuild(self.structure, self.source, iter(leaves), plain)
@@ -98,6 +101,16 @@ def distinct(names: Iterable[str]) -> list[str]:
         seen[name] += 1
         result.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
     return result
+
+
+def listed(names: Sequence[str], most: int = 6) -> str:
+    """Some names, for a message."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more or "none"
+
+
+def _holds_model(structure: Structure) -> bool:
+    return structure is not None and (type(structure[0]) is Members or any(map(_holds_model, structure[2] or ())))
 
 
 def without_wrappers(name: str, wrappers: Sequence[str]) -> str:

@@ -1,0 +1,77 @@
+"""`save`, `load`, `state_dict` and `load_state_dict`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from unifiedopt.checkpoint.capture import capture
+from unifiedopt.checkpoint.resume import Resumption
+from unifiedopt.checkpoint.snapshot import from_data, to_data
+from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.optimizer import Optimizer
+
+
+def state_dict(optimizer: Optimizer, weights: Any = None) -> dict[str, Any]:
+    """A copy of the settings, counters and state, and of `weights` if they are given, as plain data and arrays."""
+    return to_data(capture(_checked(optimizer), weights, copy=True))
+
+
+def load_state_dict(optimizer: Optimizer, state: Mapping[str, Any], weights: Any = None) -> Any:
+    """Replace the optimizer's settings, but for its engine, and all its state. Returns `weights`.
+
+    These get their saved values if `state` has them. Without `weights`, the state goes by name to those that the
+    optimizer has trained or, if there are none, to the first that it gets.
+    """
+    resumption = Resumption(from_data(state, "the state"), _checked(optimizer), {})
+    return resumption.state_alone() if weights is None else resumption.into(weights, None)
+
+
+def save(path: str | os.PathLike[str], optimizer: Optimizer, weights: Any) -> None:
+    """Write the whole run to one safetensors file. Whatever happens, a previous file at `path` stays whole."""
+    from unifiedopt.checkpoint.file import write
+
+    if weights is None:
+        raise InvalidTypeError("weights must be the weights or the model that the optimizer trains, got None")
+    write(_path(path), to_data(capture(_checked(optimizer), weights, copy=False)))
+
+
+def load(
+    path: str | os.PathLike[str],
+    into: Any = None,
+    *,
+    mapping: Mapping[str | None, Any] | None = None,
+    optimizer: Optimizer | None = None,
+    **options: Any,
+) -> tuple[Optimizer, Any]:
+    """The optimizer and the weights of a saved run.
+
+    The weights are new ones on the selected backend, or `into`: a model of any framework, or any nesting of
+    weights. `mapping` gives some of its weights, by name, a saved name, `(saved name, axes)`,
+    `(saved name, function)`, or None to leave it as it is; its key None lists saved arrays to leave out.
+    `optimizer` is one to load into, in place of a new one. `options` override the saved settings, and supply
+    those that were Python functions.
+    """
+    from unifiedopt.checkpoint.file import read
+
+    if into is None and mapping is not None:
+        raise InvalidValueError("mapping pairs saved names with the weights of into=, which is missing")
+    snapshot = from_data(read(_path(path)), str(path))
+    resumption = Resumption(snapshot, None if optimizer is None else _checked(optimizer), options)
+    weights = resumption.new_weights() if into is None else resumption.into(into, mapping)
+    return resumption.optimizer, weights
+
+
+def _checked(optimizer: Any) -> Optimizer:
+    if not isinstance(optimizer, Optimizer):
+        raise InvalidTypeError(
+            f"optimizer must be one such as uo.Adam(), got {type(optimizer).__name__}; "
+            "uo.from_native converts a framework's own"
+        )
+    return optimizer
+
+
+def _path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidTypeError(f"path must be a file's name, got {type(path).__name__}")
+    return Path(path)

@@ -1,0 +1,111 @@
+"""Every array in a nesting of weights and models, with the nesting as plain data."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from unifiedopt.adapters.base import Members
+from unifiedopt.adapters.layout import Layout, Part
+from unifiedopt.adapters.math import Tensor
+from unifiedopt.errors import InvalidValueError
+from unifiedopt.weights.checks import check_owner
+from unifiedopt.weights.tree import MAX_DEPTH, Structure, Tree, distinct
+
+
+@dataclass(eq=False)
+class Item:
+    name: str
+    """In the checkpoint."""
+    live_name: str
+    """In a step. Keras numbers its layers among the trained ones there, and among all of them in a checkpoint."""
+    tensor: Tensor
+    position: int | None
+    """Among the tree's leaves. None for a model's untrained state."""
+    frozen: bool = False
+    layout: Layout | None = None
+
+
+class Contents:
+    """A tensor that changes in place is one item, however often it is listed."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree, self.backend = tree, tree.backend()
+        self._items: dict[int, Item] = {}
+        self._next = 0
+        nesting = self._walk(tree.structure, tree.source, ())
+        self.items = list(self._items.values())
+        for item, name in zip(self.items, distinct(item.name for item in self.items)):
+            check_owner(self.backend, f"weight {name!r}", item.tensor)
+            item.name = name
+        taken = set(tree.names)
+        for item in self.items:
+            while item.position is None and item.live_name in taken:
+                item.live_name += "#"
+            taken.add(item.live_name)
+        self.structure = _named(nesting)
+
+    def _walk(self, structure: Structure, source: Any, path: tuple[str, ...]) -> Any:
+        if structure is None:
+            position, self._next = self._next, self._next + 1
+            name, leaf = self.tree.names[position], self.tree.leaves[position]
+            return self._add(Item(name, name, leaf, position))
+        kind, keys, children = structure
+        if source is None:
+            return None
+        if type(kind) is Members:
+            return self._model(kind, source, path)
+        labels = range(keys) if type(keys) is int else keys
+        values = source.values() if isinstance(source, Mapping) else source
+        nodes = [
+            self._walk(children[index] if children else None, value, (*path, str(key)))
+            for index, (key, value) in enumerate(zip(labels, values))
+        ]
+        if type(keys) is int:
+            return {"tuple" if issubclass(kind, tuple) else "list": nodes}
+        return {"dict": [[key if type(key) is int else str(key), node] for key, node in zip(keys, nodes)]}
+
+    def _model(self, members: Members, model: Any, path: tuple[str, ...]) -> Any:
+        first, self._next = self._next, self._next + len(members.weights)
+        parts = self.backend.parts(model)
+        if parts is None:
+            parts = [Part(name, weight, True) for name, weight in zip(members.names(), members.weights)]
+            positions: list[int | None] = list(range(first, self._next))
+        else:
+            by_id = {id(weight): first + index for index, weight in enumerate(members.weights)}
+            positions = [by_id.get(id(part.tensor)) for part in parts]
+        nodes = []
+        for part, position in zip(parts, positions):
+            name = "/".join((*path, part.name))
+            layout = part.layout and part.layout._replace(layer="/".join((*path, part.layout.layer)))
+            live_name = name if position is None else self.tree.names[position]
+            nodes.append([part.name, self._add(Item(name, live_name, part.tensor, position, not part.trained, layout))])
+        return {"dict": nodes}
+
+    def _add(self, item: Item) -> Item:
+        return self._items.setdefault(id(item.tensor if self.backend.in_place else item), item)
+
+
+def _named(node: Any) -> Any:
+    if isinstance(node, Item) or node is None:
+        return node and node.name
+    ((kind, children),) = node.items()
+    return {kind: [[c[0], _named(c[1])] if kind == "dict" else _named(c) for c in children]}
+
+
+def nested(structure: Any, leaf: Callable[[str], Tensor | None], depth: int = 0) -> Any:
+    """The nesting that `Contents.structure` describes. A dict leaves out a name for which `leaf` gives None."""
+    match structure:
+        case _ if depth > MAX_DEPTH + 1:
+            pass
+        case None:
+            return None
+        case str():
+            return leaf(structure)
+        case {"list": list(nodes)}:
+            return [nested(node, leaf, depth + 1) for node in nodes]
+        case {"tuple": list(nodes)}:
+            return tuple(nested(node, leaf, depth + 1) for node in nodes)
+        case {"dict": list(pairs)} if all(type(p) is list and len(p) == 2 and type(p[0]) in (str, int) for p in pairs):
+            values = [(key, node, nested(node, leaf, depth + 1)) for key, node in pairs]
+            return {key: value for key, node, value in values if value is not None or node is None}
+    raise InvalidValueError("the checkpoint is damaged: its structure is not a nesting of weights")

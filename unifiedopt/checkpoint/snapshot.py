@@ -1,0 +1,143 @@
+"""What a checkpoint holds, and its form as plain data. docs/checkpoints.md describes that form."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from unifiedopt.adapters import registry
+from unifiedopt.adapters.base import Array
+from unifiedopt.adapters.layout import Layout
+from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.options import COUNT, flag, one_of, optional
+from unifiedopt.step.recipes import Origin
+from unifiedopt.step.restore import Progress
+from unifiedopt.step.state import Saved
+
+FORMAT, VERSION = "unifiedopt-checkpoint", 1
+
+
+@dataclass
+class Record:
+    """One array of the run: a weight with its state, or a model's untrained state."""
+
+    value: Array | None
+    state: Saved
+    origin: Origin
+
+
+@dataclass
+class Snapshot:
+    settings: dict[str, Any]
+    functions: list[str]
+    """The settings that were Python functions, and are not in `settings`."""
+    progress: Progress
+    records: dict[str, Record]
+    structure: Any
+    """The nesting of the weights, with a record's name for each; None if the weights were not saved."""
+
+
+def to_data(snapshot: Snapshot) -> dict[str, Any]:
+    """Only dicts, lists, strings, numbers, None and arrays, so that any serialiser can hold it."""
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "settings": snapshot.settings,
+        "functions": snapshot.functions,
+        **snapshot.progress._asdict(),
+        "structure": snapshot.structure,
+        "weights": {name: _record_data(record) for name, record in snapshot.records.items()},
+    }
+
+
+def _record_data(record: Record) -> dict[str, Any]:
+    state, origin, layout = record.state, record.origin, record.origin.layout
+    return {
+        "shape": list(state.shape),
+        "value": record.value,
+        "count": state.count,
+        "slots": state.slots,
+        "accumulated_kind": state.accumulated_kind,
+        "framework": state.framework,
+        "known_as": origin.name,
+        "axis_order": origin.axis_order and list(origin.axis_order),
+        "frozen": origin.frozen,
+        "layout": layout and layout._asdict() | {"axes": None if layout.axes is None else list(layout.axes)},
+    }
+
+
+def check_version(what: str, name: Any, version: Any) -> None:
+    if name != FORMAT:
+        raise InvalidValueError(
+            f"{what} is not a unifiedopt checkpoint; to take over a framework's own optimizer, use uo.from_native"
+        )
+    if type(version) is not int or version < 1:
+        raise InvalidValueError(f"{what} is damaged: its format version is {version!r}")
+    if version > VERSION:
+        raise InvalidValueError(
+            f"{what} has format version {version}, which is newer than this unifiedopt's version {VERSION}; "
+            "upgrade unifiedopt to open it"
+        )
+
+
+def from_data(data: Any, what: str) -> Snapshot:
+    """The arrays may have become any framework's tensors."""
+    if not isinstance(data, Mapping):
+        raise InvalidTypeError(f"{what} must be the result of state_dict(), got {type(data).__name__}")
+    check_version(what, data.get("format"), data.get("version"))
+    try:
+        counters = [COUNT(name, data[name]) for name in ("step", "pending", "skipped")]
+        progress = Progress(*counters, None if data["global_norm"] is None else float(data["global_norm"]))
+        records = {_text("a weight's name", name): _record(name, one) for name, one in data["weights"].items()}
+        functions = [_text("functions", path) for path in data["functions"]]
+        return Snapshot(dict(data["settings"]), functions, progress, records, data["structure"])
+    except KeyError as error:
+        raise InvalidValueError(f"{what} is damaged: the field {error} is missing") from None
+    except (TypeError, ValueError, AttributeError) as error:
+        raise InvalidValueError(f"{what} is damaged: {error}") from None
+
+
+def _record(name: str, data: Mapping[str, Any]) -> Record:
+    def field(key: str, check: Callable[[str, Any], Any]) -> Any:
+        return check(f"{key} of {name!r}", data[key])
+
+    shape, value, order = (
+        field("shape", _counts),
+        field("value", optional(_array)),
+        field("axis_order", optional(_counts)),
+    )
+    if value is not None and value.shape != shape:
+        raise ValueError(f"the value of {name!r} must have shape {shape}, got {value.shape}")
+    if order is not None and sorted(order) != list(range(len(shape))):
+        raise ValueError(f"axis_order of {name!r} must list each of its {len(shape)} axes, got {order}")
+    slots = {_text("a slot's name", slot): _array(f"{slot} of {name!r}", a) for slot, a in data["slots"].items()}
+    kind = field("accumulated_kind", optional(one_of("dense", "sparse")))
+    return Record(
+        value,
+        Saved(shape, field("count", COUNT), slots, kind, field("framework", optional(_text))),
+        Origin(field("known_as", optional(_text)), order, field("frozen", flag), field("layout", optional(_layout))),
+    )
+
+
+def _layout(what: str, data: Mapping[str, Any]) -> Layout:
+    framework, layer, kind, role = (_text(what, data[key]) for key in ("framework", "layer", "kind", "role"))
+    axes = None if data["axes"] is None else tuple(_text(what, axis) for axis in data["axes"])
+    return Layout(
+        framework, layer, kind, role, axes, flag(what, data["optional"]), optional(_text)(what, data["caveat"])
+    )
+
+
+def _text(what: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{what} must be text, got {type(value).__name__}")
+    return value
+
+
+def _counts(what: str, values: Any) -> tuple[int, ...]:
+    return tuple(COUNT(what, value) for value in values)
+
+
+def _array(what: str, value: Any) -> Array:
+    backend = registry.owner(value)
+    if backend is None:
+        raise TypeError(f"{what} must be an array, got {type(value).__name__}")
+    return backend.peek(value)

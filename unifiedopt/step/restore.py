@@ -1,0 +1,124 @@
+"""Giving an optimizer state that was made elsewhere: by a checkpoint, or by a framework's own optimizer."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from unifiedopt.adapters.base import Backend
+from unifiedopt.adapters.math import Tensor
+from unifiedopt.errors import InvalidValueError, UnsupportedError
+from unifiedopt.step.recipes import Recipe
+from unifiedopt.step.state import Entry, Saved, State, restored_entry
+from unifiedopt.step.update import Hyper
+from unifiedopt.weights.checks import WORKING_DTYPES
+from unifiedopt.weights.tree import Tree
+
+if TYPE_CHECKING:
+    from unifiedopt.optimizer import Slot
+    from unifiedopt.step.stepper import Stepper
+
+WEIGHT_SHAPED = ("master", "average", "accumulated")
+
+
+class Progress(NamedTuple):
+    """The counters of a `Clock`."""
+
+    step: int = 0
+    pending: int = 0
+    skipped: int = 0
+    global_norm: float | None = None
+
+
+def prepare(
+    stepper: "Stepper", tree: Tree | None, saved: Mapping[str, Saved], progress: Progress
+) -> Callable[[], None]:
+    """Check and convert everything, and return the function that puts it in place and cannot be refused."""
+    if stepper.averages_are_in:
+        raise UnsupportedError("the weights hold their averages here; load state outside opt.averaged(...)")
+    if progress.pending >= (window := stepper.recipes.optimizer.accumulate_steps):
+        raise InvalidValueError(
+            f"the state has accumulated {progress.pending} gradients, too many for accumulate_steps={window}"
+        )
+    saved = {name: one for name, one in saved.items() if one.count or one.slots}
+    for name, one in saved.items():
+        _check_slots(name, one, stepper.recipes.of(name))
+    fresh = State()
+    fresh.waiting = saved
+    if tree is not None:
+        if stepper.clock.traced:
+            stepper.state.find(tree)  # refuses another framework's weights
+        fresh.keep(tree.backend(), fresh.find(tree))
+    if stepper.clock.traced:
+        _check_traced(stepper, fresh)
+    return functools.partial(_commit, stepper, fresh, progress)
+
+
+def _rule_slots(recipe: Recipe | None, shape: tuple[int, ...], dtype: str) -> dict[str, "Slot"]:
+    if recipe is None:
+        return {}
+    return recipe.rule.slots(Hyper(**recipe.values, rule=recipe.rule, shape=shape, dtype=dtype))
+
+
+def _check_slots(name: str, saved: Saved, recipe: Recipe | None) -> None:
+    """Kernels trust the sizes of slots, so none of another size may get in."""
+    wanted = dict.fromkeys(WEIGHT_SHAPED, saved.shape)
+    for slot, array in saved.slots.items():
+        if array.dtype.name not in WORKING_DTYPES:
+            raise InvalidValueError(f"slot {slot!r} of weight {name!r} must hold floats, got {array.dtype}")
+        declared = _rule_slots(recipe, saved.shape, WORKING_DTYPES[array.dtype.name]).get(slot)
+        shape = (declared.shape or saved.shape) if declared else wanted.get(slot)
+        if shape not in (None, array.shape):
+            raise InvalidValueError(f"slot {slot!r} of weight {name!r} must have shape {shape}, got {array.shape}")
+    if saved.accumulated_kind and "accumulated" not in saved.slots:
+        raise InvalidValueError(f"weight {name!r} has accumulated gradients, but the slot 'accumulated' is missing")
+
+
+def _check_traced(stepper: "Stepper", fresh: State) -> None:
+    if fresh.waiting:
+        raise UnsupportedError("this optimizer's step is traced, so state can be loaded only with its weights")
+    for key, new in fresh.entries.items():
+        old = stepper.state.entries.get(key)
+        if old and old.slots and new.accumulated_kind and not old.accumulated_kind:
+            raise UnsupportedError(
+                f"the state has accumulated gradients for {new.name!r}, which the traced step would never apply; "
+                "load it into an optimizer that has not been traced"
+            )
+
+
+def _commit(stepper: "Stepper", fresh: State, progress: Progress) -> None:
+    clock, state = stepper.clock, stepper.state
+    if clock.traced and state.backend:
+        for key, entry in state.entries.items():
+            _refill(state.backend, entry, fresh.entries.get(key), stepper.recipes.of(entry.name))
+        fresh.entries |= state.entries
+    vars(state).update(vars(fresh))
+    clock.step, clock.pending, clock.skipped = progress[:3]
+    clock.global_norm = float("nan") if clock.traced and progress.global_norm is None else progress.global_norm
+    stepper.forget_plans()
+
+
+def _refill(backend: Backend, entry: Entry, new: Entry | None, recipe: Recipe | None) -> None:
+    """Traced steps hold on to their cells, so these get the new values, or their first ones."""
+    new = new or restored_entry(backend, entry.name, entry.weight, None)
+    if isinstance(entry.count, int):
+        entry.count = new.count
+    else:
+        count = backend.scalar(new.count, backend.describe(entry.count).dtype, entry.count)
+        entry.count = backend.write(entry.count, count)
+    for name, cell in entry.slots.items():
+        value: Tensor = new.slots.get(name)
+        if value is None:
+            shape, dtype, _ = backend.describe(cell)
+            value = backend.new_slot(entry.weight, _first_value(name, entry, recipe), dtype, shape)
+        new.slots[name] = backend.write(cell, backend.read(value))
+    entry.name, entry.slots, entry.spec = new.name, new.slots, entry.spec or new.spec
+    entry.accumulated_kind = entry.accumulated_kind or new.accumulated_kind
+
+
+def _first_value(slot: str, entry: Entry, recipe: Recipe | None) -> Any:
+    if recipe is None or entry.spec is None:
+        return 0.0
+    if slot == "average":
+        return None if recipe.values["ema_init"] == "weights" else 0.0
+    declared = _rule_slots(recipe, entry.spec.shape, WORKING_DTYPES[entry.spec.dtype]).get(slot)
+    return declared.initial if declared else 0.0
