@@ -1,6 +1,6 @@
 """What an optimizer remembers about each weight. Every engine reads and writes this one form."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,12 @@ class Entry:
     """The rule's slots, and "master", "average" and "accumulated" where they apply."""
     accumulated_kind: str | None = None
     """"dense" or "sparse" while "accumulated" holds gradients that are not applied yet."""
+
+    def install(self, backend: Backend, weight: Tensor, count: int, slots: Mapping[str, Array]) -> None:
+        """Replace the state with copies of `slots`, beside `weight`. Those left out start afresh at the next step."""
+        self.spec, self.count = backend.describe(weight), count
+        dtype = WORKING_DTYPES[self.spec.dtype]
+        self.slots = {name: backend.new_slot(weight, value, dtype, value.shape) for name, value in slots.items()}
 
 
 @dataclass

@@ -118,7 +118,7 @@ class Stepper:
 
     def _switch_to(self, plan: Plan, tree: Tree, gradients: list[Any]) -> None:
         if not plan.committed:
-            self.recipes.warn_of_unused_patterns(tree.names)
+            self.recipes.warn_of_unused_patterns([entry.name for entry in self.state.find(tree)])
         if self.plan and not self.clock.traced:
             self.plan.suspend()
             self._others = [self.plan, *(other for other in self._others if other is not plan)][:PLANS_KEPT]
