@@ -7,6 +7,7 @@ order, so the result is the same for any number of threads.
 """
 
 import functools
+import re
 from dataclasses import dataclass
 
 from unifiedopt.engines.cpu.passes import BOTH, COLUMN, ROW, SUMS, Axes, Pass, Passes, split
@@ -94,7 +95,7 @@ class _Writer:
                 ]
             body += ["add_atomically(words(finished, weight))"]
         lines = ["def kernel(job):", *_indent([*head, "while True:", *_indent(body)])]
-        return Source("\n".join(lines) + "\n", self.arrays, self.scratch, len(self.passes), len(self.totals))
+        return Source(_renumbered("\n".join(lines) + "\n"), self.arrays, self.scratch, len(self.passes), len(self.totals))
 
     def one_pass(self, one: Pass) -> list[str]:
         """Outer loops around a *segment*: a run of elements that is contiguous in every array."""
@@ -180,6 +181,12 @@ class _Writer:
         if self.task.form == "rows":
             return "r * width" if array == "gradient" else "words(indices, r)[0] * width"
         return "start"
+
+
+def _renumbered(text: str) -> str:
+    """Values named in order of appearance, so that programs which differ only on the host share one kernel."""
+    names: dict[str, str] = {}
+    return re.sub(r"\bn\d+\b", lambda match: names.setdefault(match[0], f"n{len(names)}"), text)
 
 
 def _indent(lines: list[str]) -> list[str]:
