@@ -25,6 +25,8 @@ _DTYPE_NAMES: dict[np.dtype[Any], str] = {}
 
 class NumpyMath(Math):
     stop_gradient = staticmethod(getval)
+    # Both arms of a `where` are computed, and so is the norm of a gradient that is then skipped.
+    multiply, divide = (staticmethod(np.errstate(all="ignore")(op)) for op in (operator.mul, operator.truediv))
 
     def constant(self, value: float, like: Tensor) -> Tensor:
         return like.dtype.type(value) if like.dtype.kind != "i" else value
