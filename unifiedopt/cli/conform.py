@@ -1,0 +1,117 @@
+"""`unifiedopt conform`. This process imports no framework: each backend gets one of its own."""
+
+import argparse
+import os
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from unifiedopt.adapters import registry
+from unifiedopt.cli.backends import installed_version
+from unifiedopt.conformance import processes, record, reports
+from unifiedopt.conformance.catalogue import CASES, FULL_STEPS
+from unifiedopt.conformance.selection import ENGINES, Selection
+from unifiedopt.conformance.verdict import Verdict
+from unifiedopt.errors import InvalidValueError
+from unifiedopt.options import POSITIVE, POSITIVE_COUNT
+
+TIMEOUT = 120.0
+MOST_JOBS = 4
+"""Each process holds a framework, and with it up to a gigabyte."""
+RUN_OPTIONS = ("backends", "optimizers", "cases", "engines", "full", "setup", "jobs", "timeout")
+EPILOG = """exit status: 0 if all agree; 1 if not, or if a backend is missing, crashes or hangs; 2 on misuse
+
+examples:
+  unifiedopt conform --backends torch,jax --optimizers adam,lamb --html report.html
+  unifiedopt conform --backends torch --setup "import torch; torch.set_default_device('cuda')"
+  unifiedopt conform --compare torch.json jax.json"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.formatter_class, parser.epilog = argparse.RawDescriptionHelpFormatter, EPILOG
+    add = parser.add_argument
+    add("--backends", type=_names, metavar="A,B", help="default: all that are installed")
+    add("--optimizers", type=_names, metavar="X,Y", help="default: all")
+    add("--cases", type=_names, metavar="C,D", help=f"of {', '.join(CASES)}")
+    add("--engines", type=_names, metavar="E,F", help=f"of {', '.join(ENGINES)} (default: all)")
+    add("--full", action="store_true", default=None, help=f"every case for every optimizer, and {FULL_STEPS} steps")
+    add("--setup", metavar="PYTHON", help="statements that each backend's process runs first, as to pick a device")
+    add("--jobs", type=int, metavar="N", help=f"backends that run at once (default: one a core, up to {MOST_JOBS})")
+    add("--timeout", type=float, metavar="SECONDS", help=f"silence that counts as a hang (default: {TIMEOUT:g})")
+    add("--compare", nargs="+", metavar="FILE", help="run nothing, and judge these results of --json")
+    for name in reports.FORMATS:
+        add(f"--{name}", type=Path, metavar="FILE", help="also write the result in this format")
+
+
+def run(args: argparse.Namespace) -> int:
+    outputs = {name: path for name in reports.FORMATS if (path := getattr(args, name))}
+    _check_outputs(outputs, args.compare or [])
+    verdict = Verdict(_read(args) if args.compare else _record(args))
+    for name, path in outputs.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(reports.FORMATS[name](verdict), "utf-8")
+    reports.show(verdict, Console())
+    return 0 if verdict.agrees else 1
+
+
+def _names(text: str) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(name.strip().lower() for name in text.split(",")))
+    if not all(names):
+        raise argparse.ArgumentTypeError(f"wanted names joined by commas, got {text!r}")
+    return names
+
+
+def _check_outputs(outputs: dict[str, Path], inputs: list[str]) -> None:
+    """Before the run, so that a slip of the pen does not cost its result."""
+    taken = {Path(name).resolve() for name in inputs}
+    for name, given in outputs.items():
+        path = given.resolve()
+        nearest = next(place for place in (path, *path.parents) if place.exists())
+        if path in taken:
+            raise InvalidValueError(f"--{name} needs a file of its own, but {given} is named twice")
+        if nearest.is_dir() == (nearest == path) or not os.access(nearest, os.W_OK):
+            raise InvalidValueError(f"--{name} needs a file that can be written, got {given}")
+        taken.add(path)
+
+
+def _read(args: argparse.Namespace) -> list[record.Record]:
+    if given := [f"--{name}" for name in RUN_OPTIONS if getattr(args, name) is not None]:
+        raise InvalidValueError(f"--compare runs nothing, so it takes no {', '.join(given)}")
+    return record.read(args.compare)
+
+
+def _record(args: argparse.Namespace) -> list[record.Record]:
+    selection = Selection(
+        args.optimizers or (), args.cases or (), args.engines or (), bool(args.full), args.setup or ""
+    )
+    selection.check()
+    jobs = min(os.cpu_count() or 1, MOST_JOBS) if args.jobs is None else int(POSITIVE_COUNT("--jobs", args.jobs))
+    timeout = TIMEOUT if args.timeout is None else POSITIVE("--timeout", args.timeout)
+    backends = _backends(args.backends)
+
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
+        tasks = {name: bars.add_task(name, total=None) for name in backends}
+        reached: dict[str, str] = {}
+
+        def advance(so_far: record.Record, total: int | None, ended: bool) -> None:
+            name, count = so_far.backend, len(so_far.runs)
+            bars.update(tasks[name], completed=count, total=total)
+            state = "stopped" if so_far.failure else "done" if ended else f"{count * 4 // (total or 1) * 25}%"
+            if bars.disable and state not in (reached.get(name), "100%"):  # a log gets a few lines instead of bars
+                reached[name] = state
+                console.print(f"{name}: {state}", markup=False, highlight=False)
+
+        return processes.record_all(backends, selection, jobs, timeout, advance)
+
+
+def _backends(names: tuple[str, ...] | None) -> list[str]:
+    known = registry.entry_points()
+    if names is None:
+        return [name for name in known if installed_version(name)]
+    for name in names:
+        if registry.ALIASES.get(name, name) not in known:
+            raise InvalidValueError(f"unknown backend {name!r}; --backends takes {', '.join(known)}")
+    return list(dict.fromkeys(map(registry.canonical, names)))

@@ -1,0 +1,105 @@
+"""What a case is, and the data that it trains on. The data depends on nothing but the case."""
+
+import functools
+import hashlib
+import re
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+
+from unifiedopt.adapters.base import Array
+from unifiedopt.groups import Group
+from unifiedopt.optimizer import Optimizer
+from unifiedopt.weights.checks import WORKING_DTYPES
+from unifiedopt.weights.sparse import SparseRows
+
+WEIGHT_SIZE, GRADIENT_SIZE = 0.2, 0.03
+ENVELOPE = (1, 1, 0.5, 1, 0.5, 0.2, 0.02, 0.02, 0.02, 0.2, 0.1, 1, 2)
+"""The gradients' size, call after call. In its troughs ε dominates and running maxima matter."""
+ROW_COUNTS = (4, 4, 0, 4, 4)
+"""Rows in a sparse gradient, call after call. A call without any sets a lazy weight's count apart."""
+
+
+class Source(NamedTuple):
+    """A series of gradients. Weights with equal sources are given the same tensors."""
+
+    shape: tuple[int, ...] = (4, 3)
+    dtype: str = "float64"
+    form: Literal["dense", "sparse", "zero_rows"] = "dense"
+    """zero_rows: the dense form of the sparse gradient."""
+    overflows_at: int | None = None
+    seed: int = 0
+
+    def gradient(self, call: int) -> Array | SparseRows:
+        return _gradient(self, call)
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    source: Source
+    group: Mapping[str, Any] = field(default_factory=dict)
+    """The arguments of a group that holds this weight alone. Empty: it is in no group."""
+
+    def initial(self) -> Array:
+        random, shape = _random(self.name, self.source.seed), self.source.shape
+        values = WEIGHT_SIZE * random.uniform(0.5, 1, shape) * random.choice([-1, 1], shape)
+        return np.asarray(values).astype(self.source.dtype)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One training run. Its weights are in groups of their own, so it tries many settings at once."""
+
+    name: str
+    rule: type[Optimizer]
+    options: Mapping[str, Any]
+    weights: tuple[Weight, ...]
+    steps: int
+    """Calls of `apply_gradients`."""
+    differentiates: bool = False
+    """The gradients are those of `model.loss`, not those of the weights' sources."""
+
+    @property
+    def dtype(self) -> str:
+        """That of the arithmetic, which decides the bound."""
+        return min(WORKING_DTYPES[weight.source.dtype] for weight in self.weights)
+
+    def optimizer(self, engine: str) -> Optimizer:
+        groups = [Group(f"^{re.escape(weight.name)}$", **weight.group) for weight in self.weights if weight.group]
+        return self.rule(**self.options, engine=engine, groups=groups)
+
+    def digest(self) -> str:
+        """Equal wherever the case is the same, so that records from elsewhere can be compared."""
+        data = [weight.initial().tobytes() for weight in self.weights]
+        described = self.rule.__name__, self.options, self.weights, self.steps, ENVELOPE, ROW_COUNTS, data
+        return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+
+
+def _random(*key: Any) -> np.random.RandomState:
+    """Unlike those of `default_rng`, this generator's streams are the same in every release of NumPy."""
+    return np.random.RandomState(zlib.crc32(repr(key).encode()))
+
+
+@functools.lru_cache(maxsize=4096)
+def _gradient(source: Source, call: int) -> Array | SparseRows:
+    random, dense = _random(source.shape, source.seed, call), source.form == "dense"
+    shape = source.shape if dense else (ROW_COUNTS[call % len(ROW_COUNTS)], *source.shape[1:])
+    values = np.array(GRADIENT_SIZE * ENVELOPE[call % len(ENVELOPE)] * random.standard_normal(shape))
+    if values.size > 1 and call % 3 == 1:
+        values.flat[call % values.size] = 0.0
+    if call == source.overflows_at:
+        values.flat[0] = np.inf
+    if dense:
+        return values.astype(source.dtype)
+    rows = random.randint(source.shape[0], size=len(values)).astype(np.int64)
+    rows[-1:] = rows[:1]  # one is always repeated
+    if source.form == "sparse":
+        return SparseRows(rows, values.astype(source.dtype))
+    table = np.zeros(source.shape)
+    np.add.at(table, rows, values)
+    return table.astype(source.dtype)

@@ -1,0 +1,87 @@
+"""The cases of a rule. The tests run the full ones; the command's default is a shorter part of the same."""
+
+from collections.abc import Collection
+from typing import Any
+
+from unifiedopt.conformance import model, settings
+from unifiedopt.conformance.case import GRADIENT_SIZE, Case, Source, Weight
+from unifiedopt.conformance.variants import variants
+from unifiedopt.optimizer import DECAY_MODES, Optimizer
+from unifiedopt.rules import SGD, Adafactor, Adam, Lamb
+from unifiedopt.schedules import Exponential, Warmup
+
+CASES = ("float64", "float32", "recipe", "sparse", "half", "model")
+FULL_STEPS, SHORT_STEPS = 200, 14
+TYPICAL_RULES = (Adam, Lamb, Adafactor)
+"""One that works element by element, one that takes norms, and one that sums along axes."""
+TABLE = (6, 3)
+
+
+def usual_cases(rule: type[Optimizer], full: bool) -> Collection[str]:
+    """The cases that run unless others are named. The model tries the backend, not the rule, so it runs once."""
+    return CASES if rule is Adam else CASES[:-1] if full or rule in TYPICAL_RULES else CASES[:2]
+
+
+def make_case(rule: type[Optimizer], name: str, full: bool) -> Case:
+    features = {"recipe": _recipe, "sparse": _sparse, "half": _half, "model": _model}
+    return features[name](rule) if name in features else _variants(rule, name, full)
+
+
+def _variants(rule: type[Optimizer], dtype: str, full: bool) -> Case:
+    chosen = variants(rule) if full or dtype == "float64" else variants(rule)[:1]
+    weights = tuple(Weight(variant.name, Source(variant.shape, dtype), variant.options) for variant in chosen)
+    return Case(dtype, rule, {}, weights, FULL_STEPS if full else SHORT_STEPS)
+
+
+def _plain(rule: type[Optimizer]) -> dict[str, Any]:
+    return variants(rule)[0].options
+
+
+def _recipe(rule: type[Optimizer]) -> Case:
+    """All that spans the groups at once, over weights that each have another decay, rate and clipping."""
+    rate, source = settings.telling_rate(rule), Source()
+
+    def decay(mode: str) -> dict[str, Any]:
+        return {"weight_decay_mode": mode, "weight_decay": settings.strong_decay(mode, rate)}
+
+    l2, decoupled, unscaled = map(decay, DECAY_MODES)
+    clipping = {"gradient_scale": 1.5, "clip_value": GRADIENT_SIZE, "clip_norm": 1.5 * GRADIENT_SIZE}
+    weights = (
+        Weight("clipped,l2", source._replace(overflows_at=4), clipping | l2),
+        Weight("decoupled", source, decoupled | {"learning_rate": Warmup(Exponential(rate, 4, 0.7), 2)}),
+        Weight("unscaled", source, unscaled | {"learning_rate_multiplier": 0.5, "schedule_origin": 1}),
+        Weight("frozen", source, {"frozen": True}),
+        Weight("own_optimizer", source, {"optimizer": SGD(0.25)}),
+    )
+    spanning = {
+        "global_clip_norm": 3 * GRADIENT_SIZE,
+        "accumulate_steps": 2,
+        "skip_nonfinite": True,
+        "ema_decay": 0.4,
+        "ema_warmup": True,
+        "ema_start_step": 2,
+    }
+    return Case("recipe", rule, _plain(rule) | spanning, weights, SHORT_STEPS + 1)
+
+
+def _sparse(rule: type[Optimizer]) -> Case:
+    sparse = Source(TABLE, "float64", "sparse")
+    weights = (
+        Weight("as_dense", sparse),
+        Weight("lazy", sparse),
+        Weight("lazy,dense_gradient", sparse._replace(form="zero_rows"), {"step_counting": "shared"}),
+        Weight("decays_its_rows", sparse, {"sparse_update": "lazy_decay"}),
+    )
+    return Case("sparse", rule, _plain(rule) | {"lazy": "^lazy"}, weights, SHORT_STEPS)
+
+
+def _half(rule: type[Optimizer]) -> Case:
+    weights = (Weight("float16", Source(dtype="float16")), Weight("bfloat16,excluded", Source(dtype="bfloat16")))
+    exclusions = {name: "excluded" for name in rule.options if name.startswith("exclude_from_")}
+    options = _plain(rule) | exclusions | {"ema_decay": 0.8, "ema_init": "zero"}
+    return Case("half", rule, options, weights, SHORT_STEPS)
+
+
+def _model(rule: type[Optimizer]) -> Case:
+    weights = tuple(Weight(name, Source(shape)) for name, shape in model.SHAPES.items())
+    return Case("model", rule, _plain(rule), weights, SHORT_STEPS, differentiates=True)

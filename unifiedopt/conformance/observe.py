@@ -1,0 +1,129 @@
+"""Running a case, and measuring how far two runs are apart."""
+
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from unifiedopt.adapters import registry
+from unifiedopt.adapters.base import Array, Backend
+from unifiedopt.conformance import model
+from unifiedopt.conformance.case import Case
+from unifiedopt.data import to_numpy
+from unifiedopt.optimizer import Optimizer
+from unifiedopt.weights.checks import WORKING_DTYPES
+from unifiedopt.weights.sparse import SparseRows
+
+UNBOUNDED = sys.float_info.max
+"""The error of a value that is missing, misshapen or not finite. JSON has no infinity."""
+COUNTERS = ("step_count", "skipped_steps", "global_norm")
+WHOLE = "(optimizer)"
+"""Stands in for a weight's name where a value belongs to none."""
+
+
+class Place(NamedTuple):
+    weight: str
+    slot: str
+    """A slot of the state, "weight", "gradient" (which no step may change), or one of `COUNTERS`."""
+
+
+Snapshot: TypeAlias = dict[Place, Array]
+"""Whatever starts from the weight's value is held as its displacement."""
+
+
+@dataclass
+class Observation:
+    snapshots: dict[int, Snapshot] = field(default_factory=dict)
+    """By the number of calls made."""
+    kernels: dict[str, set[str]] = field(default_factory=dict)
+    """By engine."""
+    rounded: set[str] = field(default_factory=set)
+    """The weights that went through a native kernel which rounds its hyperparameters."""
+
+
+def observe(case: Case, backend_name: str, engine: str, steps: Collection[int]) -> Observation:
+    """Run `case`, and look at everything after each of `steps`."""
+    seen = Observation()
+    with registry.use_backend(backend_name):
+        backend, optimizer = registry.current(), case.optimizer(engine)
+        initial = {weight.name: weight.initial() for weight in case.weights}
+        weights = {name: backend.variable(value) for name, value in initial.items()}
+        for step in range(1, max(steps) + 1):
+            gradients = _gradients(case, backend, optimizer, weights, step - 1)
+            weights = optimizer.apply_gradients(gradients, weights)
+            if step in steps:
+                seen.snapshots[step] = dict(_look(optimizer, initial, weights, gradients))
+                _note_kernels(optimizer, seen)
+    return seen
+
+
+def error(actual: Array | None, expected: Array | None) -> float:
+    """max|actual − expected| / max|expected|."""
+    if actual is None or expected is None or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return UNBOUNDED
+    if np.array_equal(actual, expected):
+        return 0.0
+    with np.errstate(all="ignore"):
+        ratio = np.abs(actual - expected).max() / np.abs(expected).max()
+    return float(ratio) if np.isfinite(ratio) else UNBOUNDED
+
+
+def errors(actual: Snapshot, expected: Snapshot) -> dict[Place, float]:
+    return {place: error(actual.get(place), expected.get(place)) for place in expected | actual}
+
+
+def _gradients(
+    case: Case, backend: Backend, optimizer: Optimizer, weights: dict[str, Any], call: int
+) -> dict[str, Any]:
+    if case.differentiates:
+        pairs = optimizer.gradient(model.loss, weights, backend.tensor(model.IDS), backend.tensor(model.LABELS))
+        return dict(zip(pairs.tree.names, pairs.flat_gradients))
+
+    def moved(gradient: Array | SparseRows) -> Any:
+        if isinstance(gradient, SparseRows):
+            return SparseRows(gradient.indices.copy(), backend.tensor(gradient.values))
+        return backend.tensor(gradient)
+
+    tensors = {source: moved(source.gradient(call)) for source in {weight.source for weight in case.weights}}
+    return {weight.name: tensors[weight.source] for weight in case.weights}
+
+
+def _look(
+    optimizer: Optimizer, initial: Mapping[str, Array], weights: dict[str, Any], gradients: dict[str, Any]
+) -> Iterator[tuple[Place, Array]]:
+    """In the order of cause and effect: a weight's gradient, then its state, then the weight."""
+    state, looked_at = optimizer.state(), set()
+    for name, weight in to_numpy(weights).items():
+        gradient, slots = gradients[name], dict(sorted(state.get(name, {}).items()))
+        if gradient is not None and id(gradient) not in looked_at:
+            looked_at.add(id(gradient))
+            yield Place(name, "gradient"), _dense(to_numpy(gradient), weight)
+        if "master" in slots:
+            # Masters that agree can round to neighbouring values, so a weight is held to its own master.
+            master = slots["master"]
+            weight = master + (weight.astype(master.dtype) - master.astype(weight.dtype).astype(master.dtype))
+        for slot, value in (slots | {"weight": weight}).items():
+            moves = slot in ("weight", "master") or (slot == "average" and optimizer.ema_init == "weights")
+            yield Place(name, slot), value - initial[name].astype(value.dtype) if moves else value
+    for counter in COUNTERS:
+        if (number := getattr(optimizer, counter)) is not None:
+            yield Place(WHOLE, counter), np.array(number, np.float64)
+
+
+def _dense(gradient: Array | SparseRows, weight: Array) -> Array:
+    """One framework's embedding has a sparse gradient where another's has a dense one."""
+    table = np.zeros(weight.shape, WORKING_DTYPES[weight.dtype.name])
+    if isinstance(gradient, SparseRows):
+        np.add.at(table, gradient.indices, gradient.values)
+        return table
+    return gradient.astype(table.dtype)
+
+
+def _note_kernels(optimizer: Optimizer, seen: Observation) -> None:
+    plan = optimizer._stepper.plan
+    for runner in plan.runners if plan else ():
+        seen.kernels.setdefault(runner.engine, set()).add(runner.kernel)
+        if getattr(runner, "rounds_hyperparameters", False):
+            seen.rounded.update(entry.name for batch in runner.batches for entry in batch.entries)

@@ -1,0 +1,134 @@
+"""What a backend's run leaves behind, and its JSON form."""
+
+import base64
+import dataclasses
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unifiedopt.adapters.base import Array
+from unifiedopt.conformance.observe import Place, Snapshot
+from unifiedopt.conformance.selection import Selection
+from unifiedopt.errors import InvalidValueError
+from unifiedopt.weights.tree import distinct
+
+FORMAT = "unifiedopt-conformance-1"
+BOUNDS = {"float64": 1e-10, "float32": 1e-4}
+ROUNDING_BOUND = 2e-5
+"""For a native kernel that rounds its hyperparameters to float32."""
+
+
+def bound(dtype: str, rounded: bool) -> float:
+    return max(BOUNDS[dtype], ROUNDING_BOUND if rounded else 0.0)
+
+
+@dataclass
+class Run:
+    """One case on one engine."""
+
+    optimizer: str
+    case: str
+    digest: str
+    dtype: str
+    steps: int
+    engine: str
+    kernels: dict[str, list[str]] = field(default_factory=dict)
+    """What ran, by the engine that it belongs to. Where a framework has no kernel, "native" runs "fused"."""
+    rounded: list[str] = field(default_factory=list)
+    error: float = 0.0
+    """The worst against the NumPy reference, over all weights, slots and the steps that were looked at."""
+    failure: str | None = None
+    final: Snapshot = field(default_factory=dict)
+
+    def to_data(self) -> dict[str, Any]:
+        return vars(self) | {"final": [[*place, *_encoded(array)] for place, array in self.final.items()]}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> "Run":
+        if data["dtype"] not in BOUNDS:
+            raise ValueError(f"unknown dtype {data['dtype']!r}")
+        return cls(
+            **{key: str(data[key]) for key in ("optimizer", "case", "digest", "dtype", "engine")},  # type: ignore[arg-type]
+            steps=int(data["steps"]),
+            kernels={engine: list(map(str, names)) for engine, names in data["kernels"].items()},
+            rounded=list(map(str, data["rounded"])),
+            error=float(data["error"]),
+            failure=None if data["failure"] is None else str(data["failure"]),
+            final={Place(str(weight), str(slot)): _decoded(*array) for weight, slot, *array in data["final"]},
+        )
+
+
+@dataclass
+class Record:
+    """One backend in one environment: a column of the matrix."""
+
+    backend: str
+    selection: Selection
+    environment: dict[str, str] = field(default_factory=dict)
+    runs: list[Run] = field(default_factory=list)
+    failure: str | None = None
+    """Why the process did not get to the end."""
+    stopped_at: list[str] | None = None
+    """The optimizer, case and engine that it was running then."""
+    label: str = ""
+    """The backend's name, made unique among the records that are compared."""
+
+    def __post_init__(self) -> None:
+        self.label = self.label or self.backend
+
+    def to_data(self) -> dict[str, Any]:
+        return vars(self) | {
+            "selection": dataclasses.asdict(self.selection),
+            "runs": [run.to_data() for run in self.runs],
+        }
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> "Record":
+        if not (data["runs"] or data["failure"]):
+            raise ValueError("a record has no runs")
+        return cls(
+            str(data["backend"]),
+            Selection.from_data(data["selection"]),
+            {key: str(value) for key, value in data["environment"].items()},
+            [Run.from_data(run) for run in data["runs"]],
+            None if data["failure"] is None else str(data["failure"]),
+            None if data["stopped_at"] is None else [str(data["stopped_at"][place]) for place in range(3)],
+        )
+
+
+def to_json(records: Iterable[Record], **summary: Any) -> str:
+    return json.dumps({"format": FORMAT, **summary, "records": [record.to_data() for record in records]}) + "\n"
+
+
+def read(paths: Sequence[str | Path]) -> list[Record]:
+    """The records in these files. A backend that comes again is labelled `name#2`, `name#3`, …"""
+    records: list[Record] = []
+    for path in paths:
+        try:
+            data = json.loads(Path(path).read_text("utf-8"))
+            if data["format"] != FORMAT or not data["records"]:
+                raise ValueError(f"wanted records in the format {FORMAT!r}, got {data['format']!r}")
+            records += [Record.from_data(record) for record in data["records"]]
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+            raise InvalidValueError(
+                f"{path} was not written by `unifiedopt conform --json` ({type(error).__name__}: {error})"
+            ) from None
+    for record, label in zip(records, distinct(record.backend for record in records)):
+        record.label = label
+    return records
+
+
+def _encoded(array: Array) -> tuple[str, list[int], str]:
+    data = np.asarray(array, array.dtype.newbyteorder("<")).tobytes()
+    return array.dtype.name, list(array.shape), base64.b64encode(data).decode()
+
+
+def _decoded(dtype: str, shape: list[int], text: str) -> Array:
+    stored = np.dtype(dtype).newbyteorder("<")
+    if stored.kind != "f":
+        raise ValueError(f"an array has dtype {dtype}")
+    return np.frombuffer(base64.b64decode(text), stored).reshape(shape).astype(dtype)

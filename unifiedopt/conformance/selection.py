@@ -1,0 +1,54 @@
+"""Which cases and engines a run covers."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from unifiedopt import rules
+from unifiedopt.conformance.catalogue import CASES, usual_cases
+from unifiedopt.errors import InvalidValueError
+
+ENGINES = ("reference", "ops", "fused", "native")
+"""Not "auto", which always picks one of these."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """An empty choice means the usual one."""
+
+    optimizers: tuple[str, ...] = ()
+    cases: tuple[str, ...] = ()
+    engines: tuple[str, ...] = ()
+    full: bool = False
+    setup: str = ""
+    """Python that each backend's process runs first."""
+
+    def check(self) -> None:
+        """An optimizer that only `setup` defines is unknown here, so that is left to the backends' processes."""
+        for name in () if self.setup else self.optimizers:
+            rules.find(name)
+        for kind, chosen, known in (("case", self.cases, CASES), ("engine", self.engines, ENGINES)):
+            for name in chosen:
+                if name not in known:
+                    raise InvalidValueError(f"unknown {kind} {name!r}; choose from {', '.join(known)}")
+        try:
+            compile(self.setup, "--setup", "exec")
+        except SyntaxError as error:
+            raise InvalidValueError(f"--setup must be Python statements: {error}") from None
+
+    def pairs(self) -> Iterator[tuple[str, str]]:
+        """The name of the optimizer and of the case, for each case."""
+        for name in self.optimizers or list(rules.RULES):
+            yield from ((name, case) for case in self.cases or usual_cases(rules.find(name), self.full))
+
+    def command(self, *backends: str) -> str:
+        words = ["unifiedopt", "conform", "--backends", ",".join(backends)]
+        for flag in ("optimizers", "cases", "engines"):
+            words += [f"--{flag}", ",".join(getattr(self, flag))] if getattr(self, flag) else []
+        return shlex.join(words + ["--full"] * self.full + ["--setup", self.setup] * bool(self.setup))
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> "Selection":
+        names = (tuple(map(str, data[key])) for key in ("optimizers", "cases", "engines"))
+        return cls(*names, full=bool(data["full"]), setup=str(data["setup"]))  # type: ignore[arg-type,misc]

@@ -1,0 +1,74 @@
+"""Hyperparameters under which differences show: large ε, strong decay, a changing rate, and no default number."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from unifiedopt.conformance.case import GRADIENT_SIZE, WEIGHT_SIZE, Case, Source, Weight
+from unifiedopt.conformance.observe import Place, Snapshot, observe
+from unifiedopt.optimizer import Optimizer
+from unifiedopt.options import BELOW_ONE, UP_TO_ONE, Number, Option
+from unifiedopt.schedules import CosineRestarts, ManualSteps, Product, Schedule
+
+BY_WORD = {"epsilon": 1e-3, "accumulator": 1e-3, "trust_coefficient": 0.2}
+"""For the options whose names hold these words, values on the scale of the cases' gradients."""
+DECAY_PER_STEP = 0.01
+FIRST_STEPS, FIRST_DISPLACEMENT = 4, 0.2 * WEIGHT_SIZE
+
+
+def own_options(rule: type[Optimizer]) -> dict[str, Option]:
+    return {name: declared for name, declared in rule.options.items() if name not in Optimizer.options}
+
+
+def telling_numbers(rule: type[Optimizer]) -> dict[str, float]:
+    """A value other than 0 and the default for each of the rule's own real numbers. No two are equal."""
+    numbers = {}
+    for place, (name, declared) in enumerate(own_options(rule).items()):
+        check, default = declared.check, declared.default
+        by_word = [value for word, value in BY_WORD.items() if word in name and _accepts(declared, value)]
+        if by_word:
+            numbers[name] = by_word[0] * (1 + place / 8)
+        elif check in (BELOW_ONE, UP_TO_ONE):
+            numbers[name] = abs((default or 0.9) - 0.02 - place / 256)
+        elif isinstance(check, Number) and not check.whole:
+            value = 0.75 * default or 0.01 * (1 + place / 8)
+            numbers[name] = value if _accepts(declared, value) else default
+    return {name: float(f"{value:.4g}") for name, value in numbers.items()}
+
+
+def strong_decay(mode: str, rate: float) -> float:
+    """A λ that weighs as much as the gradients do."""
+    if mode == "l2":
+        return GRADIENT_SIZE / WEIGHT_SIZE
+    return DECAY_PER_STEP if mode == "unscaled" else DECAY_PER_STEP / rate
+
+
+def changing(rate: float) -> Schedule:
+    """It differs in every step, leaps once, and is 0 once, where the mappings to native kernels break down."""
+    return Product([CosineRestarts(rate, 5, final_fraction=0.3), ManualSteps([5, 6, 9, 10], [1, 8, 1, 0, 1])])
+
+
+@functools.cache
+def telling_rate(rule: type[Optimizer]) -> float:
+    """A rate that soon moves a weight by a fair part of its size, so that rounding stays small beside the move."""
+    trial_rate = 2.0**-7
+    options = telling_numbers(rule) | {"learning_rate": trial_rate, "weight_decay": 0.0}
+    moved = float(np.abs(outcome(rule, options, Source().shape, FIRST_STEPS)[Place("w", "weight")]).max())
+    return trial_rate * 2.0 ** round(math.log2(FIRST_DISPLACEMENT / moved)) if 0 < moved < math.inf else trial_rate
+
+
+def outcome(rule: type[Optimizer], options: Mapping[str, Any], shape: tuple[int, ...], steps: int) -> Snapshot:
+    """Where the reference takes one weight, named "w"."""
+    case = Case("probe", rule, options, (Weight("w", Source(shape)),), steps)
+    return observe(case, "numpy", "reference", [steps]).snapshots[steps]
+
+
+def _accepts(declared: Option, value: float) -> bool:
+    try:
+        declared.check(declared.name, value)
+    except (TypeError, ValueError):
+        return False
+    return True

@@ -1,0 +1,93 @@
+"""A verdict as tables of plain text, which every report shows in its own way."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from unifiedopt.conformance.observe import UNBOUNDED
+from unifiedopt.conformance.record import BOUNDS, ROUNDING_BOUND, Record, Run
+from unifiedopt.conformance.verdict import Verdict
+
+NOTHING = "-"
+
+
+class Cell(NamedTuple):
+    lines: Sequence[str]
+    failed: bool = False
+
+
+class Table(NamedTuple):
+    title: str
+    note: str
+    header: list[str]
+    rows: list[list[Cell]]
+
+
+def tables(verdict: Verdict) -> list[Table]:
+    return [_environments(verdict.records), _matrix(verdict.records), _pairwise(verdict)]
+
+
+def summary(verdict: Verdict) -> str:
+    runs, count = sum(len(record.runs) for record in verdict.records), len(verdict.failures)
+    labels = ", ".join(record.label for record in verdict.records)
+    if verdict.agrees:
+        return f"PASSED: {runs} run{'s' * (runs != 1)} on {labels}, all within the bounds"
+    return f"FAILED: {count} failure{'s' * (count != 1)} in {runs} run{'s' * (runs != 1)} on {labels}"
+
+
+def _environments(records: Sequence[Record]) -> Table:
+    keys = ["version", "device", "python", "platform"]
+    rows = [
+        [Cell([record.label], bool(record.failure)), *(Cell([record.environment.get(key, NOTHING)]) for key in keys)]
+        for record in records
+    ]
+    return Table("Backends", "", ["backend", *keys], rows)
+
+
+def _matrix(records: Sequence[Record]) -> Table:
+    optimizers = dict.fromkeys(run.optimizer for record in records for run in record.runs)
+    rows = [[Cell([name]), *(_matrix_cell(record, name) for record in records)] for name in optimizers]
+    note = (
+        "What the fused engine ran on; +native: the framework's own kernel ran too, for some or all variants. "
+        f"Below, the worst error of any engine in float64 and in float32. Bounds: {BOUNDS['float64']:.0e} and "
+        f"{BOUNDS['float32']:.0e}; * {ROUNDING_BOUND:.0e} for a native kernel that rounds its hyperparameters."
+    )
+    return Table("Against the NumPy reference", note, ["optimizer", *(record.label for record in records)], rows)
+
+
+def _matrix_cell(record: Record, optimizer: str) -> Cell:
+    runs = [run for run in record.runs if run.optimizer == optimizer]
+    interrupted = record.failure and (not runs or (record.stopped_at or [""])[0] == optimizer)
+    if interrupted or not runs:
+        return Cell(["FAILED", "not run" if not runs else "stopped"], True) if interrupted else Cell([NOTHING])
+    worst = {dtype: max(run.error for run in runs if run.dtype == dtype) for dtype in {run.dtype for run in runs}}
+    figures = _figures(worst, any(run.rounded and run.dtype == "float64" for run in runs))
+    failed = [run.engine for run in runs if run.failure]
+    return Cell([f"FAILED {'+'.join(dict.fromkeys(failed))}" if failed else _engines(runs), figures], bool(failed))
+
+
+def _engines(runs: list[Run]) -> str:
+    """For the fused engine, its kernel on plain dense weights: lazy and half-precision ones may take others."""
+    fused = next((run.kernels["fused"] for run in runs if "fused" in run.kernels), [])
+    others = {engine for run in runs for engine in run.kernels} - {"fused"}
+    return "+".join([*fused, *(others & {"native"})] or sorted(others))
+
+
+def _pairwise(verdict: Verdict) -> Table:
+    labels = [record.label for record in verdict.records]
+    failed = {failure.labels for failure in verdict.failures}
+
+    def cell(pair: tuple[str, str]) -> Cell:
+        if pair not in verdict.differences:
+            return Cell([""])
+        return Cell([*["FAILED"] * (pair in failed), _figures(verdict.differences[pair])], pair in failed)
+
+    rows = [[Cell([row]), *(cell((row, column)) for column in labels)] for row in labels]
+    note = "The worst error between any two engines after the last step, in float64 and in float32."
+    return Table("Against each other", note, ["", *labels], rows)
+
+
+def _figures(worst: Mapping[str, float], rounded: bool = False) -> str:
+    def figure(error: float | None) -> str:
+        return NOTHING if error is None else "inf" if error == UNBOUNDED else f"{error:.0e}" if error else "0"
+
+    return f"{figure(worst.get('float64'))}{'*' * rounded} {figure(worst.get('float32'))}"

@@ -1,0 +1,95 @@
+"""Judging records: each against the reference, which its own process has done, and all against each other."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from unifiedopt.conformance.observe import errors
+from unifiedopt.conformance.record import Record, Run
+from unifiedopt.conformance.trial import first_difference
+from unifiedopt.errors import InvalidValueError
+
+
+@dataclass(frozen=True)
+class Failure:
+    labels: tuple[str, ...]
+    """The record that fails, or the two that disagree."""
+    where: tuple[str, ...]
+    """The optimizer, the case and the engine or engines. Empty if a process did not get to its end."""
+    message: str
+    command: str
+
+    @property
+    def title(self) -> str:
+        engines = f", engine {' against '.join(self.where[2:])}" if self.where else ""
+        return " ".join([" against ".join(self.labels), *self.where[:2]]) + engines
+
+
+class Verdict:
+    def __init__(self, records: Sequence[Record]) -> None:
+        self.records = records
+        self.failures = [failure for record in records for failure in _own_failures(record)]
+        self.differences: dict[tuple[str, str], dict[str, float]] = {}
+        """The worst error by dtype between any runs of two records, or between the engines of one."""
+        for a, b in itertools.combinations_with_replacement(records, 2):
+            self._compare(a, b)
+
+    @property
+    def agrees(self) -> bool:
+        return not self.failures
+
+    def _compare(self, a: Record, b: Record) -> None:
+        worst = self.differences[a.label, b.label] = {}
+        reported = set()
+        for one, other in _comparable_runs(a, b):
+            error = max(errors(other.final, one.final).values())
+            worst[one.dtype] = max(error, worst.get(one.dtype, 0.0))
+            # A run that is known to be wrong would disagree with every other.
+            if one.failure or other.failure or (one.optimizer, one.case) in reported:
+                continue
+            if difference := first_difference(other.final, one.final, one.dtype, {*one.rounded, *other.rounded}):
+                reported.add((one.optimizer, one.case))
+                where = one.optimizer, one.case, one.engine, other.engine
+                message = f"they differ after step {one.steps}, the only one on record, in {difference}"
+                self.failures.append(Failure((a.label, b.label), where, message, _command(where, a, b)))
+
+
+def _own_failures(record: Record) -> Iterator[Failure]:
+    for run in record.runs:
+        if run.failure:
+            where = run.optimizer, run.case, run.engine
+            yield Failure((record.label,), where, run.failure, _command(where, record))
+    if record.failure:
+        yield Failure((record.label,), (), record.failure, _command(record.stopped_at or (), record))
+
+
+def _comparable_runs(a: Record, b: Record) -> Iterator[tuple[Run, Run]]:
+    ours, theirs = _by_case(a), _by_case(b)
+    if ours and theirs and not (a.failure or b.failure) and ours.keys().isdisjoint(theirs):
+        raise InvalidValueError(f"the records of {a.label} and {b.label} have no case in common")
+    for key in filter(theirs.__contains__, ours):
+        if ours[key][0].digest != theirs[key][0].digest:
+            raise InvalidValueError(
+                f"the records of {a.label} and {b.label} hold different forms of the case {' '.join(key)}; "
+                "record both with the same release of unifiedopt, and with or without --full"
+            )
+        yield from itertools.combinations(ours[key], 2) if a is b else itertools.product(ours[key], theirs[key])
+
+
+def _by_case(record: Record) -> dict[tuple[str, str], list[Run]]:
+    cases: dict[tuple[str, str], list[Run]] = {}
+    for run in record.runs:
+        if run.final:
+            cases.setdefault((run.optimizer, run.case), []).append(run)
+    return cases
+
+
+def _command(where: Sequence[str], *records: Record) -> str:
+    selection = records[0].selection
+    if where:
+        optimizer, case, *engines = where
+        selection = dataclasses.replace(
+            selection, optimizers=(optimizer,), cases=(case,), engines=tuple(dict.fromkeys(engines))
+        )
+    return selection.command(*dict.fromkeys(record.backend for record in records))

@@ -1,0 +1,59 @@
+"""The process of one backend: `python -m unifiedopt.conformance.worker BACKEND SELECTION`.
+
+It writes one JSON object a line: "environment" and "total" first, then "starting" before each "run", and "done".
+"""
+
+import faulthandler
+import json
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import unifiedopt
+from unifiedopt import rules
+from unifiedopt.adapters import registry
+from unifiedopt.conformance.catalogue import make_case
+from unifiedopt.conformance.selection import ENGINES, Selection
+from unifiedopt.conformance.trial import try_case
+from unifiedopt.errors import UnifiedOptError
+
+
+def messages(name: str, selection: Selection) -> Iterator[dict[str, Any]]:
+    backend = registry.load(name)
+    exec(selection.setup, {"__name__": "setup"})
+    environment = {
+        "version": backend.version,
+        "device": backend.describe(backend.variable(np.zeros(1, np.float32))).device or "default",
+        "unifiedopt": unifiedopt.__version__,
+        "numpy": np.__version__,
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.machine()}",
+    }
+    pairs, engines = list(selection.pairs()), selection.engines or ENGINES
+    yield {"environment": environment, "total": len(pairs) * len(engines)}
+    for optimizer, case in pairs:
+        runs = try_case(make_case(rules.find(optimizer), case, selection.full), name, engines)
+        for engine in engines:
+            yield {"starting": [optimizer, case, engine]}
+            yield {"run": next(runs).to_data()}
+    yield {"done": True}
+
+
+def main(name: str, selection: str) -> None:
+    faulthandler.enable()
+    # Frameworks print, from C++ too, so the messages get standard output to themselves.
+    with os.fdopen(os.dup(sys.stdout.fileno()), "w") as channel:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        try:
+            for message in messages(name, Selection.from_data(json.loads(selection))):
+                print(json.dumps(message), file=channel, flush=True)
+        except UnifiedOptError as error:
+            sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
