@@ -1,0 +1,177 @@
+"""Each framework's own optimizers, in every mode that may be its fastest.
+
+A peer function takes a case's name and NumPy weights and gradients, and returns steps by mode. It returns
+none where the framework has no such optimizer.
+"""
+
+import functools
+import inspect
+
+from harness import Step
+
+import unifiedopt as uo
+
+RATE = 1e-3
+RECIPE = "recipe"
+"""Global clipping, AdamW and a moving average."""
+
+
+def ours(case: str, **options: object) -> uo.Optimizer:
+    if case == RECIPE:
+        return uo.AdamW(RATE, global_clip_norm=1.0, ema_decay=0.999, **options)
+    return uo.rules.find(case)(RATE, **options)
+
+
+def our_step(case, weights, gradients, **options) -> Step:
+    optimizer, held = ours(case, **options), [uo.variables(weights)]
+    tensors = [uo.tensor(gradient) for gradient in gradients]
+    if uo.backend() != "jax":
+        return waiting(lambda: optimizer.apply_gradients(tensors, held[0]))
+
+    def step():
+        held[0] = optimizer.apply_gradients(tensors, held[0])
+        held[0][-1].block_until_ready()
+
+    return step
+
+
+def waiting(step: Step) -> Step:
+    """On a GPU, a step has taken its time only when the device is done."""
+    if uo.backend() == "torch":
+        import torch
+
+        if torch.get_default_device().type == "cuda":
+            return lambda: (step(), torch.cuda.synchronize())
+    return step
+
+
+def numpy_peers(case, weights, gradients, compiled) -> dict[str, Step]:
+    return {"reference": our_step(case, weights, gradients, engine="reference")}
+
+
+def torch_peers(case, weights, gradients, compiled) -> dict[str, Step]:
+    import pytorch_optimizer
+    import torch
+
+    makers = {name.lower(): maker for name, maker in vars(torch.optim).items() if isinstance(maker, type)} | {
+        "momentum": functools.partial(torch.optim.SGD, momentum=0.9),
+        "ftrl": pytorch_optimizer.FTRL,
+        "lamb": pytorch_optimizer.Lamb,
+        "lars": pytorch_optimizer.LARS,
+        "lion": pytorch_optimizer.Lion,
+        RECIPE: torch.optim.AdamW,
+    }
+
+    def make(**mode):
+        parameters = uo.variables(weights)
+        for parameter, gradient in zip(parameters, gradients):
+            parameter.grad = uo.tensor(gradient)
+        if case == "muon":  # torch's takes matrices only
+            matrices = torch.optim.Muon([p for p in parameters if p.ndim == 2], RATE)
+            others = torch.optim.AdamW([p for p in parameters if p.ndim != 2], RATE, fused=True)
+            return lambda: (matrices.step(), others.step())
+        optimizer = makers[case](parameters, lr=RATE, **mode)
+        if case != RECIPE:
+            return optimizer.step
+        averages = [parameter.detach().clone() for parameter in parameters]
+
+        @torch.no_grad()
+        def step():
+            torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+            optimizer.step()
+            torch._foreach_lerp_(averages, parameters, 0.001)
+
+        return step
+
+    accepted = inspect.signature(makers[case]).parameters
+    steps = {"default": make()} | {mode: make(**{mode: True}) for mode in ("foreach", "fused") if mode in accepted}
+    if compiled:
+        torch.compiler.reset()
+        steps["compile"] = torch.compile(make())
+    return {mode: waiting(step) for mode, step in steps.items()}
+
+
+def paddle_peers(case, weights, gradients, compiled) -> dict[str, Step]:
+    import paddle
+
+    makers = {name.lower(): maker for name, maker in vars(paddle.optimizer).items() if isinstance(maker, type)}
+    makers["lars"] = functools.partial(paddle.incubate.optimizer.LarsMomentumOptimizer, momentum=0.9)
+    if case not in makers:
+        return {}
+
+    def make(**mode):
+        parameters = uo.variables(weights)
+        for parameter, gradient in zip(parameters, gradients):
+            (parameter * uo.tensor(gradient)).sum().backward()
+        keyword = "parameter_list" if case == "lars" else "parameters"
+        return makers[case](RATE, **{keyword: parameters}, **mode).step
+
+    has_multi_tensor = "use_multi_tensor" in inspect.signature(makers[case]).parameters
+    return {"default": make()} | ({"multi-tensor": make(use_multi_tensor=True)} if has_multi_tensor else {})
+
+
+def tensorflow_peers(case, weights, gradients, compiled) -> dict[str, Step]:
+    import keras
+    import tensorflow as tf
+
+    makers = {name.lower(): maker for name, maker in vars(keras.optimizers).items() if isinstance(maker, type)} | {
+        "momentum": functools.partial(keras.optimizers.SGD, momentum=0.9),
+        RECIPE: functools.partial(keras.optimizers.AdamW, global_clipnorm=1.0, use_ema=True),
+    }
+    if case not in makers:
+        return {}
+
+    def make(jit_compile):
+        optimizer, variables = makers[case](RATE), [keras.Variable(weight) for weight in weights]
+        tensors = [tf.constant(gradient) for gradient in gradients]
+        optimizer.build(variables)
+        step = tf.function(lambda g: optimizer.apply(g, variables) and None, jit_compile=jit_compile, autograph=False)
+        return lambda: step(tensors)
+
+    return {"tf.function": make(False), "XLA": make(True)}
+
+
+def optax_optimizer(case):
+    import optax
+
+    special = {
+        "momentum": lambda: optax.sgd(RATE, momentum=0.9),
+        "muon": lambda: optax.contrib.muon(RATE),
+        "adafactor": lambda: optax.adafactor(RATE, min_dim_size_to_factor=0),
+        RECIPE: lambda: optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(RATE), optax.ema(0.999)),
+    }
+    return special[case]() if case in special else getattr(optax, case)(RATE) if hasattr(optax, case) else None
+
+
+def optax_step(transformation, weights, gradients) -> Step:
+    import jax
+    import optax
+
+    # The state is donated and the weights are not: `apply_gradients` leaves the caller's arrays valid too.
+    @functools.partial(jax.jit, donate_argnums=1)
+    def update(parameters, state, gradients):
+        updates, state = transformation.update(gradients, state, parameters)
+        return optax.apply_updates(parameters, updates), state
+
+    parameters, tensors = uo.variables(weights), [uo.tensor(gradient) for gradient in gradients]
+    held = [parameters, jax.tree.map(jax.numpy.array, transformation.init(parameters))]
+
+    def step():
+        held[:] = update(*held, tensors)
+        held[0][-1].block_until_ready()
+
+    return step
+
+
+def jax_peers(case, weights, gradients, compiled) -> dict[str, Step]:
+    transformation = optax_optimizer(case)
+    return {"optax": optax_step(transformation, weights, gradients)} if transformation else {}
+
+
+PEERS = {
+    "numpy": numpy_peers,
+    "torch": torch_peers,
+    "paddle": paddle_peers,
+    "tensorflow": tensorflow_peers,
+    "jax": jax_peers,
+}

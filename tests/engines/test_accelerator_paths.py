@@ -1,0 +1,73 @@
+"""What runs on a GPU. Without one, the same code runs on the CPU for its values, and on torch's meta device,
+which has no values, to show that a step never reads one."""
+
+import numpy as np
+import pytest
+
+import unifiedopt as uo
+from unifiedopt.adapters import registry
+from unifiedopt.engines import choose
+from unifiedopt.rules import RULES
+
+SHAPES = [(6, 4), (6, 4), (4,), (2, 3, 5), ()]
+RECIPE = {"weight_decay": 0.1, "clip_value": 1.5, "clip_norm": 3.0, "global_clip_norm": 4.0, "ema_decay": 0.9}
+
+
+def train(name, to_device=lambda tensor: tensor, **options):
+    random = np.random.default_rng(0)
+    weights = [to_device(uo.tensor(random.standard_normal(shape))) for shape in SHAPES]
+    optimizer = RULES[name](lambda step: 0.1 / (1 + step), **options)
+    for _ in range(7):
+        gradients = [to_device(uo.tensor(random.standard_normal(shape))) for shape in SHAPES]
+        weights = optimizer.apply_gradients(gradients, weights)
+    return optimizer, weights
+
+
+def assert_matches_reference(name, weights, **options):
+    with uo.use_backend("numpy"):
+        expected = train(name, engine="reference", **options)[1]
+    for got, wanted in zip(uo.to_numpy(weights), expected):
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-11)
+
+
+@pytest.mark.backend("torch")
+@pytest.mark.parametrize("name", RULES)
+class TestTorch:
+    @pytest.fixture(autouse=True)
+    def _select(self):
+        uo.set_backend("torch")
+
+    def test_multi_tensor_form(self, monkeypatch, name):
+        from unifiedopt_backends.torch import foreach
+
+        monkeypatch.setattr(choose, "in_memory", lambda *_: False)
+        monkeypatch.setattr(foreach, "VALUES_AT_ONCE", 50)
+        monkeypatch.setattr(registry.load("torch"), "compiled_runner", lambda device: foreach.ForeachRunner)
+        optimizer, weights = train(name, **RECIPE)
+        assert optimizer.kernels_in_use == ["foreach"]
+        assert_matches_reference(name, weights, **RECIPE)
+
+    @pytest.mark.parametrize("engine", ["auto", "ops"])
+    def test_a_step_never_reads_the_device(self, name, engine):
+        optimizer, weights = train(name, lambda tensor: tensor.to("meta"), engine=engine, accumulate_steps=3, **RECIPE)
+        slots = [slot for entry in optimizer._stepper.state.entries.values() for slot in entry.slots.values()]
+        assert optimizer.step_count == 2
+        assert all(tensor.is_meta for tensor in (*weights, *slots))
+
+    def test_on_every_device_present(self, name):
+        import torch
+
+        for device in ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]:
+            _, weights = train(name, lambda tensor, device=device: tensor.to(device), **RECIPE)
+            assert {str(weight.device) for weight in weights} == {device}
+            assert_matches_reference(name, weights, **RECIPE)
+
+
+@pytest.mark.backend("jax")
+@pytest.mark.parametrize("name", RULES)
+def test_jax_under_xla(monkeypatch, name):
+    uo.set_backend("jax")
+    monkeypatch.setattr(choose, "in_memory", lambda *_: False)
+    optimizer, weights = train(name, **RECIPE)
+    assert optimizer.kernels_in_use == ["xla"]
+    assert_matches_reference(name, weights, **RECIPE)
