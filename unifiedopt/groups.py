@@ -1,11 +1,11 @@
 """Groups: weights, picked by name, that are trained differently from the rest."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.options import NON_NEGATIVE, Configurable, flag
-from unifiedopt.patterns import Patterns, check_patterns
+from unifiedopt.patterns import Patterns, check_patterns, matches
 
 if TYPE_CHECKING:
     from unifiedopt.optimizer import Optimizer
@@ -85,6 +85,11 @@ class Group:
 
     def __repr__(self) -> str:
         return f"Group({', '.join(f'{name}={value!r}' for name, value in self.arguments().items())})"
+
+
+def first_match(groups: Sequence[Group], name: str) -> int:
+    """The index of the group of the weight `name`; one past the last if it is in none."""
+    return next((index for index, group in enumerate(groups) if matches(group.match, name)), len(groups))
 
 
 def check_groups(name: str, value: Any) -> tuple[Group, ...]:

@@ -365,6 +365,9 @@ class Optimizer(Configurable):
         """A Keras optimizer, for `model.compile`, that steps with these settings."""
         return registry.load("tensorflow").bridge(self, None)
 
-    def as_optax(self) -> Any:
-        """The pure form: an `optax.GradientTransformation` with these settings."""
-        return registry.load("jax").bridge(self, None)
+    def as_optax(self, learning_rate: Any = None) -> Any:
+        """The pure form: an `optax.GradientTransformation` with these settings.
+
+        `learning_rate` replaces the optimizer's, and can be an optax schedule or a traced value.
+        """
+        return registry.load("jax").bridge(self, learning_rate)

@@ -245,6 +245,6 @@ class Backend(ABC):
         """The settings and state of one of the framework's own optimizers. None for anything else."""
         return None
 
-    def bridge(self, optimizer: "Optimizer", weights: Any) -> Any:
-        """`optimizer` as one of the framework's own."""
+    def bridge(self, optimizer: "Optimizer", argument: Any, /) -> Any:
+        """`optimizer` as one of the framework's own. `argument` is that of the `as_…` method."""
         raise UnsupportedError(f"the {self.name} backend has no optimizer interface to plug into")

@@ -162,22 +162,14 @@ class Plan:
         choose.check_engine(self._settings["engine"], self._traced)
         state.keep(backend, self._entries)
         for batch in self.batches:
-            h = batch.hyper()
-            slots = {name: (slot.initial, slot.shape) for name, slot in h.rule.slots(h).items()}
-            if h.stored_dtype != h.dtype:
-                slots["master"] = (
-                    0.0,
-                    None,
-                )  # it does not round to the weight, so the first update resets it
-            if h.averages:
-                slots["average"] = (None if h.ema_init == "weights" else 0.0, None)
+            slots = batch.recipe.slots(batch.task.shape, batch.task.stored_dtype)
             for position, entry in zip(batch.positions, batch.entries):
                 spec = self._specs[position]
                 follow_weight(backend, entry, weights[position], spec)
                 for name, (initial, shape) in slots.items():
                     if name not in entry.slots:
                         entry.slots[name] = backend.new_slot(
-                            weights[position], initial, h.dtype, shape or spec.shape
+                            weights[position], initial, batch.task.dtype, shape or spec.shape
                         )
             clock.enrol(batch.entries)
         self.runners, self._followers = choose.runners(backend, self.batches, weights, gradients, clock)

@@ -3,18 +3,22 @@
 import enum
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from unifiedopt.adapters.layout import Layout
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.errors import InvalidTypeError, UnsupportedError, warn
-from unifiedopt.groups import Group
+from unifiedopt.groups import Group, first_match
 from unifiedopt.patterns import Pattern, matches
 from unifiedopt.rates import LearningRate, check_rate_value, depends_on_name
 from unifiedopt.schedules import Schedule
+from unifiedopt.step.update import Hyper
+from unifiedopt.weights.checks import WORKING_DTYPES
 
 if TYPE_CHECKING:
     from unifiedopt.optimizer import Optimizer
+
+Shape: TypeAlias = tuple[int, ...] | None
 
 PATTERN_OPTIONS = (
     "include_in_weight_decay",
@@ -96,8 +100,22 @@ class Recipe:
     structure: tuple[tuple[str, Any], ...]
     """`values`, with `Live` in place of each number that the kernel does not depend on."""
 
+    def slots(self, shape: Shape, stored_dtype: str) -> dict[str, tuple[float | None, Shape]]:
+        """The initial value and the shape of each slot of one weight. None stands for the weight's own."""
+        dtype = WORKING_DTYPES[stored_dtype]
+        declared = self.rule.slots(Hyper(**self.values, shape=shape, dtype=dtype))
+        slots: dict[str, tuple[float | None, Shape]] = {name: (s.initial, s.shape) for name, s in declared.items()}
+        if stored_dtype != dtype:
+            slots["master"] = 0.0, None  # it does not round to the weight, so the first update resets it
+        if self.values["ema_decay"] is not None:
+            slots["average"] = None if self.values["ema_init"] == "weights" else 0.0, None
+        return slots
+
 
 class Recipes:
+    overlay: Sequence[Group] = ()
+    """Groups that come before the optimizer's own: those of a framework's trainer, through a bridge."""
+
     def __init__(self, optimizer: "Optimizer") -> None:
         self.optimizer = optimizer
         self.rates: list[Rate] = []
@@ -111,7 +129,7 @@ class Recipes:
     def refresh(self) -> bool:
         """Follow a change of the options. True if every recipe handed out so far is still good."""
         optimizer = self.optimizer
-        self._groups: Sequence[Group] = optimizer.groups
+        self._groups: Sequence[Group] = (*self.overlay, *optimizer.groups)
         self._resolved = [group.resolve(optimizer) for group in self._groups]
         self._resolved.append((type(optimizer), optimizer.settings()))
         multipliers = [*(group.learning_rate_multiplier for group in self._groups), 1.0]
@@ -151,7 +169,7 @@ class Recipes:
     def of(self, name: str) -> Recipe | None:
         """None for a frozen weight."""
         origin, name = self.origins.get(name, NO_ORIGIN), self.known_as(name)
-        group = self._group_of(name)
+        group = first_match(self._groups, name)
         if origin.frozen or (group < len(self._groups) and self._groups[group].frozen):
             return None
         values = self._resolved[group][1]
@@ -175,8 +193,15 @@ class Recipes:
     def known_as(self, name: str) -> str:
         return self.origins.get(name, NO_ORIGIN).name or name
 
+    def slot_names(self) -> list[str]:
+        """Every slot that a full-precision weight can get, whatever its group and shape."""
+        choices = [Choice(group, True, True, False, None) for group in range(len(self._resolved))]
+        recipes = [self._make(choice, self.rates) for choice in choices]
+        shapes = (1,), (2**20, 2**20)
+        return sorted({name for recipe in recipes for shape in shapes for name in recipe.slots(shape, "float32")})
+
     def rate_of(self, name: str | None) -> Rate:
-        return self.rates[-1 if name is None else self._group_of(name)]
+        return self.rates[-1 if name is None else first_match(self._groups, name)]
 
     def warn_of_unused_patterns(self, names: Sequence[str]) -> None:
         names = list(map(self.known_as, names))
@@ -188,16 +213,11 @@ class Recipes:
                     warn(f"{where}: {pattern!r} matches no weight; their names are {shown}")
 
     def _patterns(self) -> Iterator[tuple[str, Pattern]]:
-        yield from (("groups", pattern) for group in self._groups for pattern in group.match)
+        yield from (("groups", pattern) for group in self.optimizer.groups for pattern in group.match)
         for _, values in self._resolved:
             for name in PATTERN_OPTIONS:
                 if isinstance(values.get(name), tuple):
                     yield from ((name, pattern) for pattern in values[name])
-
-    def _group_of(self, name: str) -> int:
-        return next(
-            (i for i, group in enumerate(self._groups) if matches(group.match, name)), len(self._groups)
-        )
 
     def _make(self, choice: Choice, rates: list[Rate]) -> Recipe:
         rule, settings = self._resolved[choice.group]
