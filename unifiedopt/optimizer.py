@@ -29,7 +29,7 @@ from unifiedopt.step import averaging
 from unifiedopt.step.recipes import Recipes
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.gradient import Differentiator
-from unifiedopt.weights.pairs import Pairs, split_pairs
+from unifiedopt.weights.pairs import Pairs, check_argument_order, split_pairs
 from unifiedopt.weights.tree import flatten
 
 RULES: dict[str, type["Optimizer"]] = {}
@@ -249,6 +249,8 @@ class Optimizer(Configurable):
     def set_group(self, index: int, **changes: Any) -> None:
         """Change some arguments of one group, such as its `learning_rate`."""
         groups = list(self.groups)
+        if COUNT("index", index) >= len(groups):
+            raise InvalidValueError(f"index is {index}, but this optimizer has {len(groups)} groups")
         groups[index] = groups[index].replace(**changes)
         self.groups = groups
 
@@ -278,6 +280,8 @@ class Optimizer(Configurable):
         if weights is not None:
             tree = flatten(weights)
             flat = tree.flatten_gradients(gradients)
+            if not self._stepper.state.entries:
+                check_argument_order(tree, flat)
         elif type(gradients) is Pairs:
             tree, flat = gradients.tree, gradients.flat_gradients
         else:
@@ -288,24 +292,23 @@ class Optimizer(Configurable):
 
     def record(self) -> contextlib.AbstractContextManager[Any]:
         """Compute a loss inside this block to pass it to `gradient` on TensorFlow. Harmless elsewhere."""
-        return registry.recording()
+        return registry.recording(self)
 
     # What the steps leave behind
 
     @property
     def step_count(self) -> int:
         """Updates applied so far. Skipped ones, and calls that only accumulate, do not count."""
-        return int(self._stepper.clock.step)
+        return self._stepper.clock.report("step", int)  # type: ignore[no-any-return]
 
     @property
     def skipped_steps(self) -> int:
-        return int(self._stepper.clock.skipped)
+        return self._stepper.clock.report("skipped", int)  # type: ignore[no-any-return]
 
     @property
     def global_norm(self) -> float | None:
         """The norm of all gradients of the last update, before global clipping, if it was measured."""
-        norm = self._stepper.clock.global_norm
-        return float(norm) if self._stepper.measures and norm is not None else None
+        return self._stepper.clock.report("global_norm", float) if self._stepper.measures else None
 
     @property
     def engine_in_use(self) -> str | None:

@@ -101,13 +101,14 @@ def _clipped(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
 
 
 def _decayed(xp: Namespace, w: Tensor, g: Tensor, arrays: Arrays, h: Hyper) -> tuple[Tensor, Tensor]:
-    if not h.weight_decay or h.weight_decay_mode == "direction":
+    strength = h.rule.decay_strength(h)
+    if not strength or h.weight_decay_mode == "direction":
         return w, g
     decaying = xp.where(arrays["present"], w, 0.0) if h.form == "masked_decay" else w
     if h.weight_decay_mode == "l2":
-        return w, g + h.weight_decay * decaying
+        return w, g + strength * decaying
     # Not (1 − ηλ)w: float32 rounds that factor so coarsely that a weak decay would be lost.
-    return w - (h.lr * h.weight_decay if h.weight_decay_mode == "decoupled" else h.weight_decay) * decaying, g
+    return w - (h.lr * strength if h.weight_decay_mode == "decoupled" else strength) * decaying, g
 
 
 def _averaged(xp: Namespace, old: Tensor, weight: Tensor, h: Hyper) -> Tensor:
