@@ -95,7 +95,8 @@ class _Writer:
                 ]
             body += ["add_atomically(words(finished, weight))"]
         lines = ["def kernel(job):", *_indent([*head, "while True:", *_indent(body)])]
-        return Source(_renumbered("\n".join(lines) + "\n"), self.arrays, self.scratch, len(self.passes), len(self.totals))
+        text = _renumbered("\n".join(lines) + "\n")
+        return Source(text, self.arrays, self.scratch, len(self.passes), len(self.totals))
 
     def one_pass(self, one: Pass) -> list[str]:
         """Outer loops around a *segment*: a run of elements that is contiguous in every array."""
