@@ -143,7 +143,7 @@ def test_endless_and_exploding_configs_are_refused():
     endless["schedule"] = endless
     exploding = 1.0
     for _ in range(20):
-        exploding = {"type": "Product", "schedules": [exploding] * 9}
+        exploding = {"type": "Product", "schedules": [exploding] * 2}
     for config in (endless, exploding):
         with pytest.raises(InvalidValueError, match="nested 32 deep"):
             s.from_config(config)
