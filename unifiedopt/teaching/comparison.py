@@ -1,0 +1,161 @@
+"""`compare`: check the arguments, then tune and run every entry."""
+
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+import unifiedopt as uo
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptError
+from unifiedopt.teaching.custom import check_start, find_problem
+from unifiedopt.teaching.entries import Competitor, Entry, resolve
+from unifiedopt.teaching.outcome import Comparison, check_destination
+from unifiedopt.teaching.problem import Problem, Surface
+from unifiedopt.teaching.tuning import Budget, tune
+
+MAX_ENTRIES, MAX_RATES, MAX_SEEDS, MAX_STEPS = 24, 50, 50, 100_000
+NOISY_SEEDS = 5
+
+Destination = str | os.PathLike[str]
+
+
+def compare(
+    *entries: Any,
+    problem: str | Callable[..., Any] = "rosenbrock",
+    start: Any = None,
+    steps: int | None = None,
+    learning_rate: Any = None,
+    rates: Sequence[float] | None = None,
+    seeds: int | None = None,
+    noise: float | None = None,
+    backend: str | None = None,
+    title: str | None = None,
+    out: Destination | Sequence[Destination] = (),
+    progress: bool = True,
+) -> Comparison:
+    """Run optimizers on a problem, each at its own best rate. A notebook shows the result as a page.
+
+    Args:
+        entries: texts such as "adam:beta_1=0.8,like=keras,backend=torch", `Entry` objects or optimizers;
+            or one list of them; or one dict from label to entry. None gives the problem's own selection.
+        problem: a name in `PROBLEMS`, a formula in x and y, "file.py:function", or a function of
+            (x, y) or (weights) written with operators and `uo.ops`.
+        start: the first point. Your own function needs one.
+        steps: updates in each run.
+        learning_rate: fixes the rate of the entries that give none, in place of tuning.
+        rates: the rates to try, in place of the two-round search. An empty list runs fixed rates only.
+        seeds: repeats of each run, on a problem that draws random numbers.
+        noise: standard deviation of Gaussian noise on the gradients of a function of x and y.
+        backend: for the entries that name none.
+        title: replaces the problem's title and its line of explanation.
+        out: files to write: .html, .png, .svg, .pdf, .gif or .csv.
+        progress: show a progress bar, in a terminal.
+    """
+    destinations = [out] if isinstance(out, str | os.PathLike) else list(out)
+    for destination in destinations:
+        check_destination(destination)
+    task = _adjust(find_problem(problem, start), steps, seeds, noise, title)
+    budget = Budget.of(task, _check_rates(rates))
+    competitors = [resolve(entry, task, learning_rate, backend) for entry in _collect(entries, task)]
+    competitors = _number_repeats(competitors)
+    for competitor in competitors:
+        if competitor.fixed_rate is None and not budget.rates:
+            raise InvalidValueError(f"there are no rates to try, so {competitor.label} needs a learning_rate")
+    backends = list(dict.fromkeys(competitor.backend for competitor in competitors))
+    task = replace(task, dtype="float64" if all(map(_holds_float64, backends)) else "float32")
+    for name in backends:
+        with uo.use_backend(name):
+            check_start(task)
+    with _progress_bar(sum(map(budget.runs_for, competitors)), progress) as working_on:
+        results = [tune(task, competitor, budget, working_on(competitor.label)) for competitor in competitors]
+    comparison = Comparison(task, budget, results)
+    for destination in destinations:
+        comparison.save(destination)
+    return comparison
+
+
+def _collect(given: Sequence[Any], problem: Problem) -> list[Entry]:
+    chosen = given[0] if len(given) == 1 and isinstance(given[0], list | tuple | Mapping) else given
+    if len(chosen) > MAX_ENTRIES:
+        raise InvalidValueError(f"a comparison can have {MAX_ENTRIES} entries, got {len(chosen)}")
+    if given and not chosen:
+        raise InvalidValueError("entries is empty; name an optimizer, or leave it out for the problem's own")
+    if isinstance(chosen, Mapping):
+        return [Entry.of(entry).labelled(label) for label, entry in chosen.items()]
+    return [Entry.of(entry) for entry in chosen or problem.suggested]
+
+
+def _number_repeats(competitors: list[Competitor]) -> list[Competitor]:
+    numbered: dict[str, Competitor] = {}
+    for competitor in competitors:
+        label, count = competitor.label, 1
+        while label in numbered:
+            count += 1
+            label = f"{competitor.label} #{count}"
+        numbered[label] = replace(competitor, label=label)
+    return list(numbered.values())
+
+
+def _adjust(problem: Problem, steps: Any, seeds: Any, noise: Any, title: Any) -> Problem:
+    if noise is not None:
+        if not isinstance(problem, Surface):
+            raise InvalidValueError(f"noise applies to functions of x and y, and {problem.title!r} is not one")
+        if not (isinstance(noise, numbers.Real) and 0 <= float(noise) < math.inf):
+            raise InvalidValueError(f"noise must be a finite number, 0 or more, got {noise!r}")
+        problem = replace(problem, noise=float(noise), seeds=NOISY_SEEDS if noise else 1)
+    if steps is not None:
+        problem = replace(problem, steps=_check_count("steps", steps, MAX_STEPS))
+    if seeds is not None:
+        if _check_count("seeds", seeds, MAX_SEEDS) > problem.seeds == 1:
+            raise InvalidValueError(f"seeds={seeds} would repeat one run: this problem has no noise")
+        problem = replace(problem, seeds=int(seeds))
+    if title is not None:
+        if not isinstance(title, str):
+            raise InvalidTypeError(f"title must be text, got {title!r}")
+        problem = replace(problem, title=title, lesson="")
+    return problem
+
+
+def _check_count(name: str, value: Any, limit: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 1 <= int(value) <= limit:
+        raise InvalidValueError(f"{name} must be a whole number from 1 to {limit}, got {value!r}")
+    return int(value)
+
+
+def _check_rates(rates: Any) -> Sequence[float] | None:
+    if rates is None:
+        return None
+    if not isinstance(rates, list | tuple | np.ndarray):
+        raise InvalidTypeError(f"rates must be a list of numbers, got {rates!r}")
+    if len(rates) > MAX_RATES:
+        raise InvalidValueError(f"rates can hold {MAX_RATES} numbers, got {len(rates)}")
+    if not all(isinstance(rate, numbers.Real) and 0 < float(rate) < math.inf for rate in rates):
+        raise InvalidValueError(f"rates must be finite numbers above 0, got {rates!r}")
+    return list(rates)
+
+
+def _holds_float64(backend: str) -> bool:
+    """False for JAX without its 64-bit mode, which is the user's to switch on."""
+    with uo.use_backend(backend):
+        try:
+            uo.tensor(np.zeros(1))
+        except UnifiedOptError:
+            return False
+    return True
+
+
+@contextmanager
+def _progress_bar(runs: int, wanted: bool) -> Iterator[Callable[[str], Callable[[float], None]]]:
+    """Gives a function from an entry's label to the function that advances the bar."""
+    console = Console(stderr=True, force_jupyter=False)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=console, transient=True, disable=not (wanted and console.is_terminal)) as bar:
+        task = bar.add_task("", total=runs)
+        yield lambda label: lambda done: bar.update(task, advance=done, description=label)

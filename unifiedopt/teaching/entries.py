@@ -1,0 +1,127 @@
+"""One competitor in a comparison: an optimizer with its settings, convention and backend."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import unifiedopt as uo
+from unifiedopt import rules
+from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.options import parse_assignments
+from unifiedopt.schedules import Constant, Cosine
+from unifiedopt.teaching.problem import Problem
+from unifiedopt.teaching.variants import find_optimizer, show_value
+
+# The factor on the rate, for a run of this many steps.
+SCHEDULES: dict[str, Callable[[int], Callable[[int], float]]] = {
+    "constant": lambda steps: Constant(1.0),
+    "cosine": lambda steps: Cosine(1.0, steps),
+    "inverse_sqrt": lambda steps: lambda step: (step + 1) ** -0.5,
+}
+
+
+class Entry:
+    """An optimizer's name and keyword arguments. Without `learning_rate` (or `lr`), the rate is tuned."""
+
+    def __init__(
+        self,
+        optimizer: str,
+        *,
+        label: str | None = None,
+        backend: str | None = None,
+        schedule: str | None = None,
+        **settings: Any,
+    ) -> None:
+        if not isinstance(optimizer, str):
+            raise InvalidTypeError(f"optimizer must be a name such as 'adam', got {optimizer!r}")
+        if label is not None and not (isinstance(label, str) and label.strip() and label.isprintable()):
+            raise InvalidValueError(f"label must be one line of printable text, got {label!r}")
+        if schedule not in (None, *SCHEDULES):
+            raise InvalidValueError(f"schedule must be one of {', '.join(SCHEDULES)}, got {schedule!r}")
+        if "lr" in settings:
+            if "learning_rate" in settings:
+                raise InvalidTypeError("lr and learning_rate are the same setting; give one")
+            settings["learning_rate"] = settings.pop("lr")
+        self.optimizer, self.label, self.backend = optimizer, label, backend
+        self.schedule, self.settings = schedule, settings
+
+    def labelled(self, label: str) -> "Entry":
+        return Entry(self.optimizer, label=label, backend=self.backend, schedule=self.schedule, **self.settings)
+
+    @classmethod
+    def parse(cls, text: str) -> "Entry":
+        """Read `name` or `name:setting=value,setting=value`."""
+        name, _, rest = text.partition(":")
+        # Only a comma in front of `setting=` separates, so lists and labels can hold commas.
+        assignments = [part.strip() for part in re.split(r",(?=\s*\w+=)", rest)] if rest else []
+        settings = parse_assignments([part for part in assignments if not part.startswith("label=")])
+        labels = [part.removeprefix("label=") for part in assignments if part.startswith("label=")]
+        return cls(name.strip(), label=labels[-1] if labels else None, **settings)
+
+    @classmethod
+    def of(cls, given: Any) -> "Entry":
+        if isinstance(given, Entry):
+            return given
+        if isinstance(given, str):
+            return cls.parse(given)
+        if type(given) in rules.RULES.values():
+            return cls(type(given).__name__, **given.given | {"learning_rate": given.learning_rate})
+        raise InvalidTypeError(
+            f"an entry must be text such as 'adam:beta_1=0.8', an Entry or a unifiedopt optimizer, got {given!r}"
+        )
+
+
+@dataclass(frozen=True)
+class Competitor:
+    """An entry with everything that the problem and the call leave open filled in."""
+
+    label: str
+    kind: Any
+    settings: Mapping[str, Any]
+    presets: Mapping[str, Any]  # the part of the settings that came from the problem
+    backend: str
+    schedule: str
+    fixed_rate: Any  # None when the rate is to be tuned
+
+    def build(self, rate: Any, steps: int) -> Any:
+        factor = SCHEDULES[self.schedule](steps)
+        # On a few numbers, compiling a kernel would take longer than all the runs.
+        settings = {"engine": "reference" if self.backend == "numpy" else "auto", **self.settings}
+        optimizer = self.kind(learning_rate=rate, **settings)
+        if self.schedule == "constant":
+            return optimizer
+        return self.kind(lambda step: optimizer.learning_rate_at(step) * factor(step), **settings)
+
+
+def resolve(entry: Entry, problem: Problem, learning_rate: Any, backend: str | None) -> Competitor:
+    title, kind, implied = find_optimizer(entry.optimizer)
+    settings = {**implied, **entry.settings}
+    fixed_rate = settings.pop("learning_rate", learning_rate)
+    presets = problem.presets.get(kind.__name__.lower(), {})
+    presets = {name: value for name, value in presets.items() if name not in settings}
+    with uo.use_backend(entry.backend or backend or uo.backend()):
+        backend = uo.backend()
+    if settings.get("groups"):
+        raise InvalidValueError("groups can carry rates of their own, which a comparison could not tune")
+    competitor = Competitor(
+        label=entry.label or _describe(title, entry),
+        kind=kind,
+        settings={**presets, **settings},
+        presets=presets,
+        backend=backend,
+        schedule=entry.schedule or problem.schedule,
+        fixed_rate=fixed_rate,
+    )
+    competitor.build(1.0 if fixed_rate is None else fixed_rate, problem.steps)  # a bad setting fails before any run
+    return competitor
+
+
+def _describe(title: str, entry: Entry) -> str:
+    details = [
+        f"like {value}" if name == "like" else f"{'lr' if name == 'learning_rate' else name}={show_value(value)}"
+        for name, value in entry.settings.items()
+    ]
+    details += [entry.schedule] if entry.schedule else []
+    details += [f"on {entry.backend}"] if entry.backend else []
+    return f"{title} ({', '.join(details)})" if details else title

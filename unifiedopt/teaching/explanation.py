@@ -1,0 +1,147 @@
+"""`explain`: one optimizer's equation, source, options, conventions and first steps."""
+
+import ast
+import inspect
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.syntax import Syntax
+from rich.table import Table
+from rich.text import Text
+
+from unifiedopt.errors import InvalidValueError
+from unifiedopt.optimizer import Optimizer
+from unifiedopt.teaching.entries import Entry
+from unifiedopt.teaching.problem import Array
+from unifiedopt.teaching.terminal import RULED, plain_text
+from unifiedopt.teaching.variants import describe_rule, find_optimizer, show_value
+from unifiedopt.teaching.worked import RATE, STEPS, example, work_out
+
+SYMBOLS = "w is the weight, g its gradient, η the learning rate, and t = 1, 2, … counts the steps."
+ARGUMENTS = "xp is the array library, s the state, and h the options, with the rate h.lr and the count h.t."
+
+
+def explain(optimizer: Any, /, **settings: Any) -> "Explanation":
+    """Explain an optimizer, given as for `compare`. Print the result, or let a notebook show it."""
+    entry = Entry.of(optimizer)
+    extra = Entry(entry.optimizer, **settings)
+    for name in ("label", "backend", "schedule"):
+        if getattr(entry, name) or getattr(extra, name):
+            raise InvalidValueError(f"{name} is a setting of compare, and means nothing to explain")
+    title, kind, implied = find_optimizer(entry.optimizer)
+    settings = implied | entry.settings | extra.settings
+    if settings.pop("engine", "reference") != "reference":
+        raise InvalidValueError("explain reads its numbers from the reference engine; leave out engine")
+    return Explanation(title, kind, settings)
+
+
+class Explanation:
+    """What `explain` returns. `steps` holds the worked example, as a dict of arrays for each step."""
+
+    def __init__(self, title: str, kind: type[Optimizer], given: dict[str, Any]) -> None:
+        self.title, self.kind = title, kind
+        self.settings = kind(**given).settings()
+        self.equation, self.paper = describe_rule(kind, self.settings)
+        self.source = "\n".join(map(_source, _with_helpers(kind.update)))
+        self._given = {"learning_rate": RATE} | given
+        self.steps = work_out(kind, self._given)
+
+    def __rich__(self) -> Group:
+        loss = example(self.kind)[0]
+        sections: dict[str, list[RenderableType]] = {
+            "Equation": [Text(self.equation), Text(SYMBOLS, "dim")],
+            "Paper": [Text(self.paper)],
+            "Source": [Text(ARGUMENTS, "dim"), Syntax(self.source, "python", theme="ansi_light", word_wrap=True)],
+            "Hyperparameters": [self._options()],
+            "State": [Text(self._state())],
+            "How the frameworks differ": self._conventions(),
+            "The first three steps": [
+                Text(f"On the loss {loss}, with η = {show_value(self._given['learning_rate'])}."),
+                self._worked(),
+            ],
+        }
+        parts: list[RenderableType] = [Text.assemble((self.title, "bold"), ": ", self._summary())]
+        for heading, body in sections.items():
+            parts += [Text(f"\n{heading}", "bold underline"), Padding(Group(*body), (0, 0, 0, 2), expand=False)]
+        return Group(*parts)
+
+    def __repr__(self) -> str:
+        return plain_text(self)
+
+    def _summary(self) -> str:
+        if self.title != self.kind.__name__:
+            return f"{self.kind.__name__} with {self.title.lower()}=True."
+        return inspect.getdoc(self.kind) or ""
+
+    def _options(self) -> Table:
+        rows = [
+            [name, show_value(self.settings[name]), option.doc]
+            for name, option in self.kind.options.items()
+            if option is not Optimizer.options.get(name) or name in self._given
+        ]
+        return _table(["option", "value", "meaning"], rows)
+
+    def _state(self) -> str:
+        names = [name for name in self.steps[-1] if name not in ("w", "g", "change", "new w") and " " not in name]
+        if not names:
+            return "None with these settings."
+        shape = self.steps[-1]["w"].shape
+        sizes = ("as large as the weight" if self.steps[-1][name].shape == shape else "smaller" for name in names)
+        return "\n".join(f"{name}: one array for each weight, {size}" for name, size in zip(names, sizes))
+
+    def _conventions(self) -> list[RenderableType]:
+        """What each `like=` changes, and where that takes the example."""
+        defaults = self.kind.resolved({})
+        given = {name: value for name, value in self._given.items() if name != "like"}
+        rows, meanings = [], {}
+        for like in (None, *self.kind.conventions):
+            values = self.kind.resolved({"like": like})
+            changed = [name for name in defaults if name != "like" and values[name] != defaults[name]]
+            meanings |= {name: self.kind.options[name].doc for name in changed if name in Optimizer.options}
+            changes = ", ".join(f"{name}={show_value(values[name])}" for name in changed)
+            reached = work_out(self.kind, given | {"like": like})[-1]["new w"]
+            rows.append([like or "(none)", changes or "nothing", _numbers(reached, 8)])
+        meanings.pop("learning_rate", None)
+        table = _table(["like=", "changes", f"w after the {STEPS} steps below"], rows)
+        return [table, *(Text(f"{name}: {doc}", "dim") for name, doc in meanings.items())]
+
+    def _worked(self) -> Table:
+        names = list(max(self.steps, key=len))
+        rows = [[name, *(_numbers(step[name], 4) if name in step else "" for step in self.steps)] for name in names]
+        return _table(["", *(f"t = {t}" for t in range(1, STEPS + 1))], rows)
+
+
+def _with_helpers(rule: Any) -> list[Any]:
+    """A function, then the functions of the rules that it calls."""
+    found = [rule]
+    for function in found:
+        found += [helper for helper in dict.fromkeys(_called_by(function)) if helper not in found]
+    return found
+
+
+def _called_by(function: Any) -> Iterator[Any]:
+    for node in ast.walk(ast.parse(_source(function))):
+        match node:
+            case ast.Call(ast.Name(name)) if inspect.isfunction(helper := function.__globals__.get(name)):
+                yield helper
+
+
+def _source(function: Any) -> str:
+    return textwrap.dedent(inspect.getsource(function)).removeprefix("@staticmethod\n")
+
+
+def _numbers(values: Array, digits: int) -> str:
+    return "\n".join("  ".join(f"{value + 0.0: .{digits}g}" for value in row) for row in np.atleast_2d(values))
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+    table = Table(box=RULED, show_edge=False, pad_edge=False)
+    for name in header:
+        table.add_column(name, overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    return table

@@ -1,0 +1,127 @@
+"""Running one competitor at several rates and seeds, side by side."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+import unifiedopt as uo
+from unifiedopt.teaching.entries import Competitor
+from unifiedopt.teaching.problem import Array, Problem
+
+BLOW_UP = 1e6  # a run has diverged when its loss is this many times the size of the first (or of 1)
+SHOWN_IN_FULL = 4  # larger state is recorded as its root mean square
+
+
+@dataclass
+class Run:
+    """One competitor at one rate. Arrays are indexed [seed, frame] and hold NaN from a divergence on."""
+
+    rate: Any
+    steps: Array  # the step of each frame
+    losses: Array
+    tracked: Array  # [seed, frame, quantity]
+    states: list[dict[str, list[float]]] = field(default_factory=list)  # of the first seed, by frame
+    diverged_at: int | None = None
+
+    @property
+    def curve(self) -> Array:
+        return np.asarray(self.losses.mean(axis=0))
+
+    @property
+    def final_losses(self) -> Array:
+        """By seed, the mean over the last tenth of the run; the last step alone would reward luck."""
+        return np.asarray(self.losses[:, self.steps > 0.9 * self.steps[-1]].mean(axis=1))
+
+    @property
+    def final_loss(self) -> float:
+        return float(self.final_losses.mean())
+
+    def solved_at(self, target: float | None) -> int | None:
+        """The step from which the loss stays at or below the target, if that covers the last tenth."""
+        if target is None:
+            return None
+        stays = np.logical_and.accumulate(self.curve[::-1] <= target)[::-1]
+        return int(self.steps[stays][0]) if stays[self.steps > 0.9 * self.steps[-1]].all() else None
+
+    def merit(self, target: float | None) -> tuple[int, float]:
+        """Sorts the best first: solved soonest, then by final loss, then diverged latest."""
+        if self.diverged_at is not None:
+            return 2, -self.diverged_at
+        solved_at = self.solved_at(target)
+        return (1, self.final_loss) if solved_at is None else (0, solved_at)
+
+
+@dataclass
+class _Learner:
+    run: Run
+    seed: int
+    optimizer: Any
+    weights: Any
+
+
+def train(
+    problem: Problem, competitor: Competitor, rates: Sequence[Any], advance: Callable[[float], None]
+) -> list[Run]:
+    """A run for each rate. For a given seed, every run gets the same start and the same batches."""
+    steps = np.unique(np.linspace(0, problem.steps, min(problem.frames, problem.steps) + 1).round().astype(int))
+    shape = (problem.seeds, len(steps))
+    runs = [Run(rate, steps, np.full(shape, np.nan), np.full((*shape, len(problem.tracked)), np.nan)) for rate in rates]
+    randoms = [np.random.default_rng(seed) for seed in range(problem.seeds)]
+    starts = [problem.initial(random) for random in randoms]
+    # Overflow is an expected result here, and is reported as divergence.
+    with uo.use_backend(competitor.backend), np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Output seems independent of input")
+        learners = [
+            _Learner(run, seed, competitor.build(run.rate, problem.steps), uo.variables(start))
+            for run in runs
+            for seed, start in enumerate(starts)
+        ]
+        learners = _record(problem, learners, 0)
+        for frame in range(1, len(steps)):
+            for step in range(steps[frame - 1], steps[frame]) if learners else ():
+                _step(problem, learners, [problem.batch(random, step) for random in randoms])
+            learners = _record(problem, learners, frame) if learners else []
+            advance(len(rates) / (len(steps) - 1))
+    return runs
+
+
+def _step(problem: Problem, learners: list[_Learner], batches: list[Any]) -> None:
+    moved = problem.step(
+        [learner.optimizer for learner in learners],
+        [learner.weights for learner in learners],
+        [batches[learner.seed] for learner in learners],
+    )
+    for learner, weights in zip(learners, moved):
+        learner.weights = weights
+
+
+def _record(problem: Problem, learners: list[_Learner], frame: int) -> list[_Learner]:
+    """Write down one frame; gives the learners that have not diverged."""
+    rows = problem.observe([learner.weights for learner in learners])
+    alive = []
+    for learner, row, finite in zip(learners, rows, np.isfinite(rows).all(axis=1)):
+        run = learner.run
+        if not finite or (frame and abs(row[0]) > BLOW_UP * max(1.0, abs(run.losses[learner.seed, 0]))):
+            if run.diverged_at is None:
+                run.diverged_at = int(run.steps[frame])
+            continue
+        run.losses[learner.seed, frame], run.tracked[learner.seed, frame] = row[0], row[1:]
+        if learner.seed == 0:
+            run.states.append(_summarise(learner.optimizer.state()))
+        alive.append(learner)
+    return alive
+
+
+def _summarise(state: dict[str, dict[str, Array]]) -> dict[str, list[float]]:
+    summary = {}
+    for weight, slots in state.items():
+        for slot, values in slots.items():
+            name = slot if len(state) == 1 else f"{slot} of {weight}"
+            if values.size <= SHOWN_IN_FULL:
+                summary[name] = values.ravel().tolist()
+            else:
+                summary[f"{name} (rms)"] = [float(np.sqrt(np.mean(np.square(values))))]
+    return summary

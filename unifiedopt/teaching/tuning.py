@@ -1,0 +1,86 @@
+"""Choosing each competitor's rate, on the same budget."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from unifiedopt.teaching.entries import Competitor
+from unifiedopt.teaching.problem import Problem
+from unifiedopt.teaching.training import Run, train
+
+FINE_POWERS = (-1 / 3, -1 / 6, 1 / 6, 1 / 3)  # of ten: they cut the half decade on each side in three
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The rates that every competitor gets, and whether a second round looks around its best one."""
+
+    rates: tuple[float, ...]
+    refined: bool
+
+    @classmethod
+    def of(cls, problem: Problem, rates: Sequence[float] | None) -> "Budget":
+        if rates is not None:
+            return cls(tuple(sorted({float(rate) for rate in rates})), refined=False)
+        low, high = problem.decades
+        return cls(tuple(_rounded(10 ** (half / 2)) for half in range(2 * low, 2 * high + 1)), refined=True)
+
+    def runs_for(self, competitor: Competitor) -> int:
+        if competitor.fixed_rate is not None:
+            return len(self.rates) + (competitor.fixed_rate not in self.rates)
+        return len(self.rates) + len(FINE_POWERS) * self.refined
+
+    def around(self, best: float) -> list[float]:
+        """The second round. At an end of the range it is packed into the side that is inside."""
+        powers = np.array(FINE_POWERS)
+        if best in (self.rates[0], self.rates[-1]):
+            powers = np.linspace(0, 0.5 if best == self.rates[0] else -0.5, len(powers) + 2)[1:-1]
+        return [_rounded(best * 10**power) for power in powers]
+
+
+@dataclass(frozen=True)
+class Result:
+    """All the runs of one entry, and the one that is shown and ranked."""
+
+    competitor: Competitor
+    runs: list[Run]
+    chosen: Run
+
+    @property
+    def label(self) -> str:
+        return self.competitor.label
+
+    @property
+    def tuned(self) -> bool:
+        return self.competitor.fixed_rate is None
+
+    @property
+    def sweep(self) -> list[Run]:
+        """The runs whose rate is a positive number, lowest first."""
+        numeric = [run for run in self.runs if isinstance(run.rate, numbers.Real) and float(run.rate) > 0]
+        return sorted(numeric, key=lambda run: run.rate)
+
+    def at(self, rate: Any) -> Run:
+        return next(run for run in self.runs if run.rate == rate)
+
+
+def tune(problem: Problem, competitor: Competitor, budget: Budget, advance: Callable[[float], None]) -> Result:
+    def best(runs: list[Run]) -> Run:
+        return min(runs, key=lambda run: run.merit(problem.target))
+
+    if competitor.fixed_rate is not None:
+        others = [rate for rate in budget.rates if rate != competitor.fixed_rate]
+        runs = train(problem, competitor, [competitor.fixed_rate, *others], advance)
+        return Result(competitor, runs, runs[0])
+    runs = train(problem, competitor, budget.rates, advance)
+    if budget.refined:
+        runs += train(problem, competitor, budget.around(best(runs).rate), advance)
+    return Result(competitor, runs, best(runs))
+
+
+def _rounded(rate: float) -> float:
+    """To two digits, so that the rate in the table repeats the run exactly."""
+    return float(f"{rate:.2g}")
