@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src.core import trace_state_clean  # its public counterparts differ between the supported versions
 
 from unifiedopt.adapters.base import (
     Array,
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from unifiedopt.optimizer import Optimizer
     from unifiedopt.step.stepper import Stepper
     from unifiedopt.step.update import Hyper
+    from unifiedopt.takeover.snapshot import Handover, Snapshot
 
 _PLACEMENT = operator.attrgetter("aval", "sharding")
 
@@ -65,6 +68,9 @@ class JaxBackend(Backend):
 
     def to_numpy(self, tensor: Tensor) -> Array:
         return np.array(tensor)
+
+    def peek(self, tensor: Tensor) -> Array:
+        return np.asarray(tensor)
 
     def describe(self, tensor: Tensor) -> Spec:
         device = ", ".join(sorted(map(str, tensor.devices()))) if _is_committed(tensor) else None
@@ -101,7 +107,7 @@ class JaxBackend(Backend):
     def new_slot(
         self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]
     ) -> Tensor:
-        if not (isinstance(weight, jax.core.Tracer) or not jax.core.trace_ctx.is_top_level()):
+        if trace_state_clean():
             return super().new_slot(weight, initial, dtype, shape)
         return jnp.full_like(weight, weight if initial is None else initial, dtype, shape)
 
@@ -159,7 +165,7 @@ class JaxBackend(Backend):
         return stage
 
     def run_step(self, stepper: "Stepper", tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
-        if not (stepper.clock.traced or jax.core.trace_ctx.is_top_level()):
+        if not (stepper.clock.traced or trace_state_clean()):
             raise UnsupportedError(
                 "apply_gradients keeps state, which a JAX transformation such as jax.jit cannot hold; call it "
                 "outside, where it is compiled already, or use the pure form, opt.as_optax()"
@@ -174,10 +180,17 @@ class JaxBackend(Backend):
     def compiled_runner(self, device: str | None) -> "type[OpsRunner] | None":
         return JitRunner
 
-    def bridge(self, optimizer: "Optimizer", weights: Any) -> Any:
+    def take_over(self, handover: "Handover") -> "Snapshot | None":
+        if "optax" not in sys.modules:
+            return None
+        from .takeover import snapshot
+
+        return snapshot(handover)
+
+    def bridge(self, optimizer: "Optimizer", argument: Any) -> Any:
         from .bridge import bridge
 
-        return bridge(optimizer)
+        return bridge(optimizer, learning_rate=argument)
 
 
 class _Staged:

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.engines.program import Program, trace
@@ -73,9 +75,11 @@ class OpsRunner(Runner):
         self.spans = list(itertools.starmap(slice, itertools.pairwise(ends)))
         self._programs: dict[int, list[Program]] = {}
 
+    @np.errstate(all="ignore")
     def measure(self, weights: list[Tensor], gradients: list[Any]) -> Tensor:
         return self.squared_norm(self.own(gradients), self.numbers(self.measuring))
 
+    @np.errstate(all="ignore")  # both arms of a `where` are computed, and the unused one may divide by 0
     def update(self, weights: list[Tensor], gradients: list[Any], norm: Tensor) -> None:
         own_weights = self.own(weights)
         own_gradients = self.unshared(self.own(gradients), weights) if self.reads_gradients else [None] * len(self.slots)

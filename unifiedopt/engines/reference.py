@@ -24,8 +24,7 @@ class ReferenceRunner(OpsRunner):
 
         def evaluate(place: int, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
             inputs = arrays if on_host else {name: backend.to_numpy(value) for name, value in arrays.items()}
-            with np.errstate(all="ignore"):  # both arms of a `where` are computed
-                outputs = task.stage(xp, inputs, task.hyper(*numbers))
+            outputs = task.stage(xp, inputs, task.hyper(*numbers))
             if on_host:
                 return outputs
             beside = arrays.get("weight", like)
