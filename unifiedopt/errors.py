@@ -7,6 +7,8 @@ import warnings
 class UnifiedOptError(Exception):
     """Base of every error that unifiedopt raises on purpose."""
 
+    ag_pass_through = True  # TensorFlow's AutoGraph would raise another class in its place
+
 
 class InvalidValueError(UnifiedOptError, ValueError):
     """An argument is of the right kind, but its value, shape or structure cannot be used."""
@@ -22,6 +24,14 @@ class RowIndexError(InvalidValueError, IndexError):
 
 class MissingDependencyError(UnifiedOptError, ImportError):
     """A framework or an optional package is needed and cannot be imported."""
+
+
+class FileAccessError(UnifiedOptError, OSError):
+    """A file cannot be read or written."""
+
+
+class MissingFileError(FileAccessError, FileNotFoundError):
+    """A file, or the folder that is to hold it, does not exist."""
 
 
 class UnsupportedError(UnifiedOptError, RuntimeError):

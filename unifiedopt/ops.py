@@ -3,7 +3,6 @@
 Each follows the backend of its arguments. Python's arithmetic and comparison operators work on tensors too.
 """
 
-import builtins
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import NUMBER_TYPES, Math, Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.weights.checks import shapes_agree
 
 Axis = int | tuple[int, ...] | None
 
@@ -159,10 +159,11 @@ def cross_entropy(logits: Tensor, labels: Any) -> Tensor:
     backend = _backend(logits)
     xp, log_p = backend.math, log_softmax(logits)
     shape = tuple(labels.shape if hasattr(labels, "shape") else np.shape(labels))
-    if len(shape) == len(logits.shape) and "float" in _backend(labels, logits).describe(labels).dtype:
+    listed = isinstance(labels, list | tuple)
+    if len(shape) == len(logits.shape) and not listed and "float" in _backend(labels, logits).describe(labels).dtype:
+        _check_shape("labels", shape, logits.shape)
         return -mean(sum(labels * log_p, axis=-1))
-    if builtins.any(a != b and None not in (a, b) for a, b in zip((*shape, 0), (*logits.shape[:-1], 0))):
-        raise InvalidValueError(f"labels must have shape {tuple(logits.shape[:-1])}, got {shape}")
+    _check_shape("labels", shape, logits.shape[:-1])
     labels = _indices(backend, "labels", labels, logits, logits.shape[-1])
     classes = backend.tensor(np.arange(logits.shape[-1], dtype=backend.describe(labels).dtype), logits)
     return -mean(sum(where(xp.equal(labels[..., None], classes), log_p, 0.0), axis=-1))
@@ -171,9 +172,14 @@ def cross_entropy(logits: Tensor, labels: Any) -> Tensor:
 def binary_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """The mean over all values. `targets` are in [0, 1], with the shape of `logits`."""
     backend = _backend(logits, targets)
-    if len(logits.shape) != len(targets.shape):
-        raise InvalidValueError(f"targets must have shape {tuple(logits.shape)}, got {tuple(targets.shape)}")
+    _check_shape("targets", targets.shape, logits.shape)
     return mean(softplus(logits) - logits * backend.math.cast(targets, backend.describe(logits).dtype))
+
+
+def _check_shape(name: str, shape: Sequence[int], wanted: Sequence[int]) -> None:
+    """Broadcasting would hide the mistake."""
+    if not shapes_agree(shape, wanted):
+        raise InvalidValueError(f"{name} must have shape {tuple(wanted)}, got {tuple(shape)}")
 
 
 def _indices(backend: Backend, name: str, indices: Any, like: Tensor, limit: int) -> Tensor:

@@ -5,23 +5,30 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from unifiedopt.errors import InvalidTypeError
-from unifiedopt.options import Number
+from unifiedopt.options import NON_NEGATIVE, Number
 from unifiedopt.schedules import Schedule
 
 LearningRate: TypeAlias = float | Schedule | Callable[[int], float] | Callable[[str, int], float]
 
-check_rate_value = Number("a finite number >= 0", lambda x: x >= 0)
 _check_constant = Number("a finite number >= 0, a schedule or a function of the step", lambda x: x >= 0)
 
 
 def check_learning_rate(name: str, value: Any) -> Any:
     if not callable(value):
         return _check_constant(name, value)
+    if isinstance(value, type):
+        raise InvalidTypeError(f"{name} got the class {value.__name__}; call it to make a schedule")
     if not isinstance(value, Schedule) and not (_accepts(value, 1) or _accepts(value, 2)):
         raise InvalidTypeError(
             f"{name} must be a function of (step) or of (weight name, step), got {value!r}"
         )
     return value
+
+
+def check_rate_value(name: str, value: Any) -> float:
+    """What a function returned. The frameworks' own schedules return scalar tensors."""
+    is_scalar_tensor = type(value) is not float and hasattr(value, "shape") and tuple(value.shape) == ()
+    return NON_NEGATIVE(name, float(value) if is_scalar_tensor else value)
 
 
 def depends_on_name(rate: LearningRate) -> bool:

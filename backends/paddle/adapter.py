@@ -12,12 +12,14 @@ from unifiedopt.adapters.base import (
     Array,
     Backend,
     Derivative,
+    GradOwners,
     Members,
     Objective,
     Spec,
     Watch,
     watch_attributes,
 )
+from unifiedopt.adapters.layout import Part
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.adapters.memory import Memory
 from unifiedopt.errors import UnsupportedError
@@ -31,11 +33,13 @@ if TYPE_CHECKING:
     from unifiedopt.optimizer import Optimizer
     from unifiedopt.step.stepper import Stepper
     from unifiedopt.step.update import Hyper
+    from unifiedopt.takeover.snapshot import Handover, Snapshot
 
 WRAPPERS = ("_layers",)
 PLAIN_TYPES = (paddle.Tensor, paddle.base.framework.EagerParamBase)
 _ONLY_CPU = paddle.device.get_all_device_type() in ([], ["cpu"])
 _DTYPE_NAMES: dict[Any, str] = {}
+_GRAD_OWNERS = GradOwners()
 
 
 class PaddleMemory(Memory):
@@ -58,6 +62,7 @@ class PaddleBackend(Backend):
     name = "paddle"
     version = paddle.__version__
     math = MATH
+    has_layers = True
     memory = PaddleMemory()
     tensor_types = (paddle.Tensor,)
 
@@ -73,6 +78,11 @@ class PaddleBackend(Backend):
     def to_numpy(self, tensor: Tensor) -> Array:
         array: Array = _row_major(tensor).numpy()
         return array.view(ml_dtypes.bfloat16) if tensor.dtype == paddle.bfloat16 else array
+
+    def peek(self, tensor: Tensor) -> Array:
+        if tensor.dtype in (paddle.float32, paddle.float64) and self.memory.strides(tensor) and tensor.size:
+            return np.from_dlpack(tensor.detach())
+        return self.to_numpy(tensor)
 
     def describe(self, tensor: Tensor) -> Spec:
         dtype, place = tensor.dtype, tensor.place
@@ -93,8 +103,17 @@ class PaddleBackend(Backend):
 
         return Members(container.parameters(), names, lambda weights: container)
 
+    def parts(self, model: Any) -> list[Part]:
+        from .layouts import parts
+
+        return parts(model, WRAPPERS)
+
+    def is_layer_weight(self, tensor: Tensor) -> bool:
+        return bool(tensor.name.startswith(("linear_", "conv")))
+
     def is_variable(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, PLAIN_TYPES[1]) or (tensor.is_leaf and not tensor.stop_gradient)
+        # `stop_gradient` cannot tell: it is False on a `.grad` too.
+        return isinstance(tensor, PLAIN_TYPES[1]) or (tensor.is_leaf and tensor.grad is not None)
 
     def is_frozen(self, weight: Tensor) -> bool:
         return bool(weight.stop_gradient)
@@ -167,13 +186,13 @@ class PaddleBackend(Backend):
             return loss, aux, self.differentiate_value(loss, weights)
 
     def differentiate_value(self, loss: Tensor, weights: list[Tensor]) -> list[Tensor | None]:
-        for weight in weights:
+        for weight in _GRAD_OWNERS.replace(weights):
             weight.clear_gradient(False)
         if not loss.stop_gradient:
             loss.backward()  # unlike paddle.grad, this runs the all-reduce of data-parallel training
-        # `.grad` itself is emptied by the next clearing, so what is returned is a second handle on its memory.
+        # The next clearing empties `.grad` and all that is detached from it, so another tensor takes its memory.
         kept = {
-            id(w): g.detach() if g.is_dense() else self.sparse_rows(g)
+            id(w): paddle._C_ops.share_data(g.detach()) if g.is_dense() else self.sparse_rows(g)
             for w in weights
             if (g := w.grad) is not None
         }
@@ -193,6 +212,11 @@ class PaddleBackend(Backend):
 
     def prefers_native(self, device: str | None) -> bool:
         return device != "cpu"
+
+    def take_over(self, handover: "Handover") -> "Snapshot | None":
+        from .takeover import snapshot
+
+        return snapshot(handover)
 
     def bridge(self, optimizer: "Optimizer", weights: Any) -> Any:
         from .bridge import bridge

@@ -9,7 +9,6 @@ from unifiedopt.adapters.math import Math, Tensor
 
 
 class PaddleMath(Math):
-    relu = staticmethod(paddle.nn.functional.relu)
     power = staticmethod(paddle.pow)
     concatenate = staticmethod(paddle.concat)
     stop_gradient = staticmethod(paddle.Tensor.detach)

@@ -3,12 +3,14 @@
 import contextlib
 import operator
 import threading
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.autograph.core import config as autograph_config
 
 from unifiedopt.adapters.base import (
     Array,
@@ -20,6 +22,7 @@ from unifiedopt.adapters.base import (
     Watch,
     watch_attributes,
 )
+from unifiedopt.adapters.layout import Part
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.weights.sparse import DenseRows, SparseRows
@@ -36,9 +39,25 @@ if TYPE_CHECKING:
     from unifiedopt.optimizer import Optimizer
     from unifiedopt.step.stepper import Stepper
     from unifiedopt.step.update import Hyper
+    from unifiedopt.takeover.snapshot import Handover, Snapshot
 
 _EAGER_SIGNATURE = operator.methodcaller("_shape_tuple"), operator.methodcaller("_datatype_enum")
-_recorded = threading.local()
+
+# AutoGraph rewrites whatever a traced function calls. This library has no use for that, and it takes seconds.
+autograph_config.CONVERSION_RULES = (
+    *map(autograph_config.DoNotConvert, ("unifiedopt", "unifiedopt_backends")),
+    *autograph_config.CONVERSION_RULES,
+)
+
+
+class _Recordings(threading.local):
+    def __init__(self) -> None:
+        self.open: Any = None
+        self.latest: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        """Each optimizer's last tape, oldest first."""
+
+
+_recordings = _Recordings()
 
 
 def unwrapped(value: Tensor) -> Tensor:
@@ -50,6 +69,7 @@ class TensorFlowBackend(Backend):
     name = "tensorflow"
     version = tf.__version__
     math = MATH
+    has_layers = True
     tensor_types = (tf.Tensor, tf.Variable, keras.Variable, tf.IndexedSlices, tf.SparseTensor)
 
     def tensor(self, array: Array, like: Tensor = None) -> Tensor:
@@ -60,6 +80,9 @@ class TensorFlowBackend(Backend):
 
     def to_numpy(self, tensor: Tensor) -> Array:
         return np.array(unwrapped(tensor).numpy())
+
+    def peek(self, tensor: Tensor) -> Array:
+        return np.asarray(self.read(tensor))
 
     def describe(self, tensor: Tensor) -> Spec:
         tensor = unwrapped(tensor)
@@ -86,6 +109,17 @@ class TensorFlowBackend(Backend):
 
     def label(self, weights: Sequence[Tensor]) -> list[str] | None:
         return structural_names(weights) if all(isinstance(w, keras.Variable) for w in weights) else None
+
+    def parts(self, model: Any) -> list[Part]:
+        from .layouts import layouts
+
+        variables, meanings = (model.weights, layouts(model)) if isinstance(model, keras.Layer) else (model.variables, {})
+        names = self.label(variables) or [variable.name.removesuffix(":0") for variable in variables]
+        trained = set(map(id, model.trainable_variables))
+        return [Part(name, v, id(v) in trained, meanings.get(id(v))) for name, v in zip(names, variables)]
+
+    def is_layer_weight(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, keras.Variable) and "/" in tensor.path and tensor.name.endswith("kernel")
 
     def is_variable(self, tensor: Tensor) -> bool:
         return isinstance(tensor, tf.Variable | keras.Variable)
@@ -147,7 +181,9 @@ class TensorFlowBackend(Backend):
         indices = tf.cast(indices, tf.int64)
         in_range = tf.reduce_all((indices >= 0) & (indices < height))
         # XLA drops assertions. There the step is left out instead.
-        tf.debugging.Assert(in_range, [f"a sparse gradient has a row outside its weight's {height} rows"])
+        check = tf.debugging.Assert(in_range, [f"a sparse gradient has a row outside its weight's {height} rows"])
+        with tf.control_dependencies([check]):
+            in_range = tf.identity(in_range)
         distinct, places = tf.unique(tf.clip_by_value(indices, 0, height - 1))
         return distinct, places, tf.size(distinct), in_range
 
@@ -157,14 +193,20 @@ class TensorFlowBackend(Backend):
         return loss, aux, self._gradients(tape, loss, weights)
 
     def differentiate_value(self, loss: Tensor, weights: list[Tensor]) -> list[Tensor | None]:
-        tape, _recorded.tape = getattr(_recorded, "tape", None), None
-        gradients = self._gradients(tape, loss, weights) if tape else []
-        if all(gradient is None for gradient in gradients):
-            raise InvalidValueError(
-                "this loss was not recorded, or depends on no trainable weight; compute all of it inside "
-                "`with opt.record():`, once for each call of gradient, or pass a function of the weights"
-            )
-        return gradients
+        for tape in reversed(list(_recordings.latest.values())):
+            gradients = self._gradients(tape, loss, weights)
+            if any(gradient is not None for gradient in gradients):
+                return gradients
+        raise InvalidValueError(
+            "this loss was not recorded, or depends on no trainable weight; compute all of it inside "
+            "`with opt.record():`, or pass a function of the weights"
+        )
+
+    def traceable(self, loss: Callable[..., Any]) -> Callable[..., Any]:
+        if tf.executing_eagerly():
+            return loss
+        autograph = tf.__internal__.autograph
+        return autograph.tf_convert(loss, autograph.control_status_ctx())  # type: ignore[no-any-return]
 
     def _gradients(self, tape: Any, loss: Tensor, weights: list[Tensor]) -> list[Tensor | None]:
         sources = {id(weight): unwrapped(weight) for weight in weights if weight.trainable}
@@ -172,9 +214,15 @@ class TensorFlowBackend(Backend):
         return [gradients.get(id(weight)) for weight in weights]
 
     @contextlib.contextmanager
-    def record(self) -> Iterator[None]:
-        with tf.GradientTape() as _recorded.tape:
-            yield
+    def record(self, owner: object) -> Iterator[None]:
+        outer = _recordings.open  # nested blocks share a tape, or the inner one would miss part of a loss
+        _recordings.latest.pop(owner, None)
+        tape = _recordings.latest[owner] = _recordings.open = outer or tf.GradientTape(persistent=True)
+        try:
+            with contextlib.nullcontext() if outer else tape:
+                yield
+        finally:
+            _recordings.open = outer
 
     def run_step(self, stepper: "Stepper", tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
         if not tf.executing_eagerly():
@@ -199,6 +247,11 @@ class TensorFlowBackend(Backend):
 
     def compiled_runner(self, device: str | None) -> "type[OpsRunner] | None":
         return XlaRunner
+
+    def take_over(self, handover: "Handover") -> "Snapshot | None":
+        from .takeover import snapshot
+
+        return snapshot(handover)
 
     def bridge(self, optimizer: "Optimizer", weights: Any) -> Any:
         from .bridge import bridge

@@ -38,16 +38,22 @@ class VariableClock(TracedClock):
         self.variables = {name: counter(getattr(host, name)) for name in ("step", "pending", "skipped")}
         self.variables["global_norm"] = counter(norm)
         self._traced_settings = _fixed_by_a_trace(recipes)
-        self._rates: dict[Rate, tuple[Rate, Tensor]] = {}
-        """For each rate: what it was when traced, and a variable that overrides that unless it is NaN."""
+        self._rates: dict[int, tuple[Rate, Tensor]] = {}
+        """For each group: what its rate was when traced, and a variable that overrides that unless it is NaN."""
 
     def rate(self, recipe: Recipe) -> Tensor:
-        rate = recipe.rate
-        if rate not in self._rates:
+        rate, group = recipe.rate, recipe.choice.group
+        if group not in self._rates:
             rate.at(self.xp, self.step)  # refuses a Python function before anything is remembered
-            self._rates[rate] = Rate(**vars(rate)), counter(math.nan)
-        traced, by_hand = self._rates[rate]
+            self._rates[group] = Rate(**vars(rate)), counter(math.nan)
+        traced, by_hand = self._rates[group]
         return self.xp.where(tf.math.is_nan(by_hand), traced.at(self.xp, self.step), by_hand.read_value())
+
+    def report(self, counter: str, kind: type) -> Any:
+        if not tf.executing_eagerly():
+            return tf.cast(getattr(self, counter), tf.int64 if kind is int else tf.float64)
+        unmeasured = counter == "global_norm" and math.isnan(self.global_norm) and not self.step + self.skipped
+        return None if unmeasured else super().report(counter, kind)
 
     def enrol(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
@@ -55,16 +61,14 @@ class VariableClock(TracedClock):
                 entry.count = counter(entry.count)
 
     def settings_changed(self, option: str, recipes: Recipes) -> None:
-        fits = all(
-            vars(rate) == vars(traced) or type(rate.source) is float
-            for rate, (traced, _) in self._rates.items()
-        )
+        rates = [(rate, *self._rates[group]) for group, rate in enumerate(recipes.rates) if group in self._rates]
+        fits = all(vars(rate) == vars(traced) or type(rate.source) is float for rate, traced, _ in rates)
         if not fits or _fixed_by_a_trace(recipes) != self._traced_settings:
             raise UnsupportedError(
                 f"this change of {option} cannot reach the steps that tf.function has traced; "
                 "after tracing, only a learning_rate that is a number can be set"
             )
-        for rate, (traced, by_hand) in self._rates.items():
+        for rate, traced, by_hand in rates:
             by_hand.assign(math.nan if vars(rate) == vars(traced) else rate.at(self.xp, 0))
 
 

@@ -8,13 +8,14 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from unifiedopt.adapters.base import Array, Backend, Derivative, Members, Objective, Spec, Watch
+from unifiedopt.adapters.base import Array, Backend, Derivative, GradOwners, Members, Objective, Spec, Watch
+from unifiedopt.adapters.layout import Part
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.weights.sparse import DenseRows, SparseRows
 from unifiedopt.weights.tree import Tree, without_wrappers
 
 from .math import MATH
-from .memory import TorchMemory
+from .memory import TorchMemory, empty_like
 
 if TYPE_CHECKING:
     from unifiedopt.engines.native import NativeKernel
@@ -22,24 +23,23 @@ if TYPE_CHECKING:
     from unifiedopt.optimizer import Optimizer
     from unifiedopt.step.stepper import Stepper
     from unifiedopt.step.update import Hyper
+    from unifiedopt.takeover.snapshot import Handover, Snapshot
 
 WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module")
 _GRADIENT = operator.attrgetter("grad")
+_GRAD_OWNERS = GradOwners()
 
 
 class TorchBackend(Backend):
     name = "torch"
     version = str(torch.__version__)
     math = MATH
+    has_layers = True
     memory = TorchMemory()
     tensor_types = (torch.Tensor,)
 
     def tensor(self, array: Array, like: Tensor = None) -> Tensor:
-        array = np.array(array, order="C")
-        if array.dtype == ml_dtypes.bfloat16:
-            tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        else:
-            tensor = torch.from_numpy(array)
+        tensor = _sharing(np.array(array, order="C"))
         return tensor.to(torch.get_default_device() if like is None else like.device)
 
     def variable(self, array: Array) -> Tensor:
@@ -50,6 +50,13 @@ class TorchBackend(Backend):
         if copy.dtype is torch.bfloat16:
             return copy.view(torch.int16).numpy().view(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
         return copy.numpy(force=True)  # type: ignore[no-any-return]
+
+    def peek(self, tensor: Tensor) -> Array:
+        if self.memory.strides(tensor) is None or not tensor.is_floating_point() or tensor.itemsize == 1:
+            return self.to_numpy(tensor)
+        # Unlike .numpy(), this leaves the storage resizable.
+        bits = tensor.detach().view(getattr(torch, f"int{8 * tensor.itemsize}"))
+        return np.from_dlpack(bits).view(self.describe(tensor).dtype)
 
     def describe(self, tensor: Tensor) -> Spec:
         return Spec(
@@ -74,6 +81,11 @@ class TorchBackend(Backend):
 
         return Members(_parameters(container), names, lambda weights: container)
 
+    def parts(self, model: Any) -> list[Part]:
+        from .layouts import parts
+
+        return parts(model, WRAPPERS)
+
     def is_variable(self, tensor: Tensor) -> bool:
         return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
@@ -87,7 +99,7 @@ class TorchBackend(Backend):
             return f"its layout is {weight.layout}"
         if weight.is_inference():
             return "it was made in inference mode"
-        if 0 in weight.stride() and any(s == 0 and n > 1 for s, n in zip(weight.stride(), weight.shape)):
+        if weight.numel() and any(s == 0 and n > 1 for s, n in zip(weight.stride(), weight.shape)):
             return "it is an expanded view, whose elements share memory"
         return None
 
@@ -106,14 +118,10 @@ class TorchBackend(Backend):
     ) -> Tensor:
         weight, kind = weight.detach(), getattr(torch, dtype)
         with torch.inference_mode(False):
-            slot = (
-                torch.empty_like(weight, dtype=kind)
-                if weight.shape == shape
-                else weight.new_empty(shape, dtype=kind)
-            )
+            slot = empty_like(weight, dtype) if weight.shape == shape else weight.new_empty(shape, dtype=kind)
             if isinstance(initial, float):
                 return slot.fill_(initial)
-            return slot.copy_(weight if initial is None else self.tensor(initial, weight))
+            return slot.copy_(weight) if initial is None else self.assign(slot, initial)
 
     def read(self, cell: Tensor) -> Tensor:
         return cell.detach() if cell.requires_grad else cell
@@ -124,6 +132,10 @@ class TorchBackend(Backend):
     def write(self, cell: Tensor, value: Tensor) -> Tensor:
         self.read(cell).copy_(value)
         return cell
+
+    def assign(self, cell: Tensor, array: Array) -> Tensor:
+        shareable = array.flags.writeable and array.dtype.isnative and min(array.strides, default=0) >= 0
+        return self.write(cell, _sharing(array if shareable else np.array(array, array.dtype.name, order="C")))
 
     def sparse_rows(self, gradient: Tensor) -> SparseRows | DenseRows | None:
         if gradient.layout is torch.strided:
@@ -171,10 +183,21 @@ class TorchBackend(Backend):
 
         return None if device == "cpu" else ForeachRunner
 
+    def take_over(self, handover: "Handover") -> "Snapshot | None":
+        from .takeover import snapshot
+
+        return snapshot(handover)
+
     def bridge(self, optimizer: "Optimizer", weights: Any) -> Any:
         from .bridge import bridge
 
         return bridge(optimizer, weights)
+
+
+def _sharing(array: Array) -> Tensor:
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def _parameters(module: Any) -> list[Tensor]:
@@ -194,7 +217,7 @@ def _parameters(module: Any) -> list[Tensor]:
 
 
 def _clear(weights: list[Tensor]) -> None:
-    for weight in weights:
+    for weight in _GRAD_OWNERS.replace(weights):
         weight.grad = None
 
 

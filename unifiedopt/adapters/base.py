@@ -1,6 +1,8 @@
 """The interface of a backend. The abstract methods and a `Math` make one; the rest adds speed or reach."""
 
 import contextlib
+import operator
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -72,6 +74,22 @@ def watch_attributes(tensors: Sequence[Tensor], *readers: Callable[[Tensor], Any
     return unchanged
 
 
+class GradOwners:
+    """The weights whose `.grad` was last handed out. A backward pass for other weights can reach them too, and
+    would add to that gradient in place."""
+
+    def __init__(self) -> None:
+        self._references: list[weakref.ref[Tensor]] = []
+
+    def replace(self, weights: list[Tensor]) -> list[Tensor]:
+        """The weights to clear before a backward pass for `weights`: those, and the earlier ones."""
+        earlier = list(map(operator.call, self._references))
+        if len(earlier) == len(weights) and all(map(operator.is_, earlier, weights)):
+            return weights
+        self._references = list(map(weakref.ref, weights))
+        return weights + [weight for weight in earlier if weight is not None]
+
+
 class Backend(ABC):
     """One framework, as the core sees it. A *cell* is a weight or a slot: something `write` accepts."""
 
@@ -131,6 +149,10 @@ class Backend(ABC):
     def parts(self, model: Any) -> list[Part] | None:
         """All that a checkpoint holds of a model: its members, and its untrained state. None: just the members."""
         return None
+
+    def is_layer_weight(self, tensor: Tensor) -> bool:
+        """Whether `tensor`, seen apart from any model, is certainly laid out for one of the framework's layers."""
+        return False
 
     def label(self, weights: Sequence[Tensor]) -> list[str] | None:
         """Names for a plain list of weights that carry their own."""
@@ -219,8 +241,12 @@ class Backend(ABC):
         """If the user compiled `loss`: a function of (derivative, cache key) that compiles the derivative too."""
         return None
 
-    def record(self) -> contextlib.AbstractContextManager[Any]:
-        """Make a loss that is computed in this block differentiable."""
+    def traceable(self, loss: Callable[..., Any]) -> Callable[..., Any]:
+        """`loss`, as the framework would call it if the user's own code did."""
+        return loss
+
+    def record(self, owner: object) -> contextlib.AbstractContextManager[Any]:
+        """Make the losses that are computed in this block differentiable, until `owner` records again."""
         return contextlib.nullcontext()
 
     # The step

@@ -124,9 +124,9 @@ def owner(value: Any) -> Backend | None:
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[None]:
+def recording(owner: object) -> Iterator[None]:
     """Record on the selected backend or, if there is none, on each that is in use."""
     with contextlib.ExitStack() as stack:
         for candidate in [current()] if selected() else in_use():
-            stack.enter_context(candidate.record())
+            stack.enter_context(candidate.record(owner))
         yield

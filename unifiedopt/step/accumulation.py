@@ -24,7 +24,9 @@ class Sum(Optimizer, enrol=False):
 
 
 class UncountedClock(Clock):
-    """`Sum` reads no count, so under a trace it needs no cells for them."""
+    """`Sum` reads no count, so under a trace it needs no cells for them, and keeps no tensor of that trace."""
+
+    step = skipped = property(lambda self: 0, lambda self, value: None)
 
     def advance(self, entries: Any, gate: Tensor) -> None:
         pass
@@ -44,12 +46,13 @@ class Accumulator:
         if not (backend.in_place or clock.traced):
             stepper.state.lineage.check(tree)
         due = clock.pending + 1 >= self._window
-        if due is True:  # a rate that is refused must not leave this call's gradients in the means
+        if due is not False:  # a rate that is refused must not leave this call's gradients in the means
             for recipe in {stepper.recipes.of(entry.name) for entry in entries} - {None}:
                 clock.rate(recipe)  # type: ignore[arg-type]
-        self._add(tree, gradients, entries)
+        added = clock.skip_unless(self._add(tree, gradients, entries), True)
         stepper.state.keep(backend, entries)
-        clock.pending = clock.xp.where(due, clock.pending * 0, clock.pending + 1)
+        pending, due = clock.pending, clock.xp.logical_and(due, added)
+        clock.pending = clock.xp.where(due, pending * 0, clock.xp.where(added, pending + 1, pending))
         if due is False:
             return None
 
@@ -69,7 +72,8 @@ class Accumulator:
                 entry.accumulated_kind = None
         return updated
 
-    def _add(self, tree: Tree, gradients: list[Any], entries: list[Entry]) -> None:
+    def _add(self, tree: Tree, gradients: list[Any], entries: list[Entry]) -> Tensor:
+        """Returns the gate of the addition: under a trace, a row out of range stops it without an error."""
         backend = tree.backend()
         cells: dict[Entry, Tensor] = {}
         live, addends = [], []
@@ -89,11 +93,12 @@ class Accumulator:
             live.append((entry, spec, bool(as_sparse(backend, gradient))))
             addends.append(gradient if spec.dtype == dtype else self._widened(tree, gradient, spec.dtype))
         if not live:
-            return
+            return True
         sums = flat_tree([cells[entry] for entry, _, _ in live], [entry.name for entry, _, _ in live])
         for (entry, spec, sparse), cell in zip(live, self._sum.update(sums, addends, True) or sums.leaves):
             entry.spec, entry.slots["accumulated"] = spec, cell
             entry.accumulated_kind = "sparse" if sparse and entry.accumulated_kind != "dense" else "dense"
+        return self._sum.plan.in_range(self._sum.clock) if self._sum.plan else True
 
     @staticmethod
     def _widened(tree: Tree, gradient: Any, half: str) -> Any:

@@ -37,6 +37,19 @@ class Clock:
     def note_norm(self, norm: Tensor, gate: Tensor) -> None:
         self.global_norm = norm
 
+    def skip_unless(self, condition: Tensor, due: Tensor) -> Tensor:
+        """The gate of a step that is `due` and needs `condition`. A step that it stops is counted."""
+        if condition is True:
+            return due
+        skipped = self.skipped
+        self.skipped = self.xp.where(condition, skipped, self.xp.where(due, skipped + 1, skipped))
+        return self.xp.logical_and(due, condition)
+
+    def report(self, counter: str, kind: type) -> Any:
+        """A counter for the user: a number of this kind, None if it has no value yet, or under a trace a tensor."""
+        value = getattr(self, counter)
+        return None if value is None else kind(value)
+
     def enrol(self, entries: Sequence[Entry]) -> None:
         """Make the counts of these weights fit for this clock."""
 
@@ -51,6 +64,11 @@ class TracedClock(Clock):
 
     def __init__(self, backend: Backend, xp: Namespace) -> None:
         self.backend, self.xp = backend, xp
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """No trace reads a copy, so that counts on the host again."""
+        counts = {name: self.report(name, int) for name in ("step", "pending", "skipped")}
+        return Clock, (), counts | {"global_norm": self.report("global_norm", float)}
 
     def count(self, entries: Sequence[Entry]) -> Tensor:
         if all(entry.count is entries[0].count for entry in entries):

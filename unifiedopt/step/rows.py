@@ -68,12 +68,12 @@ class RowConverter:
         backend, math = self.backend, self.backend.math
         indices, values = self._checked(sparse, weight)
         height = self.spec.shape[0]
+        if isinstance(indices, np.ndarray) and len(indices) and not 0 <= indices.min() <= indices.max() < height:
+            bad = indices[(indices < 0) | (indices >= height)][0]
+            raise RowIndexError(f"the gradient of {self.name!r} has row {bad}, outside its {height} rows")
         if self.traced:
             distinct, places, count, self.in_range = backend.traced_rows(indices, height)
             indices = math.take(distinct, places)
-        elif len(indices) and not 0 <= indices.min() <= indices.max() < height:
-            bad = indices[(indices < 0) | (indices >= height)][0]
-            raise RowIndexError(f"the gradient of {self.name!r} has row {bad}, outside its {height} rows")
         if self.form == "rows":
             if self.traced:
                 return Rows(backend.sum_rows(values, places, count), distinct)
@@ -96,8 +96,8 @@ class RowConverter:
             raise InvalidValueError(f"{what} does not fit the weight's shape {spec.shape}")
         indices, values = sparse.indices, sparse.values
         owner = None if isinstance(indices, list | tuple) else registry.owner(indices)
-        if not (self.traced and owner is backend):
-            indices = owner.to_numpy(indices) if owner else np.asarray(indices, None if len(indices) else int)
+        if not (self.traced and owner is backend and not backend.is_on_host(indices)):
+            indices = owner.to_numpy(indices) if owner else _listed_indices(indices)
             owner = registry.load("numpy")
         shape, dtype, _ = owner.describe(indices)
         if "int" not in dtype:
@@ -121,3 +121,12 @@ class RowConverter:
         nonzero = math.not_equal(dense, math.constant(0.0, dense))
         axes = tuple(range(1, len(self.spec.shape)))
         return math.any(nonzero, axis=axes, keepdims=True) if axes else nonzero
+
+
+def _listed_indices(indices: Any) -> Array:
+    """Indices that are not a tensor. Whatever cannot be an array of integers comes back as another dtype."""
+    try:
+        array = np.asarray(indices)
+    except ValueError:  # ragged
+        return np.asarray(indices, object)
+    return array if array.size else array.astype(np.int64)

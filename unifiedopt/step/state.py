@@ -1,7 +1,7 @@
 """What an optimizer remembers about each weight. Every engine reads and writes this one form."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from unifiedopt.adapters.base import Array, Backend, Spec
@@ -60,7 +60,8 @@ class State:
         """State that was loaded without weights, by name. The next weights to come must take all of it."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"backend": self.backend, "entries": list(self.entries.values()), "waiting": self.waiting}
+        entries = [replace(entry, count=int(entry.count)) for entry in self.entries.values()]
+        return {"backend": self.backend, "entries": entries, "waiting": self.waiting}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         State.__init__(self)
@@ -135,12 +136,11 @@ def restored_entry(backend: Backend, name: str, weight: Tensor, saved: Saved | N
     entry = Entry(name, weight if backend.in_place else None)
     if saved is None:
         return entry
-    entry.spec = spec = check_weight(backend, name, weight)
-    if spec.shape != saved.shape:
-        raise InvalidValueError(f"weight {name!r} has shape {spec.shape}, but the loaded state has {saved.shape}")
-    dtype = WORKING_DTYPES[spec.dtype]
-    entry.count, entry.accumulated_kind = saved.count, saved.accumulated_kind
-    entry.slots = {slot: backend.new_slot(weight, array, dtype, array.shape) for slot, array in saved.slots.items()}
+    shape = check_weight(backend, name, weight).shape
+    if shape != saved.shape:
+        raise InvalidValueError(f"weight {name!r} has shape {shape}, but the loaded state has {saved.shape}")
+    entry.install(backend, weight, saved.count, saved.slots)
+    entry.accumulated_kind = saved.accumulated_kind
     return entry
 
 

@@ -92,13 +92,12 @@ class Stepper:
 
         xp, norm = clock.xp, None
         if clock.traced:
-            gate = xp.logical_and(gate, plan.in_range(clock))
+            gate = clock.skip_unless(plan.in_range(clock), gate)
         if self.measures:
             norm = plan.measure(weights, gradients)
             clock.note_norm(norm, gate)
         if self._skips:
-            due, gate = gate, xp.logical_and(gate, xp.isfinite(norm if clock.traced else float(norm)))
-            clock.skipped = xp.where(gate, clock.skipped, xp.where(due, clock.skipped + 1, clock.skipped))
+            gate = clock.skip_unless(xp.isfinite(norm if clock.traced else float(norm)), gate)
         if gate is False:
             return None
         plan.run(weights, gradients, norm, gate, clock)

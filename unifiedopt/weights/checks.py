@@ -1,6 +1,7 @@
 """What a weight, a gradient and a loss must be."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from unifiedopt.adapters import registry
@@ -10,6 +11,11 @@ from unifiedopt.errors import InvalidTypeError, InvalidValueError
 
 WORKING_DTYPES = {"float16": "float32", "bfloat16": "float32", "float32": "float32", "float64": "float64"}
 """For each dtype that a weight can have, that of its state and its arithmetic."""
+
+
+def shapes_agree(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Under a trace a length can be unknown."""
+    return len(first) == len(second) and all(a == b or None in (a, b) for a, b in zip(first, second))
 
 
 def check_owner(backend: Backend, what: str, value: Any) -> None:
@@ -33,10 +39,7 @@ def check_gradient(backend: Backend, name: str, gradient: Tensor, weight: Spec) 
     what = f"the gradient of {name!r}"
     check_owner(backend, what, gradient)
     shape, dtype, device = backend.describe(gradient)
-    # Under a trace a length can be unknown.
-    if len(shape) != len(weight.shape) or any(
-        a != b and None not in (a, b) for a, b in zip(shape, weight.shape)
-    ):
+    if not shapes_agree(shape, weight.shape):
         raise InvalidValueError(f"{what} must have shape {weight.shape}, got {shape}")
     if dtype not in (weight.dtype, WORKING_DTYPES[weight.dtype]):
         raise InvalidTypeError(f"{what} must have dtype {weight.dtype}, got {dtype}")

@@ -55,7 +55,7 @@ def _differentiate(
 ) -> Derivative:
     def derivative(weights: list[Tensor], args: tuple[Any, ...]) -> Derivative:
         def objective(leaves: list[Tensor]) -> tuple[Tensor, Any]:
-            result = loss(tree.source if leaves is tree.leaves else tree.rebuild(leaves), *args)
+            result = function(tree.source if leaves is tree.leaves else tree.rebuild(leaves), *args)
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise InvalidTypeError(
                     f"with has_aux the loss must return (loss, aux), got {type(result).__name__}"
@@ -66,5 +66,5 @@ def _differentiate(
 
         return backend.differentiate(objective, weights)
 
-    stage = backend.staged(loss, args)
+    function, stage = backend.traceable(loss), backend.staged(loss, args)
     return (stage(derivative, (tree.structure, has_aux)) if stage else derivative)(tree.leaves, args)

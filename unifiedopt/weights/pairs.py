@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, overload
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
-from unifiedopt.weights.sparse import SparseRows
+from unifiedopt.weights.sparse import SparseRows, densified
 from unifiedopt.weights.tree import Tree, flat_tree
 
 if TYPE_CHECKING:
@@ -33,13 +33,17 @@ class Pairs(Sequence[tuple[Tensor, Tensor]]):
         """The gradients, nested as the weights are. A model's come as a dict by name."""
         return self.tree.rebuild(self.flat_gradients, plain=True)
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Pairs":
-        """The same pairs, with `function` applied to each gradient that is not None."""
-        unique = {id(gradient): gradient for gradient in self.flat_gradients}  # tied weights share one
-        mapped = {key: None if gradient is None else function(gradient) for key, gradient in unique.items()}
-        return Pairs(
-            self.tree, [mapped[id(gradient)] for gradient in self.flat_gradients], self.loss, self.aux
-        )
+    def map(self, function: Callable[[Tensor], Tensor], sparse: bool = False) -> "Pairs":
+        """The same pairs, with `function` applied to each gradient that is not None.
+
+        It gets dense tensors, and so means the same on every backend. With `sparse`, sparse ones stay as they are.
+        """
+        backend, mapped = self.tree.backend(), {}
+        for weight, gradient in self:
+            key = id(weight), id(gradient)  # tied weights share one
+            if gradient is not None and key not in mapped:
+                mapped[key] = function(gradient if sparse else densified(backend, gradient, weight.shape))
+        return Pairs(self.tree, [mapped.get((id(w), id(g))) for w, g in self], self.loss, self.aux)
 
     def __len__(self) -> int:
         return len(self.flat_gradients)
@@ -57,6 +61,16 @@ class Pairs(Sequence[tuple[Tensor, Tensor]]):
 
     def __repr__(self) -> str:
         return f"<Pairs of {len(self)} weights, loss={self.loss!r}>"
+
+
+def check_argument_order(weights: Tree, gradients: list[Any]) -> None:
+    backend = weights.backend()
+
+    def has_variables(values: list[Any]) -> bool:
+        return any(isinstance(value, backend.tensor_types) and backend.is_variable(value) for value in values)
+
+    if has_variables(gradients) and not has_variables(weights.leaves):
+        raise InvalidValueError(f"the gradients are trainable variables and the weights are not; {TWO_ARGUMENTS}")
 
 
 def split_pairs(pairs: Any, differentiated: Tree | None, state: "State") -> tuple[Tree, list[Any]]:
