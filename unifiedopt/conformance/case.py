@@ -44,10 +44,11 @@ class Weight:
     source: Source
     group: Mapping[str, Any] = field(default_factory=dict)
     """The arguments of a group that holds this weight alone. Empty: it is in no group."""
+    size: float = WEIGHT_SIZE
 
     def initial(self) -> Array:
         random, shape = _random(self.name, self.source.seed), self.source.shape
-        values = WEIGHT_SIZE * random.uniform(0.5, 1, shape) * random.choice([-1, 1], shape)
+        values = self.size * random.uniform(0.5, 1, shape) * random.choice([-1, 1], shape)
         return np.asarray(values).astype(self.source.dtype)
 
 

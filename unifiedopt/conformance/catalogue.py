@@ -67,7 +67,7 @@ def _recipe(rule: type[Optimizer]) -> Case:
 def _sparse(rule: type[Optimizer]) -> Case:
     sparse = Source(TABLE, "float64", "sparse")
     weights = (
-        Weight("as_dense", sparse),
+        Weight("as_dense,from_zero", sparse, size=0.0),  # rules that scale by the weight's norm need a way out of 0
         Weight("lazy", sparse),
         Weight("lazy,dense_gradient", sparse._replace(form="zero_rows"), {"step_counting": "shared"}),
         Weight("decays_its_rows", sparse, {"sparse_update": "lazy_decay"}),

@@ -51,6 +51,8 @@ class Run:
     def from_data(cls, data: dict[str, Any]) -> "Run":
         if data["dtype"] not in BOUNDS:
             raise ValueError(f"unknown dtype {data['dtype']!r}")
+        if not (data["final"] or data["failure"]):
+            raise ValueError("a run has no result")
         return cls(
             **{key: str(data[key]) for key in ("optimizer", "case", "digest", "dtype", "engine")},  # type: ignore[arg-type]
             steps=int(data["steps"]),

@@ -60,16 +60,17 @@ def _matrix_cell(record: Record, optimizer: str) -> Cell:
     if interrupted or not runs:
         return Cell(["FAILED", "not run" if not runs else "stopped"], True) if interrupted else Cell([NOTHING])
     worst = {dtype: max(run.error for run in runs if run.dtype == dtype) for dtype in {run.dtype for run in runs}}
-    figures = _figures(worst, any(run.rounded and run.dtype == "float64" for run in runs))
     failed = [run.engine for run in runs if run.failure]
+    figures = _figures(worst, worst.get("float64", 0.0) > BOUNDS["float64"] and not failed)
     return Cell([f"FAILED {'+'.join(dict.fromkeys(failed))}" if failed else _engines(runs), figures], bool(failed))
 
 
 def _engines(runs: list[Run]) -> str:
-    """For the fused engine, its kernel on plain dense weights: lazy and half-precision ones may take others."""
-    fused = next((run.kernels["fused"] for run in runs if "fused" in run.kernels), [])
+    """On the variants: other cases hold weights with other rules, or of kinds that always take the operations."""
+    runs = [run for run in runs if run.case == run.dtype] or runs
+    fused = sorted({kernel for run in runs for kernel in run.kernels.get("fused", ())})
     others = {engine for run in runs for engine in run.kernels} - {"fused"}
-    return "+".join([*fused, *(others & {"native"})] or sorted(others))
+    return "+".join([*fused, *(others & {"native"})] if fused else sorted(others))
 
 
 def _pairwise(verdict: Verdict) -> Table:

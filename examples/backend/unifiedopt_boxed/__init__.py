@@ -1,0 +1,1 @@
+"""A toy framework, and the adapter that makes it a backend of unifiedopt."""

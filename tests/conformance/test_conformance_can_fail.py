@@ -1,0 +1,100 @@
+"""The suite catches the faults that optimizers really have, and says where they are."""
+
+import conformance_faults as faults
+import numpy as np
+import pytest
+
+from unifiedopt.conformance.catalogue import make_case
+from unifiedopt.conformance.settings import telling_numbers
+from unifiedopt.conformance.trial import try_case
+from unifiedopt.rules import RULES
+
+
+@pytest.fixture
+def failure(monkeypatch):
+    """What a case says of a kernel with this fault."""
+
+    def run(fault, optimizer="adam", case="float32", rounds=False, full=False):
+        faults.install(fault, rounds, monkeypatch.setattr)
+        [result] = try_case(make_case(RULES[optimizer], case, full), "numpy", ["native"])
+        assert "raised" not in (result.failure or "")
+        return result.failure
+
+    return run
+
+
+@pytest.mark.parametrize("case", ["float32", "float64", "recipe"])
+@pytest.mark.parametrize("optimizer", list(RULES))
+def test_the_same_kernel_without_a_fault_passes(failure, optimizer, case):
+    assert failure(faults.faultless, optimizer, case) is None
+
+
+@pytest.mark.parametrize("optimizer", ["adagrad", "adam", "adamw", "nadam", "radam", "lamb"])
+def test_epsilon_moved(failure, optimizer):
+    assert "slot 'weight'" in failure(faults.epsilon_moved, optimizer)
+
+
+# Lamb's step is in proportion to the weight, so there the order makes no difference.
+@pytest.mark.parametrize("optimizer", [name for name in RULES if name != "lamb"])
+def test_decay_order_swapped(failure, optimizer):
+    assert "after step 2, in weight 'unscaled'" in failure(faults.decay_swapped, optimizer, "recipe")
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "adamw", "adamax", "nadam", "radam", "lamb", "adafactor"])
+def test_step_off_by_one(failure, optimizer):
+    assert "after step 1, in weight 'plain'" in failure(faults.step_off_by_one, optimizer)
+
+
+@pytest.mark.parametrize("optimizer", list(RULES))
+def test_rate_read_one_step_late(failure, optimizer):
+    schedule = make_case(RULES[optimizer], "float32", full=False).weights[0].group["learning_rate"]
+
+    def fault(xp, arrays, h):
+        return faults.faultless(xp, arrays, faults.changed(h, lr=schedule(int(h.step) + 1)))
+
+    assert "after step 1," in failure(fault, optimizer)
+
+
+NUMBERS = [(name, option) for name, rule in RULES.items() for option in (*telling_numbers(rule), "weight_decay")]
+
+
+@pytest.mark.parametrize(("optimizer", "option"), [pair for pair in NUMBERS if "accumulator" not in pair[1]])
+def test_any_number_off_by_a_hundredth(failure, optimizer, option):
+    def fault(xp, arrays, h):
+        value = getattr(h, option)
+        return faults.faultless(
+            xp, arrays, h if isinstance(value, str) else faults.changed(h, **{option: 0.99 * value})
+        )
+
+    cases = [("float64", False), ("sparse", False), ("float64", True)]
+    assert any(failure(fault, optimizer, case, rounds=True, full=full) for case, full in cases)
+
+
+def test_the_first_step_weight_and_slot_are_named(failure):
+    assert "after step 13, in weight 'plain', slot 'v': error 1.0e-07, bound 1e-10" in failure(
+        faults.late_drift_in_v, case="float64"
+    )
+
+
+def test_only_a_kernel_that_declares_rounding_gets_the_wider_bound(failure):
+    def rounds_beta(xp, arrays, h):
+        return faults.faultless(xp, arrays, faults.changed(h, beta_1=float(np.float32(h.beta_1))))
+
+    assert "bound 1e-10" in failure(rounds_beta, case="float64")
+    assert failure(rounds_beta, case="float64", rounds=True) is None
+    assert "bound 2e-05" in failure(faults.step_off_by_one, case="float64", rounds=True)
+
+
+def test_nan_never_passes(failure):
+    assert "slot 'weight': error inf" in failure(lambda *args: faults.faultless(*args) | {"weight": np.nan})
+
+
+def test_a_kernel_that_changes_the_gradient(failure):
+    assert "slot 'gradient'" in failure(lambda *args: faults.faultless(*args) | {"gradient": 0.0})
+
+
+def test_an_exception_fails_its_own_run_only(monkeypatch):
+    faults.install(lambda *args: 1 / 0, assign=monkeypatch.setattr)
+    broken, sound = try_case(make_case(RULES["sgd"], "float64", full=False), "numpy", ["native", "ops"])
+    assert broken.failure.startswith("raised ZeroDivisionError")
+    assert sound.failure is None

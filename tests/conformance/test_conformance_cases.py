@@ -1,0 +1,131 @@
+"""The cases follow from the rules, and exercise what they claim to."""
+
+import dataclasses
+import itertools
+
+import numpy as np
+import pytest
+
+import unifiedopt as uo
+from unifiedopt.conformance.case import WEIGHT_SIZE, Source, Weight
+from unifiedopt.conformance.catalogue import make_case, usual_cases
+from unifiedopt.conformance.observe import WHOLE, Place, errors, observe
+from unifiedopt.conformance.trial import try_case
+from unifiedopt.conformance.variants import axes, variants
+from unifiedopt.engines.cpu.source import source_of
+from unifiedopt.optimizer import Slot
+from unifiedopt.options import BELOW_ONE, flag, one_of, option
+from unifiedopt.rules import RULES
+
+each_rule = pytest.mark.parametrize("rule", list(RULES.values()), ids=list(RULES))
+
+
+def final(case):
+    return observe(case, "numpy", "reference", [case.steps]).snapshots[case.steps]
+
+
+@each_rule
+def test_every_value_of_every_option_is_in_a_variant(rule):
+    found = variants(rule)
+    assert len({variant.name for variant in found}) == len(found)
+    for name, values in axes(rule).items():
+        assert {variant.options[name] for variant in found} == set(values), name
+
+
+@each_rule
+def test_no_displacement_is_tiny_beside_its_weight(rule):
+    case = make_case(rule, "float32", full=True)
+    first = observe(case, "numpy", "reference", [1]).snapshots[1]
+    assert min(np.abs(first[Place(weight.name, "weight")]).max() for weight in case.weights) > 5e-3 * WEIGHT_SIZE
+
+
+def idle_features(case):
+    """The options, and the arguments of groups, that the case's result does not depend on."""
+
+    def without(options, key):
+        dependents = ("ema_warmup", "ema_start_step", "ema_init") if key == "ema_decay" else ()
+        return {other: value for other, value in options.items() if other not in (key, *dependents)}
+
+    features = case.options.keys() - variants(case.rule)[0].options
+    lessened = {key: dataclasses.replace(case, options=without(case.options, key)) for key in features}
+    for place, weight in enumerate(case.weights):
+        for key in weight.group:
+            weights = list(case.weights)
+            weights[place] = dataclasses.replace(weight, group=without(weight.group, key))
+            lessened[weight.name, key] = dataclasses.replace(case, weights=tuple(weights))
+    expected = final(case)
+    return {key for key, less in lessened.items() if max(errors(final(less), expected).values()) < 1e-3}
+
+
+@pytest.mark.parametrize("name", ["recipe", "sparse", "half"])
+def test_every_feature_of_a_case_changes_its_result(name):
+    """For one of two rules, because a decay mode changes nothing where it is the default."""
+    assert set.intersection(*(idle_features(make_case(rule, name, full=True)) for rule in (uo.Adam, uo.AdamW))) == set()
+
+
+def test_the_exclusion_from_the_trust_ratio_changes_the_result():
+    case = make_case(uo.Lamb, "half", full=True)
+    assert "exclude_from_layer_adaptation" in case.options.keys() - idle_features(case)
+
+
+def test_the_recipe_accumulates_and_skips():
+    case = make_case(uo.Adam, "recipe", full=True)
+    result = final(case)
+    assert result[Place(WHOLE, "skipped_steps")] == 1
+    assert result[Place(WHOLE, "step_count")] == case.steps // 2 - 1
+    assert result[Place("decoupled", "accumulated")].any()
+
+
+class Smoothed(uo.Optimizer, enrol=False):
+    """`lookahead` and `blend` do nothing until `smoothing` is on, and `blend` nothing without `lookahead`."""
+
+    smoothing: float = option(BELOW_ONE, "", default=0.0)
+    lookahead: bool = option(flag, "", default=False, kw_only=True)
+    blend: str = option(one_of("mean", "larger"), "", default="mean", kw_only=True)
+
+    @staticmethod
+    def slots(h):
+        return {"m": Slot()} if h.smoothing else {}
+
+    @staticmethod
+    def update(xp, w, g, s, h):
+        if not h.smoothing:
+            return w - h.lr * g
+        s.m = h.smoothing * s.m + (1 - h.smoothing) * g
+        if not h.lookahead:
+            return w - h.lr * s.m
+        return w - h.lr * ((s.m + g) / 2 if h.blend == "mean" else xp.maximum(s.m, g))
+
+
+def test_a_new_rule_gets_every_branch_tried_with_no_entry_anywhere():
+    def branch(options):
+        return options["smoothing"] > 0 and (options["blend"] if options["lookahead"] else True)
+
+    assert {branch(variant.options) for variant in variants(Smoothed)} == {False, True, "mean", "larger"}
+    cases = [make_case(Smoothed, name, full=False) for name in usual_cases(Smoothed, full=True)]
+    assert [run.failure for case in cases for run in try_case(case, "numpy", ["ops"])] == [None] * 5
+
+
+def test_a_digest_changes_with_the_case_and_only_then():
+    case = make_case(uo.Adam, "recipe", full=True)
+    assert case.digest() == make_case(uo.Adam, "recipe", full=True).digest()
+    assert " at 0x" not in repr((case.options, case.weights))
+    changes = [{}, {"steps": 3}, {"rule": uo.AdamW}, {"options": {}}, {"weights": (Weight("w", Source()),)}]
+    for a, b in itertools.combinations(changes, 2):
+        assert dataclasses.replace(case, **a).digest() != dataclasses.replace(case, **b).digest()
+
+
+def test_decays_that_differ_only_on_the_host_share_a_kernel():
+    def source(mode):
+        opt = uo.SGD(weight_decay=0.1, weight_decay_mode=mode, engine="ops")
+        opt.apply_gradients([np.ones(2)], [np.ones(2)])
+        return source_of(opt._stepper.plan.batches[0].task).text
+
+    assert source("decoupled") == source("unscaled") != source("l2")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["recipe", "sparse"])
+def test_values_that_are_discarded_raise_no_numpy_warning(name):
+    [run] = try_case(make_case(uo.Lamb, name, full=True), "numpy", ["ops"])
+    assert run.failure is None
