@@ -1,6 +1,7 @@
 """The interface that every optimizer shares, and the options that all of them take."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -258,6 +259,10 @@ class Optimizer(Configurable):
         """The rate of update number `step`, the first being 0. With `name`: that weight's rate."""
         name = name and self._stepper.recipes.known_as(name)
         return float(self._stepper.recipes.rate_of(name).at(HOST, int(COUNT("step", step)), name))
+
+    def __copy__(self) -> "Optimizer":
+        """An independent optimizer, with a copy of the state, for the same weights."""
+        return copy.deepcopy(self, {id(entry.weight): entry.weight for entry in self._stepper.state.entries.values()})
 
     def __repr__(self) -> str:
         return (

@@ -16,6 +16,8 @@ _check_constant = Number("a finite number >= 0, a schedule or a function of the 
 def check_learning_rate(name: str, value: Any) -> Any:
     if not callable(value):
         return _check_constant(name, value)
+    if hasattr(value, "parameters") or hasattr(value, "trainable_variables"):
+        raise InvalidTypeError(f"{name} got a model; pass the weights to gradient() and apply_gradients() instead")
     if isinstance(value, type):
         raise InvalidTypeError(f"{name} got the class {value.__name__}; call it to make a schedule")
     if not isinstance(value, Schedule) and not (_accepts(value, 1) or _accepts(value, 2)):

@@ -72,6 +72,9 @@ class NumpyBackend(Backend):
     def to_numpy(self, tensor: Tensor) -> Array:
         return np.array(getval(tensor))
 
+    def peek(self, tensor: Tensor) -> Array:
+        return np.asarray(getval(tensor))
+
     def describe(self, tensor: Tensor) -> Spec:
         dtype = tensor.dtype
         return Spec(
@@ -98,6 +101,8 @@ class NumpyBackend(Backend):
         cell[...] = value
         return cell
 
+    assign = write  # type: ignore[assignment]
+
     def scatter(self, cell: Tensor, indices: Array, rows: Tensor) -> Tensor:
         cell[indices] = rows
         return cell
@@ -115,6 +120,7 @@ class NumpyBackend(Backend):
 
         backward, value = make_vjp(traced, 0.0)
         backward(np.ones_like(value))
+        _separate(gradients)
         return np.asarray(getval(results[0])), _unboxed(results[1]), [gradients.get(id(w)) for w in weights]
 
 
@@ -134,6 +140,16 @@ def _collect(
 
 
 defvjp(_attached, _collect)
+
+
+def _separate(gradients: dict[int, Tensor]) -> None:
+    """autograd gives both terms of a sum the same memory, so editing one gradient would edit the other."""
+    seen: set[int] = set()
+    for key, gradient in gradients.items():
+        owner = id(gradient if gradient.base is None else gradient.base)
+        if owner in seen:
+            gradients[key] = gradient.copy()
+        seen.add(owner)
 
 
 def _unboxed(value: Any) -> Any:

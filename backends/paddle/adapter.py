@@ -26,6 +26,7 @@ from unifiedopt.errors import UnsupportedError
 from unifiedopt.weights.sparse import DenseRows, SparseRows
 from unifiedopt.weights.tree import Tree, without_wrappers
 
+from . import distributed
 from .math import MATH
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ PLAIN_TYPES = (paddle.Tensor, paddle.base.framework.EagerParamBase)
 _ONLY_CPU = paddle.device.get_all_device_type() in ([], ["cpu"])
 _DTYPE_NAMES: dict[Any, str] = {}
 _GRAD_OWNERS = GradOwners()
+_has_process_group = paddle.distributed.is_initialized
 
 
 class PaddleMemory(Memory):
@@ -119,6 +121,7 @@ class PaddleBackend(Backend):
         return bool(weight.stop_gradient)
 
     def why_read_only(self, weight: Tensor) -> str | None:
+        distributed.check_weight(weight)
         return (
             None if weight.is_leaf else "it is computed from other tensors; pass the leaf that it comes from"
         )
@@ -203,6 +206,8 @@ class PaddleBackend(Backend):
             raise UnsupportedError(
                 "the step cannot be part of a static Paddle graph; call it outside to_static"
             )
+        if _has_process_group():
+            distributed.check_replicas(stepper, tree, gradients)
         return stepper.step(tree, gradients)
 
     def native(self, h: "Hyper", weights: list[Tensor]) -> "NativeKernel | None":
@@ -225,8 +230,8 @@ class PaddleBackend(Backend):
 
 
 def _row_major(tensor: Tensor) -> Tensor:
-    """`contiguous` also moves the tensor that it is called on, so it gets a handle of its own."""
-    return tensor.detach() if tensor.is_contiguous() else tensor.detach().contiguous()
+    """Not `contiguous`, which also moves the tensor that it is called on, even through a detached handle."""
+    return tensor.detach() if tensor.is_contiguous() else tensor.detach().clone()
 
 
 def _lacks_row_kernels(cell: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """TensorFlow variables, Keras 3 models and gradient tapes."""
 
 import contextlib
+import functools
 import operator
 import threading
 import weakref
@@ -28,6 +29,7 @@ from unifiedopt.errors import InvalidValueError
 from unifiedopt.weights.sparse import DenseRows, SparseRows
 from unifiedopt.weights.tree import Tree
 
+from . import distributed
 from .clock import VariableClock
 from .compiled import XlaRunner
 from .math import MATH
@@ -82,12 +84,12 @@ class TensorFlowBackend(Backend):
         return np.array(unwrapped(tensor).numpy())
 
     def peek(self, tensor: Tensor) -> Array:
-        return np.asarray(self.read(tensor))
+        return np.asarray(self.read(tensor)._numpy())
 
     def describe(self, tensor: Tensor) -> Spec:
         tensor = unwrapped(tensor)
         # TensorFlow moves tensors by itself, so only a variable is tied to a device.
-        device = tensor.device if isinstance(tensor, tf.Variable) else None
+        device = distributed.device(tensor) if isinstance(tensor, tf.Variable) else None
         shape = (None,) if tensor.shape.rank is None else tuple(tensor.shape)
         return Spec(shape, tensor.dtype.name, device)  # type: ignore[arg-type]
 
@@ -129,6 +131,7 @@ class TensorFlowBackend(Backend):
 
     def why_read_only(self, weight: Tensor) -> str | None:
         if isinstance(unwrapped(weight), tf.Variable):
+            distributed.check_variable(unwrapped(weight))
             return None
         return "it is not a TensorFlow variable; make it with uo.variables or tf.Variable"
 
@@ -144,9 +147,9 @@ class TensorFlowBackend(Backend):
     def new_slot(
         self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]
     ) -> Tensor:
-        with tf.init_scope(), tf.device(unwrapped(weight).device):
+        with tf.init_scope(), tf.device(distributed.mirrors(unwrapped(weight))[0].device):
             value = tf.cast(self.read(weight), dtype) if initial is None else np.full(shape, initial, dtype)
-            return tf.Variable(value, trainable=False)
+            return distributed.plain_variable(value)
 
     def read(self, cell: Tensor) -> Tensor:
         return tf.convert_to_tensor(unwrapped(cell))
@@ -174,7 +177,8 @@ class TensorFlowBackend(Backend):
         return tf.gather(unwrapped(cell), indices)
 
     def scatter(self, cell: Tensor, indices: Array, rows: Tensor) -> Tensor:
-        tf.raw_ops.ResourceScatterUpdate(resource=unwrapped(cell).handle, indices=indices, updates=rows)
+        for mirror in distributed.mirrors(unwrapped(cell)):
+            tf.raw_ops.ResourceScatterUpdate(resource=mirror.handle, indices=indices, updates=rows)
         return cell
 
     def traced_rows(self, indices: Tensor, height: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -225,6 +229,12 @@ class TensorFlowBackend(Backend):
             _recordings.open = outer
 
     def run_step(self, stepper: "Stepper", tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
+        if tf.distribute.has_strategy():
+            distributed.step_once(functools.partial(self._step, stepper), stepper, tree, gradients)
+            return None
+        return self._step(stepper, tree, gradients)
+
+    def _step(self, stepper: "Stepper", tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
         if not tf.executing_eagerly():
             gradients = [_with_shape(gradient, weight) for gradient, weight in zip(gradients, tree.leaves)]
             if not stepper.clock.traced:
@@ -243,10 +253,11 @@ class TensorFlowBackend(Backend):
     def native(self, h: "Hyper", weights: list[Tensor]) -> "NativeKernel | None":
         from .native import find_kernel
 
-        return find_kernel(h, weights)
+        mirrored = isinstance(unwrapped(weights[0]), tf.distribute.DistributedValues)
+        return None if mirrored else find_kernel(h, weights)  # a kernel would write to one mirror
 
     def compiled_runner(self, device: str | None) -> "type[OpsRunner] | None":
-        return XlaRunner
+        return None if str(device).startswith(distributed.MIRRORED) else XlaRunner  # XLA compiles for one device
 
     def take_over(self, handover: "Handover") -> "Snapshot | None":
         from .takeover import snapshot

@@ -13,10 +13,12 @@ from unifiedopt.step.clock import Clock, TracedClock
 from unifiedopt.step.recipes import Rate, Recipe, Recipes
 from unifiedopt.step.state import Entry
 
+from .distributed import plain_variable
+
 
 def counter(value: float) -> Tensor:
     with tf.init_scope():
-        return tf.Variable(float(value), dtype=tf.float64, trainable=False)
+        return plain_variable(float(value), tf.float64)
 
 
 def _held_in_variable(name: str) -> Any:

@@ -14,12 +14,14 @@ from unifiedopt.adapters.math import Tensor
 from unifiedopt.weights.sparse import DenseRows, SparseRows
 from unifiedopt.weights.tree import Tree, without_wrappers
 
+from . import distributed, fsdp, shards
 from .math import MATH
 from .memory import TorchMemory, empty_like
 
 if TYPE_CHECKING:
     from unifiedopt.engines.native import NativeKernel
     from unifiedopt.engines.ops import OpsRunner
+    from unifiedopt.engines.runner import Runner
     from unifiedopt.optimizer import Optimizer
     from unifiedopt.step.stepper import Stepper
     from unifiedopt.step.update import Hyper
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module")
 _GRADIENT = operator.attrgetter("grad")
 _GRAD_OWNERS = GradOwners()
+_has_process_group = torch.distributed.is_initialized if torch.distributed.is_available() else bool
 
 
 class TorchBackend(Backend):
@@ -46,7 +49,7 @@ class TorchBackend(Backend):
         return torch.nn.Parameter(self.tensor(array))
 
     def to_numpy(self, tensor: Tensor) -> Array:
-        copy = tensor.detach().to("cpu", copy=True)
+        copy = shards.whole(tensor).detach().to("cpu", copy=True)
         if copy.dtype is torch.bfloat16:
             return copy.view(torch.int16).numpy().view(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
         return copy.numpy(force=True)  # type: ignore[no-any-return]
@@ -59,9 +62,10 @@ class TorchBackend(Backend):
         return np.from_dlpack(bits).view(self.describe(tensor).dtype)
 
     def describe(self, tensor: Tensor) -> Spec:
-        return Spec(
-            tuple(tensor.shape), str(tensor.dtype)[6:], "cpu" if tensor.is_cpu else str(tensor.device)
-        )
+        device = "cpu" if tensor.is_cpu else str(tensor.device)
+        if shards.is_sharded(tensor):
+            device += shards.placement(tensor)
+        return Spec(tuple(tensor.shape), str(tensor.dtype)[6:], device)
 
     def is_on_host(self, tensor: Tensor) -> bool:
         return bool(tensor.is_cpu) and not torch.compiler.is_compiling()
@@ -84,7 +88,15 @@ class TorchBackend(Backend):
     def parts(self, model: Any) -> list[Part]:
         from .layouts import parts
 
+        if _has_process_group():
+            weights = _parameters(model)
+            fsdp.use_sharded(weights)
+            fsdp.drop_gathered(weights)
         return parts(model, WRAPPERS)
+
+    def resolve(self, weights: list[Tensor]) -> None:
+        if _has_process_group():
+            distributed.resolve(weights)
 
     def is_variable(self, tensor: Tensor) -> bool:
         return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
@@ -106,6 +118,9 @@ class TorchBackend(Backend):
     def watch(self, tensors: Sequence[Tensor]) -> Watch:
         if not tensors:
             return operator.not_
+        if any(map(shards.is_sharded, tensors)):
+            same_parts, specs = self.watch(list(map(shards.local, tensors))), list(map(shards.spec, tensors))
+            return lambda values: list(map(shards.spec, values)) == specs and same_parts(list(map(shards.local, values)))
         # What torch.compile checks its inputs with: type, dispatch keys, dtype, device, sizes and strides.
         guards = torch._C._dynamo.guards.TensorGuards(
             *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
@@ -118,7 +133,10 @@ class TorchBackend(Backend):
     ) -> Tensor:
         weight, kind = weight.detach(), getattr(torch, dtype)
         with torch.inference_mode(False):
-            slot = empty_like(weight, dtype) if weight.shape == shape else weight.new_empty(shape, dtype=kind)
+            if shards.is_sharded(weight):
+                slot = shards.empty_slot(weight, kind, shape)
+            else:
+                slot = empty_like(weight, dtype) if weight.shape == shape else weight.new_empty(shape, dtype=kind)
             if isinstance(initial, float):
                 return slot.fill_(initial)
             return slot.copy_(weight) if initial is None else self.assign(slot, initial)
@@ -130,7 +148,10 @@ class TorchBackend(Backend):
         return cell.detach().clone()
 
     def write(self, cell: Tensor, value: Tensor) -> Tensor:
-        self.read(cell).copy_(value)
+        if shards.is_sharded(cell):
+            shards.write(cell, value)
+        else:
+            self.read(cell).copy_(value)
         return cell
 
     def assign(self, cell: Tensor, array: Array) -> Tensor:
@@ -165,6 +186,8 @@ class TorchBackend(Backend):
     def run_step(self, stepper: "Stepper", tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
         if torch.compiler.is_compiling():  # the step is compiled already, and works on addresses
             return torch.compiler.disable(self.run_step)(stepper, tree, gradients)  # type: ignore[no-any-return]
+        if _has_process_group():
+            gradients = distributed.prepare(stepper, tree, gradients)
         if torch._C._is_any_autocast_enabled():  # it would take a rule's matrix products to half precision
             with torch._C._DisableAutocast():
                 return stepper.step(tree, gradients)
@@ -177,6 +200,13 @@ class TorchBackend(Backend):
 
     def prefers_native(self, device: str | None) -> bool:
         return str(device).startswith("cuda")
+
+    def sharded_runner(self, device: str | None) -> "type[Runner] | None":
+        if shards.PLACED not in str(device):
+            return None
+        from .sharded_runner import ShardedRunner
+
+        return ShardedRunner
 
     def compiled_runner(self, device: str | None) -> "type[OpsRunner] | None":
         from .foreach import ForeachRunner
@@ -222,10 +252,12 @@ def _clear(weights: list[Tensor]) -> None:
 
 
 def _backward(loss: Tensor, weights: list[Tensor]) -> list[Tensor | None]:
+    if has_group := _has_process_group():
+        fsdp.require_reduction(weights)
     if loss.requires_grad:
         loss.backward()  # unlike torch.autograd.grad, this runs the all-reduce of data-parallel training
     gradients = list(map(_GRADIENT, weights))
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if has_group:
         # A view is part of a data-parallel bucket, which the next backward pass overwrites.
-        return [g.clone() if g is not None and g._is_view() else g for g in gradients]
+        return [g.clone() if type(g) is torch.Tensor and g._is_view() else g for g in gradients]
     return gradients

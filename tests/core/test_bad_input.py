@@ -16,10 +16,16 @@ GRADIENTS = gradients_like(START, 4)
 @pytest.mark.parametrize("rule", list(RULES.values()))
 def test_every_number_is_checked_when_given_and_when_set(rule):
     opt = rule()
+
+    def optional(name):
+        return "None:" in rule.options[name].doc
+
     numbers = [name for name, value in opt.settings().items() if type(value) in (int, float)]
     for name in [*numbers, "clip_value", "clip_norm", "global_clip_norm", "ema_decay"]:
         out_of_range = 1 if name in ("learning_rate_power", "beta_2_decay") else -1
-        bad = [math.nan, math.inf, -math.inf, "0.1", True, 1j, 10**400] + [None] * (name in numbers)
+        bad = [math.nan, math.inf, -math.inf, "0.1", True, 1j, 10**400] + [None] * (
+            name in numbers and not optional(name)
+        )
         for value in [*bad, out_of_range]:
             with refused((TypeError, ValueError), name):
                 rule(**{name: value})

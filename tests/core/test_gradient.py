@@ -59,6 +59,19 @@ def test_each_call_gives_the_gradients_of_its_own_loss_and_leaves_earlier_ones_a
     assert_close(used(later), derivative(3))
 
 
+@on("numpy", "torch")
+def test_gradients_share_no_memory(backend):
+    pairs = uo.SGD().gradient(lambda w: uo.ops.sum((w["a"] + w["b"]) ** 2), uo.variables(START))
+    pairs.gradients["a"][...] = 0
+    assert_close(pairs.gradients["b"], 2 * (START["a"] + START["b"]))
+
+
+@on("torch", "paddle")
+def test_tensors_that_are_not_trainable_are_named_as_the_cause(backend):
+    with refused(ValueError, "none of the weights as trainable"):
+        uo.SGD().gradient(product, tensors(START))
+
+
 def test_two_players_take_their_gradients_before_either_moves(backend):
     a, b = uo.variables([START["a"], START["b"]])
     of_a = uo.SGD().gradient(lambda a: product({"a": a, "b": b}), a)

@@ -48,6 +48,7 @@ def test_a_deliberate_rollback_does_not_warn():
     with warnings.catch_warnings(action="error"):
         trial = advance(opt, weights, GRADIENTS[:1])
         again = advance(opt, weights, GRADIENTS[:1])
+        advance(opt, trial, GRADIENTS[:1])
     assert_same(again, uo.to_numpy(trial))
 
 
@@ -57,6 +58,13 @@ def test_a_list_that_would_mix_up_states_is_refused():
     for mixed in weights[::-1], weights[1:], [weights[1] + 0]:
         with refused(ValueError, "state follows names", opt, weights):
             opt.apply_gradients(gradients[: len(mixed)], mixed)
+
+
+def test_two_models_under_the_same_names_are_refused():
+    opt = uo.Adam()
+    first, second = (advance(opt, uo.variables(START), GRADIENTS[:1]) for _ in range(2))
+    with refused(ValueError, "take turns", opt, [first, second]):
+        advance(opt, first, GRADIENTS[:1])
 
 
 def test_weights_may_be_edited_between_steps():

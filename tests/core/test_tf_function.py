@@ -203,6 +203,14 @@ def test_two_traces_share_one_optimizer_and_open_shapes_are_checked(tf):
     assert_close(weights, adam_each(START, GRADIENTS, 0.1))
 
 
+def test_traces_that_accumulate_for_different_weights_are_refused(tf):
+    opt, weights = uo.SGD(accumulate_steps=2), uo.variables(START)
+    step = traced(tf, opt, weights, False)
+    step(tensors(GRADIENTS[0] | {"bias": None}))
+    with refused(RuntimeError, "same weights in every call", opt, weights):
+        step(tensors(GRADIENTS[0]))
+
+
 def test_a_trace_reads_the_count_and_the_norm(tf):
     opt, weight = uo.SGD(global_clip_norm=1), uo.variables([0.0, 0.0])
 

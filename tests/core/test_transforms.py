@@ -188,6 +188,17 @@ def test_accumulation_moves_nothing_in_between_and_counts_none_as_zero(backend):
     assert_close(weights, expected)
 
 
+def test_a_weight_that_the_last_call_of_a_window_leaves_out_is_not_forgotten(backend):
+    opt, (a, b) = uo.SGD(1.0, accumulate_steps=2), gradients_like(START, 2)
+    weights = advance(opt, uo.variables(START), [a])
+    if backend == "jax":
+        with refused(ValueError, "'bias' has accumulated gradients", opt, weights):
+            advance(opt, {"kernel": weights["kernel"]}, [{"kernel": b["kernel"]}])
+    else:
+        advance(opt, {"kernel": weights["kernel"]}, [{"kernel": b["kernel"]}])
+        assert_close(weights["bias"], START["bias"] - a["bias"] / 2)
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("options", [{}, {"clip_value": 50, "clip_norm": 50}, {"accumulate_steps": 2}], ids=str)
 def test_a_nonfinite_update_is_skipped_and_counted(backend, bad, options):

@@ -218,6 +218,8 @@ def test_a_model_serves_as_weights_and_has_the_same_names_in_every_build(backend
         before = uo.to_numpy(model)
         pairs = opt.gradient(lambda model: uo.ops.mean(model(x)), model)
         gradients = {name: g for name, g in uo.to_numpy(pairs.gradients).items() if g is not None}
+        with refused(TypeError, "learning_rate got a model"):
+            uo.SGD(model)
         assert list(gradients) == names and gradients[names[-1]] == 1
         assert opt.apply_gradients(pairs) is model
         stepped = {name: before[name] * (1 if "bias" in name else 0.5) - gradients[name] for name in names}
@@ -283,3 +285,23 @@ def test_an_optimizer_is_copied_with_its_weights(backend, duplicate, engine):
         assert_same(advance(twin, twins, GRADIENTS[3:]), expected)
         assert_same(twin.averages(), uo.to_numpy(whole.averages()))
         assert twin.step_count == 3
+
+
+def test_a_shallow_copy_has_its_own_state_for_the_same_weights(backend):
+    opt = uo.SGD(1.0, momentum=0.5)
+    weight = advance(opt, uo.variables([0.0]), [np.ones(1)])
+    twin = copy.copy(opt)
+    twin.learning_rate = 2.0
+    assert_same(advance(twin, weight, [np.ones(1)]), [-4])
+    assert (opt.step_count, opt.learning_rate, opt.state()["weight"]["b"].item()) == (1, 1, 1)
+
+
+@on("tensorflow")
+def test_containers_that_tensorflow_tracks(backend):
+    import tensorflow as tf
+
+    opt, module = uo.SGD(1.0), tf.Module()
+    module.weights = uo.variables({"a": np.ones(1), "rest": [np.full(1, 2.0)]})
+    pairs = opt.gradient(lambda w: w["a"] * w["rest"][0], module.weights)
+    opt.apply_gradients(pairs.gradients, module.weights)
+    np.testing.assert_equal(uo.to_numpy(module.weights), {"a": [-1], "rest": [[1]]})

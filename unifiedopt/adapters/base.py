@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from unifiedopt.adapters.memory import Memory
     from unifiedopt.engines.native import NativeKernel
     from unifiedopt.engines.ops import OpsRunner
+    from unifiedopt.engines.runner import Runner
     from unifiedopt.optimizer import Optimizer
     from unifiedopt.step.stepper import Stepper
     from unifiedopt.step.update import Hyper
@@ -158,6 +159,9 @@ class Backend(ABC):
         """Names for a plain list of weights that carry their own."""
         return None
 
+    def resolve(self, weights: list[Tensor]) -> None:  # noqa: B027
+        """In place: replace the temporaries of a distributed engine by the weights that they stand for."""
+
     def is_variable(self, tensor: Tensor) -> bool:
         """Whether `tensor` is certainly a weight, and not a gradient."""
         return False
@@ -262,6 +266,10 @@ class Backend(ABC):
     def prefers_native(self, device: str | None) -> bool:
         """Whether native kernels are faster than the fused engine on this device."""
         return False
+
+    def sharded_runner(self, device: str | None) -> "type[Runner] | None":
+        """The runner, for every engine, of weights on this device, if each worker holds only a part of them."""
+        return None
 
     def compiled_runner(self, device: str | None) -> "type[OpsRunner] | None":
         """A faster form of the operations runner, for weights that Numba does not take."""

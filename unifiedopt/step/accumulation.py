@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from unifiedopt.adapters.math import Namespace, Tensor
+from unifiedopt.errors import InvalidValueError, UnsupportedError
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.step.clock import Clock
 from unifiedopt.step.rows import as_sparse
@@ -39,6 +40,7 @@ class Accumulator:
         self._sum.clock = UncountedClock()
         self._sum.clock.traced, self._sum.clock.xp = stepper.clock.traced, stepper.clock.xp
         self._frozen: dict[str, bool] = {}
+        self._traced_weights: set[Entry] = set()
 
     def step(self, tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
         stepper, clock, backend = self._stepper, self._stepper.clock, tree.backend()
@@ -49,8 +51,15 @@ class Accumulator:
         if due is not False:  # a rate that is refused must not leave this call's gradients in the means
             for recipe in {stepper.recipes.of(entry.name) for entry in entries} - {None}:
                 clock.rate(recipe)  # type: ignore[arg-type]
+        if clock.traced:
+            fed = {entry for entry, gradient in zip(entries, gradients) if gradient is not None}
+            self._check_same_weights(fed)
+        elif due:
+            tree, entries, gradients = self._with_those_left_out(tree, entries, gradients)
         added = clock.skip_unless(self._add(tree, gradients, entries), True)
         stepper.state.keep(backend, entries)
+        if clock.traced:
+            self._traced_weights = fed
         pending, due = clock.pending, clock.xp.logical_and(due, added)
         clock.pending = clock.xp.where(due, pending * 0, clock.xp.where(added, pending + 1, pending))
         if due is False:
@@ -71,6 +80,27 @@ class Accumulator:
             if not clock.traced:
                 entry.accumulated_kind = None
         return updated
+
+    def _check_same_weights(self, fed: set[Entry]) -> None:
+        """Any trace may close the window, and it cannot apply the means of weights that it has not seen."""
+        if self._traced_weights and fed != self._traced_weights:
+            raise UnsupportedError("once traced, accumulate_steps needs gradients for the same weights in every call")
+
+    def _with_those_left_out(
+        self, tree: Tree, entries: list[Entry], gradients: list[Any]
+    ) -> tuple[Tree, list[Entry], list[Any]]:
+        """The call that closes a window also updates the weights that only its earlier calls listed."""
+        listed = set(entries)
+        left = [e for e in self._stepper.state.entries.values() if e.accumulated_kind and e not in listed]
+        if not left:
+            return tree, entries, gradients
+        if not tree.backend().in_place:
+            raise InvalidValueError(
+                f"weight {left[0].name!r} has accumulated gradients, so this call must return its update; "
+                "list it, with None as its gradient"
+            )
+        whole = flat_tree([*tree.leaves, *(e.weight for e in left)], [*tree.names, *(e.name for e in left)])
+        return whole, entries + left, [*gradients, *[None] * len(left)]
 
     def _add(self, tree: Tree, gradients: list[Any], entries: list[Entry]) -> Tensor:
         """Returns the gate of the addition: under a trace, a row out of range stops it without an error."""

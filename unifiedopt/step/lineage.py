@@ -18,6 +18,8 @@ class Record:
     names: Sequence[str]
     inputs: list[weakref.ref[Tensor]]
     outputs: list[weakref.ref[Tensor]]
+    displaced: Sequence[weakref.ref[Tensor]] = ()
+    """The outputs of the update before, if this one began from other arrays altogether."""
 
 
 class Lineage:
@@ -32,6 +34,11 @@ class Lineage:
             return record
         if self._records:
             self._check_names(tree)
+        if record and record.displaced and all(map(operator.is_, tree.leaves, map(operator.call, record.displaced))):
+            raise InvalidValueError(
+                "two sets of weights take turns under the same names. On this backend state follows names, so they "
+                "would share theirs; give each its own optimizer, or its own key in a dict"
+            )
         if record and not self._warned:
             changed = [
                 (old(), new(), leaf) for old, new, leaf in zip(record.inputs, record.outputs, tree.leaves)
@@ -47,10 +54,13 @@ class Lineage:
     def note(self, tree: Tree, outputs: Sequence[Tensor], continued: Record | None) -> None:
         references = list(map(weakref.ref, outputs))
         if continued:
-            continued.inputs, continued.outputs = continued.outputs, references
-        else:
-            inputs = list(map(weakref.ref, tree.leaves))
-            self._records[tree.structure, tree.given_names] = Record(tree.names, inputs, references)
+            continued.inputs, continued.outputs, continued.displaced = continued.outputs, references, ()
+            return
+        key = tree.structure, tree.given_names
+        last, record = self._records.get(key), Record(tree.names, list(map(weakref.ref, tree.leaves)), references)
+        if last and self.names_by_identity().keys().isdisjoint(map(id, tree.leaves)):
+            record.displaced = last.outputs
+        self._records[key] = record
 
     def names_by_identity(self, with_inputs: bool = True) -> dict[int, str]:
         return {

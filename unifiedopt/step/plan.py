@@ -16,7 +16,7 @@ from unifiedopt.step.batch import Batch, Task, picker
 from unifiedopt.step.clock import Clock
 from unifiedopt.step.recipes import Recipe, Recipes
 from unifiedopt.step.rows import RowConverter, as_sparse
-from unifiedopt.step.state import Entry, State, check_same_shape, follow_weight
+from unifiedopt.step.state import Entry, State, check_same_shape, check_slot_shape, follow_weight
 from unifiedopt.weights.checks import check_gradient, check_weight
 from unifiedopt.weights.sparse import SparseRows
 from unifiedopt.weights.tree import Tree
@@ -61,6 +61,12 @@ class Plan:
             else:
                 self._place(batches, position, recipe, weight, gradient)
         self.batches = list(batches.values())
+        for batch in self.batches:
+            declared = batch.recipe.rule.slots(batch.hyper())
+            for position, entry in zip(batch.positions, batch.entries):
+                for name in declared.keys() & entry.slots.keys():
+                    shape = declared[name].shape or self._specs[position].shape
+                    check_slot_shape(entry.name, name, backend.describe(entry.slots[name]).shape, shape)
         self._lazy = [(b, b.positions[0]) for b in self.batches if b.task.form in ("rows", "masked")]
         self._steady = [batch for batch in self.batches if batch.task.form not in ("rows", "masked")]
 

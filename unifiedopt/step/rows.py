@@ -66,7 +66,7 @@ class RowConverter:
 
     def _from_rows(self, sparse: SparseRows, weight: Tensor) -> Tensor | Rows | Masked:
         backend, math = self.backend, self.backend.math
-        indices, values = self._checked(sparse, weight)
+        indices, values = self.checked(sparse, weight)
         height = self.spec.shape[0]
         if isinstance(indices, np.ndarray) and len(indices) and not 0 <= indices.min() <= indices.max() < height:
             bad = indices[(indices < 0) | (indices >= height)][0]
@@ -89,7 +89,7 @@ class RowConverter:
             return Rows(values, indices)
         return Rows(self.backend.sum_rows(values, places, len(distinct)), distinct)
 
-    def _checked(self, sparse: SparseRows, weight: Tensor) -> tuple[Any, Tensor]:
+    def checked(self, sparse: SparseRows, weight: Tensor) -> tuple[Any, Tensor]:
         """Flat indices, and one row of values for each."""
         backend, spec, what = self.backend, self.spec, f"the sparse gradient of {self.name!r}"
         if not spec.shape or sparse.height not in (None, spec.shape[0]):

@@ -151,6 +151,12 @@ def check_same_shape(entry: Entry, spec: Spec) -> None:
         )
 
 
+def check_slot_shape(weight: str, slot: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    """Kernels trust the sizes of slots. One can be wrong if it was loaded, or made under other options."""
+    if shape != wanted:
+        raise InvalidValueError(f"slot {slot!r} of weight {weight!r} must have shape {wanted}, got {shape}")
+
+
 def follow_weight(backend: Backend, entry: Entry, weight: Tensor, spec: Spec) -> None:
     """Convert and move the slots if the weight has been converted or moved."""
     old, dtype = entry.spec, WORKING_DTYPES[spec.dtype]

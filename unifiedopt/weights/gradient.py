@@ -4,7 +4,7 @@ from typing import Any
 
 from unifiedopt.adapters.base import Backend, Derivative
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.errors import InvalidTypeError
+from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.weights.checks import check_loss, check_owner, check_weight, unrelated_loss
 from unifiedopt.weights.pairs import Pairs
 from unifiedopt.weights.tree import Tree
@@ -23,6 +23,7 @@ class Differentiator:
 
     def __call__(self, loss: Any, tree: Tree, args: tuple[Any, ...], has_aux: bool) -> Pairs:
         backend = tree.backend()
+        backend.resolve(tree.leaves)
         if self._unchanged is None or not self._unchanged(tree.leaves):
             _check_weights(backend, tree)
             self._unchanged = backend.watch(tree.leaves)
@@ -36,6 +37,8 @@ class Differentiator:
             check_loss(backend, loss)
             value, aux, gradients = loss, None, backend.differentiate_value(loss, tree.leaves)
         if all(gradient is None for gradient in gradients):
+            if all(map(backend.is_frozen, tree.leaves)):
+                raise InvalidValueError(f"{backend.name} marks none of the weights as trainable; see uo.variables")
             raise unrelated_loss()
         self.recent = tree
         return Pairs(tree, gradients, backend.read(value), aux)

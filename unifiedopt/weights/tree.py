@@ -150,7 +150,7 @@ def _flatten(node: Any, leaves: list[Tensor], path: tuple[Any, ...]) -> Structur
             f"{_at('weights', path)} must be a tensor, a model, or a list, tuple or dict of them; {problem}"
         )
     if set(map(type, values)) <= _TENSOR_TYPES:
-        leaves += values
+        leaves.extend(values)  # not +=, which TensorFlow's list wrapper turns into a new list
         return kind, keys, None
     if len(path) == MAX_DEPTH:
         raise InvalidValueError(f"the weights are nested more than {MAX_DEPTH} deep, or contain themselves")
