@@ -62,11 +62,14 @@ class ListMath:
 class ForeachRunner(OpsRunner):
     kernel = "foreach"
 
+    def math(self, task: Task) -> ListMath:
+        return ListMath(getattr(torch, task.dtype))
+
     def squared_norm(self, gradients: list[Any], numbers: list[Sequence[Any]]) -> Tensor:
         terms = []
         for task, part, scalars in self._slices(self.measuring, gradients, numbers):
             arrays = [self.arrays(["gradient"], {}, gradient, task) for gradient in gradients[part]]
-            terms.append(_evaluate(task, arrays, {}, scalars)["squared_norm"].sum())
+            terms.append(evaluate_lists(task, arrays, {}, scalars, self.math(task))["squared_norm"].sum())
         return add_up(self.backend, terms)
 
     def apply(
@@ -85,7 +88,7 @@ class ForeachRunner(OpsRunner):
             ]
             shared = self.shared(task, norm, weights[part.start])
             with torch.no_grad():
-                for name, values in _evaluate(task, arrays, shared, scalars).items():
+                for name, values in evaluate_lists(task, arrays, shared, scalars, self.math(task)).items():
                     torch._foreach_copy_([own[name] for own in cells], values)
         return weights
 
@@ -102,8 +105,10 @@ class ForeachRunner(OpsRunner):
                     start, size = place + 1, 0
 
 
-def _evaluate(task: Task, arrays: list[Slots], shared: Slots, scalars: Sequence[Any]) -> dict[str, Any]:
+def evaluate_lists(
+    task: Task, arrays: list[Slots], shared: Slots, scalars: Sequence[Any], math: ListMath | None = None
+) -> dict[str, Any]:
     lists = {name: [own[name] for own in arrays] for name in arrays[0]}
     return replay(trace(task))(
-        ListMath(getattr(torch, task.dtype)), lists | shared, list(map(float, scalars))
+        math or ListMath(getattr(torch, task.dtype)), lists | shared, list(map(float, scalars))
     )

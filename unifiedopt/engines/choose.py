@@ -46,7 +46,7 @@ def runners(
         task, engine = batch.task, batch.recipe.values["engine"]
         wants_native = engine == "native" or (engine == "auto" and backend.prefers_native(batch.device))
         runner = None
-        if wants_native and not clock.traced:
+        if wants_native and not clock.traced and not backend.sharded_runner(batch.device):
             runner = NativeRunner.create(backend, batch, weights, gradients, clock.xp)
         if task.averages and (runner or task.form == "rows"):
             later.append(dataclasses.replace(batch, task=task._replace(stage=update.average, form="dense")))
@@ -67,6 +67,8 @@ def runners(
 
 def _runner_type(backend: Backend, batch: Batch, traced: bool) -> type[Runner]:
     engine = batch.recipe.values["engine"]
+    if sharded := backend.sharded_runner(batch.device):
+        return sharded
     if engine == "reference":
         return ReferenceRunner
     if engine == "ops":

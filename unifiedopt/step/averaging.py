@@ -31,7 +31,9 @@ def averages(stepper: "Stepper") -> dict[str, Tensor]:
 def swapped_in(stepper: "Stepper", tree: Tree) -> Iterator[Any]:
     """A weight that has had no update has no average, and stays as it is."""
     _require_averaging(stepper)
-    backend, entries = tree.backend(), stepper.state.find(tree)
+    backend = tree.backend()
+    backend.resolve(tree.leaves)
+    entries = stepper.state.find(tree)
     if stepper.state.entries and set(stepper.state.entries.values()).isdisjoint(entries):
         raise InvalidValueError(
             "this optimizer has trained none of these weights, so it has no averages of them"

@@ -1,0 +1,90 @@
+"""DTensors: a worker's part of one, the whole of one, and slots that are sharded as their weight is."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from unifiedopt.adapters.math import Tensor
+
+from . import fsdp
+from .memory import PLAIN_TYPES
+
+PLACED = ", placed as "
+"""What follows the device of a DTensor, so that weights which are placed differently count as apart."""
+
+
+def _dtensors() -> Any:
+    """The module takes a second to import, and without it there is no DTensor."""
+    return sys.modules.get("torch.distributed.tensor")
+
+
+def is_sharded(tensor: Any) -> bool:
+    """True for any DTensor, even one that is only replicated."""
+    return type(tensor) not in PLAIN_TYPES and isinstance(tensor, getattr(_dtensors(), "DTensor", ()))
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This worker's part, itself: `to_local` would make a new view in each call."""
+    return tensor._local_tensor if is_sharded(tensor) else tensor
+
+
+def spec(tensor: Tensor) -> Any:
+    """The global shape, the mesh and the placements. None for a plain tensor."""
+    return getattr(tensor, "_spec", None)
+
+
+def placement(tensor: Tensor) -> str:
+    return f"{PLACED}{tensor.placements} over the ranks {tensor.device_mesh.mesh.tolist()}"
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A plain tensor with all the values. This is collective."""
+    if not is_sharded(tensor):
+        return tensor
+    gathered = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    return (gathered.wait() if hasattr(gathered, "wait") else gathered).to(tensor.device)
+
+
+def write(cell: Tensor, value: Tensor) -> None:
+    """Of a plain `value`, each worker keeps its own part."""
+    if not is_sharded(value):
+        value = _distributed(value, cell, [_dtensors().Replicate()] * cell.device_mesh.ndim)
+    local(cell).detach().copy_(local(placed(value, cell.placements)))
+    torch.autograd.graph.increment_version(cell)
+    if isinstance(cell, torch.nn.Parameter):
+        fsdp.drop_gathered([cell])
+
+
+def placed(tensor: Tensor, placements: Sequence[Any]) -> Tensor:
+    if tensor.placements == tuple(placements):
+        return tensor
+    return tensor.detach().redistribute(placements=placements)
+
+
+def split_axes(tensor: Tensor) -> list[tuple[Any, int]]:
+    """The process group and the tensor's axis, for each direction of the mesh in which `tensor` is split."""
+    mesh = tensor.device_mesh
+    return [
+        (mesh.get_group(direction), how.dim % tensor.ndim)
+        for direction, how in enumerate(tensor.placements)
+        if not how.is_replicate() and mesh.size(direction) > 1
+    ]
+
+
+def empty_slot(weight: Tensor, dtype: Any, shape: tuple[int, ...]) -> Tensor:
+    """A slot that is summed along a split axis is replicated in that direction."""
+    if weight.shape == shape:
+        return torch.empty_like(weight, dtype=dtype)
+    replicate = _dtensors().Replicate()
+    kept = [
+        how if len(shape) == weight.ndim and not how.is_replicate() and shape[how.dim] == weight.shape[how.dim] else replicate
+        for how in weight.placements
+    ]
+    full = torch.empty(shape, dtype=dtype, device=weight.device)
+    return placed(_distributed(full, weight, [replicate] * len(kept)), kept).to(weight.device)
+
+
+def _distributed(tensor: Tensor, like: Tensor, placements: Sequence[Any]) -> Tensor:
+    return _dtensors().DTensor.from_local(tensor.detach(), like.device_mesh, placements, run_check=False)

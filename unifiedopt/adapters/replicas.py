@@ -1,0 +1,154 @@
+"""Making sure that workers which must take the same step do so.
+
+Data-parallel training keeps its replicas together only by giving each the same gradients, and an optimizer sees
+plain tensors whether or not that happened. So the workers compare a sample of what they were given.
+"""
+
+import gc
+import os
+import weakref
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from unifiedopt.adapters.base import Array
+from unifiedopt.adapters.math import HOST, Tensor
+from unifiedopt.errors import UnsupportedError
+from unifiedopt.step.rows import as_sparse
+from unifiedopt.weights.sparse import SparseRows
+
+if TYPE_CHECKING:
+    from unifiedopt.step.stepper import Stepper
+    from unifiedopt.weights.tree import Tree
+
+SWITCH = "UNIFIEDOPT_CHECK_REPLICAS"
+SAMPLE_SIZE = 1024
+FIRST_CALLS, INTERVAL = 16, 64
+"""A check waits for the device, so on an accelerator only the first calls have one, and then one in `INTERVAL`."""
+ROUNDING = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-5, "float64": 1e-10}
+"""Workers on unlike hardware can differ by this share of a tensor's largest value without being at fault."""
+
+
+class Team(ABC):
+    """Workers that step together. Both methods are collective, and answer in the order of the ranks."""
+
+    def __init__(self) -> None:
+        self.members: dict[int, bool] = {}
+        """The position of each weight that they share, and whether they hold the same values of it."""
+
+    @abstractmethod
+    def exchange_number(self, number: int) -> list[int]: ...
+
+    @abstractmethod
+    def exchange(self, value: Any) -> list[Any]: ...
+
+    def local(self, tensor: Tensor) -> Tensor:
+        """This worker's part."""
+        return tensor
+
+
+class Account(NamedTuple):
+    """One worker's call."""
+
+    facts: dict[str, Any]
+    samples: dict[str, Array]
+
+
+class ReplicaCheck:
+    """The check of each optimizer's calls. `find_teams` is asked once for each list of weights."""
+
+    def __init__(self, find_teams: Callable[["Tree"], Sequence[Team]]) -> None:
+        self._find_teams = find_teams
+        self._known: weakref.WeakKeyDictionary[Stepper, dict[tuple[int, ...], _Run]] = weakref.WeakKeyDictionary()
+
+    def __call__(self, stepper: "Stepper", tree: "Tree", gradients: list[Any]) -> None:
+        """Refuse the call on every worker, unless they all agree."""
+        runs, key = self._known.setdefault(stepper, {}), tuple(map(id, tree.leaves))
+        if key not in runs:
+            teams = self._find_teams(tree)
+            runs[key] = _Run(tree, [] if os.environ.get(SWITCH) == "0" else teams)
+        if problems := runs[key].problems(stepper, gradients):
+            raise UnsupportedError(
+                f"the workers would drift apart: {problems[0]}. Give every worker the same settings and state, run the "
+                "forward pass through the parallel model and outside no_sync(), and treat the gradients alike on all. "
+                f"If they are meant to differ, set {SWITCH}=0"
+            )
+
+
+class _Run:
+    """One list of weights. Holding them keeps their ids their own."""
+
+    def __init__(self, tree: "Tree", teams: Sequence[Team]) -> None:
+        self._backend, self._weights, self._names = tree.backend(), list(tree.leaves), tree.names
+        self._teams = teams
+        self._on_host = self._backend.is_on_host(tree.leaves[0])
+        self._calls = 0
+
+    def problems(self, stepper: "Stepper", gradients: list[Any]) -> list[str]:
+        self._calls += 1
+        found: list[str] = []
+        for team in self._teams if self._on_host or self._calls <= FIRST_CALLS or self._calls % INTERVAL == 0 else ():
+            own = self._account(team, stepper, gradients)
+            digest = zlib.crc32(b"".join([repr(own.facts).encode(), *map(np.ndarray.tobytes, own.samples.values())]))
+            if len(set(team.exchange_number(digest))) > 1:
+                first, *others = team.exchange(own)
+                found += [problem for other in others for problem in _differences(first, other)]
+        return found
+
+    def _account(self, team: Team, stepper: "Stepper", gradients: list[Any]) -> Account:
+        backend, names = self._backend, self._names
+        facts = {
+            "the number of weights": len(team.members),
+            "step_count": stepper.clock.step,
+            "the number of accumulated calls": stepper.clock.pending,
+            "learning_rate": [rate.at(HOST, 0) for rate in stepper.recipes.rates if type(rate.source) is float],
+            "which gradients are None": [names[position] for position in team.members if gradients[position] is None],
+        }
+        tensors = {}
+        for position in filter(team.members.get, team.members):
+            name, sparse = repr(names[position]), as_sparse(backend, gradients[position])
+            if isinstance(sparse, SparseRows):
+                tensors[f"the choice of rows in the gradient of {name}"] = sparse.indices
+            tensors[f"the gradient of {name}"] = sparse.values if sparse else gradients[position]
+            tensors[f"weight {name}"] = self._weights[position]
+        readable = (np.ndarray, *backend.tensor_types)  # the step itself judges anything else
+        samples = {what: self._sample(team.local(x)) for what, x in tensors.items() if isinstance(x, readable)}
+        return Account(facts, samples)
+
+    def _sample(self, tensor: Tensor) -> Array:
+        """Evenly spaced values, from a start that moves with the calls."""
+        backend = self._backend
+        if not isinstance(tensor, np.ndarray):
+            tensor = backend.peek(tensor) if backend.is_on_host(tensor) else backend.read(tensor)
+        flat = tensor.reshape((-1,))
+        stride = len(flat) // SAMPLE_SIZE | 1
+        sample = flat[self._calls % stride :: stride]
+        return sample if isinstance(sample, np.ndarray) else backend.to_numpy(sample)
+
+
+def _differences(first: Account, other: Account) -> Iterator[str]:
+    for fact, value in first.facts.items():
+        if other.facts[fact] != value:
+            yield f"they differ in {fact}, {value} against {other.facts[fact]}"
+    for what, a in first.samples.items():
+        b = other.samples.get(what)
+        if b is None or a.shape != b.shape or not _close(a, b):
+            yield f"{what} is not the same on all of them"
+
+
+def _close(a: Array, b: Array) -> bool:
+    share = ROUNDING.get(a.dtype.name, 0.0)
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    largest = np.abs(a[np.isfinite(a)]).max(initial=0.0)
+    return bool(np.allclose(a, b, rtol=0.0, atol=share * largest, equal_nan=True))
+
+
+def instances(*kinds: type) -> list[Any]:
+    """The live objects of these classes. A parallel model leaves no mark on its weights, so it must be looked for."""
+    family = list(kinds)
+    for kind in family:
+        family += kind.__subclasses__()
+    return [found for found in gc.get_referrers(*family) if type(found) in family]
