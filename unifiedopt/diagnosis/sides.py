@@ -1,0 +1,204 @@
+"""One side of a comparison: a rule with a value for every option, from a framework's name or a live optimizer."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from unifiedopt import takeover
+from unifiedopt.adapters.math import HOST
+from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.optimizer import FRAMEWORK_CONVENTIONS, Optimizer
+from unifiedopt.schedules import Product, Schedule
+from unifiedopt.step.recipes import Rate
+from unifiedopt.takeover import assembly
+from unifiedopt.takeover.natives import has_default_rate, natives_of
+from unifiedopt.takeover.snapshot import Handover
+
+OURS = "unifiedopt"
+ALIASES = {
+    "pytorch": "torch",
+    "tensorflow": "keras",
+    "tf": "keras",
+    "paddlepaddle": "paddle",
+    "jax": "optax",
+    "uo": OURS,
+}
+NOT_OF_THE_FORMULA = (
+    "like",
+    "engine",
+    "groups",
+    "include_in_weight_decay",
+    "exclude_from_weight_decay",
+    "exclude_from_layer_adaptation",
+)
+
+
+@dataclass(frozen=True)
+class Side:
+    rule: type[Optimizer]
+    settings: Mapping[str, Any]
+
+    @property
+    def framework(self) -> str:
+        return str(self.settings["like"] or OURS)
+
+    @property
+    def call(self) -> str:
+        """The call that gives this side on any backend."""
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self._arguments().items())
+        return f"uo.{self.rule.__name__}({arguments})"
+
+    def optimizer(self) -> Optimizer:
+        return self.rule(**self._arguments())
+
+    def changed(self, **changes: Any) -> "Side":
+        return replace(self, settings={**self.settings, **changes})
+
+    def in_float32(self) -> "Side":
+        """With the ε that a float32 run gets, where that depends on the dtype. Most runs are float32."""
+        depends = self.settings.get("epsilon_1") == "machine"
+        return self.changed(epsilon_1=float(np.finfo("float32").eps)) if depends else self
+
+    def _arguments(self) -> dict[str, Any]:
+        arguments = assembly.shortest_call(self.rule, self.settings)
+        return {name: value for name, value in arguments.items() if (name, value) != ("like", None)}
+
+
+def framework_named(name: Any) -> str:
+    key = str(name).lower()
+    key = ALIASES.get(key, key)
+    if key not in (*FRAMEWORK_CONVENTIONS, OURS):
+        raise InvalidValueError(f"unknown framework {name!r}; choose from {', '.join(FRAMEWORK_CONVENTIONS)}, {OURS}")
+    return key
+
+
+def named(rule: type[Optimizer], frameworks: Sequence[str], settings: Mapping[str, Any]) -> list[Side]:
+    """A setting is for both sides, unless it is written `framework.name`, `a.name` or `b.name`."""
+    shared: dict[str, Any] = {}
+    own: list[dict[str, Any]] = [{}, {}]
+    for written, value in settings.items():
+        prefix, _, name = written.rpartition(".")
+        options = _in_our_names(rule, frameworks, name, value)
+        if not prefix:
+            shared |= options
+        elif prefix in ("a", "b"):
+            own["ab".index(prefix)] |= options
+        elif frameworks.count(framework_named(prefix)) == 1:
+            own[frameworks.index(framework_named(prefix))] |= options
+        else:
+            raise InvalidValueError(f"{written} must name one of the two sides; write a.{name} or b.{name}")
+    found = [
+        Side(rule, rule(like=None if framework == OURS else framework, **shared | given).settings())
+        for framework, given in zip(frameworks, own)
+    ]
+    for index, given in enumerate(own):  # a rate that the user must choose is no difference between frameworks
+        if "learning_rate" not in shared | given and not has_default_rate(frameworks[index], rule):
+            found[index] = found[index].changed(learning_rate=found[1 - index].settings["learning_rate"])
+    return found
+
+
+def _in_our_names(rule: type[Optimizer], frameworks: Sequence[str], name: str, value: Any) -> dict[str, Any]:
+    if name in NOT_OF_THE_FORMULA or (name == "lazy" and not isinstance(value, bool)):
+        raise InvalidTypeError(f"diff takes no {name}: it compares formulas, on weights of its own")
+    natives = [native for like in frameworks for native in natives_of(like, rule)]
+    argument = next((native.arguments[name] for native in natives if name in native.spelled), None)
+    if name in rule.options or argument is None:
+        return rule.checked((), {name: value})
+    try:
+        options = argument.read(value)
+    except (LookupError, TypeError):
+        options = {}
+    if len(options) != len(argument.options):
+        raise InvalidValueError(f"{name} cannot be {value!r}; it stands for {' and '.join(argument.options)}")
+    return options
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    size: int | None
+    side: Side
+
+
+def live(optimizer: Any) -> list[Weight]:
+    """The side that each trained weight is on."""
+    sizes: dict[str, int | None]
+    if isinstance(optimizer, Optimizer):
+        entries = optimizer._stepper.state.entries.values()
+        sizes = {entry.name: math.prod(entry.spec.shape) for entry in entries if entry.spec}
+        if not sizes and any(optimizer.settings().get(name) for name in NOT_OF_THE_FORMULA[2:]):
+            raise InvalidValueError("this optimizer picks weights by name and has met none; make a step first")
+    else:
+        snapshot = takeover.read(Handover(optimizer, settings_only=True))
+        optimizer = assembly.configure(snapshot, {})
+        sizes = {name: math.prod(item.weight.shape) for name, item in assembly.by_name(snapshot).items()}
+    found = ((name, size, _side_of(optimizer, name)) for name, size in (sizes or {"weight": None}).items())
+    return [Weight(name, size, side) for name, size, side in found if side]
+
+
+def _side_of(optimizer: Optimizer, name: str) -> Side | None:
+    recipe = optimizer._stepper.recipes.of(name)
+    if recipe is None:
+        return None
+    group = optimizer.groups[recipe.choice.group] if recipe.choice.group < len(optimizer.groups) else None
+    rule, settings = group.resolve(optimizer) if group else (type(optimizer), optimizer.settings())
+    settings |= {option: rule.options[option].default for option in NOT_OF_THE_FORMULA[1:] if option in settings}
+    settings |= {"weight_decay": recipe.values["weight_decay"], "lazy": recipe.choice.lazy}
+    if not recipe.choice.adapts:
+        settings["exclude_from_layer_adaptation"] = ("",)
+    return Side(rule, settings | {"learning_rate": _scaled(recipe.rate, recipe.choice.rate_name)})
+
+
+@dataclass(frozen=True)
+class _RateOfOne:
+    """A group's rate for one weight, as a function of the step alone."""
+
+    source: Any
+    multiplier: float
+    name: str | None
+
+    def __call__(self, step: int) -> float:
+        return float(Rate(self.source, self.multiplier, 0, self.name is not None).at(HOST, step, self.name))
+
+
+def _scaled(rate: Rate, name: str | None) -> Any:
+    if isinstance(rate.source, float):
+        return rate.source * rate.multiplier
+    if rate.multiplier == 1 and name is None:
+        return rate.source
+    if isinstance(rate.source, Schedule):
+        return Product([rate.source, rate.multiplier])
+    return _RateOfOne(rate.source, rate.multiplier, name)
+
+
+def pair_up(a: list[Weight], b: list[Weight]) -> list[tuple[Side, Side, list[str]]]:
+    """Each distinct pair of sides, with the weights that it is for."""
+    if not (a and b):
+        raise InvalidValueError("one of these optimizers trains no weight")
+    if all(weight.side == b[0].side for weight in b):
+        matched = [(weight.name, weight.side, b[0].side) for weight in a]
+    elif all(weight.side == a[0].side for weight in a):
+        matched = [(weight.name, a[0].side, weight.side) for weight in b]
+    else:
+        matched = [(one.name, one.side, other.side) for one, other in _partners(a, b)]
+    pairs: list[tuple[Side, Side, list[str]]] = []
+    for name, first, second in matched:
+        names = next((names for *sides, names in pairs if sides == [first, second]), None)
+        if names is None:
+            pairs.append((first, second, names := []))
+        names.append(name)
+    return pairs
+
+
+def _partners(a: list[Weight], b: list[Weight]) -> list[tuple[Weight, Weight]]:
+    """Groups reorder weights and frameworks transpose them, so the n-th of a size meets the n-th of that size."""
+    a, b = (sorted(weights, key=lambda weight: weight.size or 0) for weights in (a, b))
+    if [weight.size for weight in a] != [weight.size for weight in b]:
+        raise InvalidValueError(
+            "both optimizers treat some weights differently from others, and their weights do not correspond: "
+            f"they train {len(a)} and {len(b)} weights, which must have the same sizes"
+        )
+    return list(zip(a, b))

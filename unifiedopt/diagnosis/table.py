@@ -1,0 +1,86 @@
+"""The tables of docs/differences.md. `python -m unifiedopt.diagnosis.table` prints them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from unifiedopt.diagnosis.causes import switch_each
+from unifiedopt.diagnosis.report import figure, shown
+from unifiedopt.diagnosis.sides import Side
+from unifiedopt.diagnosis.trials import Bench
+from unifiedopt.optimizer import RULES, Optimizer
+from unifiedopt.takeover.natives import NATIVES, has_default_rate, natives_of
+
+CASES: list[tuple[str, dict[str, Any]]] = [
+    ("sgd", {}),
+    ("sgd", {"momentum": 0.9}),
+    ("sgd", {"momentum": 0.9, "weight_decay": 0.01}),
+    ("adagrad", {}),
+    ("adadelta", {}),
+    ("rmsprop", {}),
+    ("rmsprop", {"momentum": 0.9}),
+    ("adam", {}),
+    ("adam", {"amsgrad": True}),
+    ("adam", {"weight_decay": 0.01}),
+    *((name, {}) for name in ("adamw", "adamax", "nadam", "radam", "lamb", "lars", "lion", "adafactor", "muon")),
+]
+
+
+def frameworks_with(rule: type[Optimizer]) -> list[str]:
+    return [like for like, natives in NATIVES.items() if any(native.rule is rule for native in natives.values())]
+
+
+def with_equal_numbers(rule: type[Optimizer], given: dict[str, Any]) -> list[Side]:
+    """Each framework's formula, with the numbers that the first has by default."""
+    likes = frameworks_with(rule)
+    first = Side(rule, rule.resolved({"like": likes[0], **given})).in_float32().settings
+    sides = []
+    for like in likes:
+        natives = natives_of(like, rule)
+        settable = {option for native in natives for a in native.arguments.values() for option in a.options}
+        numbers = {name: value for name, value in first.items() if isinstance(value, float) and name in settable}
+        sides.append(Side(rule, rule.resolved({"like": like, **numbers, **given})))
+    return sides
+
+
+def formulas() -> str:
+    rows = []
+    for name, given in CASES:
+        first, *others = with_equal_numbers(RULES[name], given)
+        title = ", ".join([first.rule.__name__, *(f"`{option}={value}`" for option, value in given.items())])
+        bench = Bench(first)
+        for other in others:
+            drift = bench.drift(first, other)
+            causes = [c for c in switch_each(bench, first, other) if c.effect.worst] if drift.worst else []
+            named = "<br>".join(f"`{c.option}`: {shown(c.a)} / {shown(c.b)}" for c in causes)
+            pair = f"{first.framework} / {other.framework}"
+            rows.append([title, pair, figure(drift.ordinary), figure(drift.worst), named])
+            title = ""
+    return _markdown(["Optimizer", "Frameworks", "Ordinary", "Worst", "Causes, largest first"], rows)
+
+
+def defaults() -> str:
+    return _markdown(["Optimizer", "Option", *NATIVES], list(_differing_defaults()))
+
+
+def _differing_defaults() -> Iterator[list[str]]:
+    for rule in (RULES[name] for name in dict(CASES)):
+        values = {like: rule.resolved({"like": like}) for like in frameworks_with(rule)}
+        title = rule.__name__
+        for option in rule.options:
+            seen = {
+                like: v[option]
+                for like, v in values.items()
+                if option != "learning_rate" or has_default_rate(like, rule)
+            }
+            seen = {like: value for like, value in seen.items() if value is not None}
+            if len(set(seen.values())) > 1 and any(isinstance(value, float) for value in seen.values()):
+                yield [title, f"`{option}`", *(shown(seen[like]) if like in seen else "" for like in NATIVES)]
+                title = ""
+
+
+def _markdown(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (heads, ["---"] * len(heads), *rows))
+
+
+if __name__ == "__main__":
+    print(formulas(), defaults(), sep="\n\n")

@@ -1,0 +1,140 @@
+"""From a snapshot of a native optimizer to one of ours: groups and patterns first, then the state."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from unifiedopt.adapters.base import Array, Backend
+from unifiedopt.adapters.math import HOST
+from unifiedopt.errors import InvalidValueError
+from unifiedopt.groups import Group
+from unifiedopt.optimizer import Optimizer
+from unifiedopt.rules.adam import log_momentum_warmup
+from unifiedopt.step.state import State
+from unifiedopt.takeover.snapshot import Snapshot, Trained
+from unifiedopt.takeover.spelling import cannot_carry
+from unifiedopt.weights.checks import check_weight
+
+BESIDE_THE_RULE = ("master", "average", "accumulated")
+PRODUCT_TOLERANCE = 1e-5  # the frameworks keep the product in float32
+
+
+def by_name(snapshot: Snapshot) -> dict[str, Trained]:
+    tree = snapshot.tree
+    if not tree.backend().in_place:  # one array can stand for several weights, so these come in the tree's order
+        return {name: item for name, item in zip(tree.names, snapshot.trained) if item.weight is not None}
+    names = {id(weight): name for name, weight in reversed(list(zip(tree.names, tree.leaves)))}
+    missing = [item.weight for item in snapshot.trained if id(item.weight) not in names]
+    if missing:
+        raise InvalidValueError(
+            f"weights lacks {len(missing)} of the {len(snapshot.trained)} weights that the optimizer trains, the "
+            f"first of shape {tuple(missing[0].shape)}; pass the very objects that the optimizer was given"
+        )
+    return {names[id(item.weight)]: item for item in snapshot.trained}
+
+
+def configure(snapshot: Snapshot, overrides: Mapping[str, Any]) -> Optimizer:
+    """The largest weight gives the rule, and the first with that rule its settings. Other kinds become groups."""
+    trained = by_name(snapshot)
+    if not trained:
+        raise cannot_carry("this optimizer", "it trains no weight")
+    kinds: list[tuple[tuple[Any, ...], list[str]]] = []
+    for name, item in trained.items():
+        kind = (item.native.rule, item.native.defaults() | item.options, item.multiplier)
+        names = next((names for other, names in kinds if other == kind), None)
+        if names is None:
+            kinds.append((kind, names := []))
+        names.append(name)
+
+    rule = max(trained.values(), key=lambda item: math.prod(item.weight.shape)).native.rule
+    values = next(own for (own_rule, own, _), _ in kinds if own_rule is rule)
+    exclusions = {
+        "exclude_from_weight_decay": [name for name, item in trained.items() if not item.decays],
+        "exclude_from_layer_adaptation": [name for name, item in trained.items() if not item.adapts],
+    }
+    patterns = {option: _exactly(names) for option, names in exclusions.items() if names}
+    groups = []
+    for (own_rule, own, multiplier), names in kinds:
+        for option in own:
+            if own_rule.options[option].spans_groups and own[option] != values[option]:
+                raise cannot_carry(option, f"it does not apply to {names[0]!r} as to the others, and here it spans all")
+        own_patterns = {option: pattern for option, pattern in patterns.items() if option in own}
+        if own_rule is not rule:
+            clips = {option: own[option] for option in ("clip_value", "clip_norm") if own[option] != values[option]}
+            local = {o: v for o, v in shortest_call(own_rule, own).items() if not own_rule.options[o].spans_groups}
+            arguments = {"optimizer": own_rule(**local | own_patterns | clips)}
+        else:
+            arguments = {option: value for option, value in own.items() if value != values[option]}
+        if arguments or multiplier != 1:
+            groups.append(Group(_exactly(names), learning_rate_multiplier=multiplier, **arguments))
+    if untrained := [name for name in _entry_names(snapshot) if name not in trained]:
+        groups.append(Group(_exactly(untrained), frozen=True))
+    given = shortest_call(rule, values) | {option: pattern for option, pattern in patterns.items() if option in values}
+    optimizer: Optimizer = rule(**given | ({"groups": groups} if groups else {}) | dict(overrides))
+    return optimizer
+
+
+def install(optimizer: Optimizer, snapshot: Snapshot) -> None:
+    """Copy the native state in. Each weight keeps the name that it has here, however it is passed later."""
+    stepper, tree, trained = optimizer._stepper, snapshot.tree, by_name(snapshot)
+    backend, entries = tree.backend(), stepper.state.find(tree)
+    for entry, weight in dict(zip(entries, tree.leaves)).items():
+        item, recipe = trained.get(entry.name), stepper.recipes.of(entry.name)
+        if item is None or recipe is None:
+            continue
+        spec = check_weight(backend, entry.name, weight)
+        h = SimpleNamespace(**recipe.values, shape=spec.shape)
+        count = snapshot.step if item.count is None else item.count
+        _check_momentum_product(entry.name, item, h, count)
+        shapes = {name: slot.shape or spec.shape for name, slot in recipe.rule.slots(h).items()}
+        if item.count and (lost := [name for name in shapes if name not in item.slots]):
+            raise cannot_carry(f"the state of {entry.name!r}", f"after {count} updates it has no {lost[0]!r}")
+        shapes |= dict.fromkeys(BESIDE_THE_RULE, spec.shape)
+        arrays = {
+            name: _shaped(backend, entry.name, item.slots[name], shape)
+            for name, shape in shapes.items()
+            if name in item.slots
+        }
+        entry.install(backend, weight, count, arrays)
+        entry.accumulated_kind = "dense" if "accumulated" in arrays else None
+    stepper.state.keep(backend, entries)
+    stepper.clock.step, stepper.clock.pending = snapshot.step, snapshot.pending
+    stepper.forget_plans()
+
+
+def _entry_names(snapshot: Snapshot) -> list[str]:
+    """The names of the weights, with a tied weight under its first."""
+    return list(dict.fromkeys(entry.name for entry in State().find(snapshot.tree)))
+
+
+def shortest_call(rule: type[Optimizer], values: Mapping[str, Any]) -> dict[str, Any]:
+    """The shortest call that has these values."""
+    defaults = rule.resolved({"like": values["like"]})
+    changed = {name: value for name, value in values.items() if value != defaults[name]}
+    return {"learning_rate": values["learning_rate"], **changed, "like": values["like"]}
+
+
+def _exactly(names: Sequence[str]) -> str:
+    return f"^({'|'.join(map(re.escape, names))})$"
+
+
+def _shaped(backend: Backend, name: str, slot: Any, shape: tuple[int, ...]) -> Array:
+    """The frameworks differ in whether a mean keeps the axis that it was taken over."""
+    array = backend.to_numpy(slot)
+    if [n for n in array.shape if n != 1] != [n for n in shape if n != 1]:
+        raise InvalidValueError(f"the state of {name!r} must have shape {shape}, got {array.shape}")
+    return array.reshape(shape)
+
+
+def _check_momentum_product(name: str, item: Trained, h: Any, count: int) -> None:
+    if item.momentum_product is None:
+        return
+    expected = h.beta_1**count * math.exp(log_momentum_warmup(HOST, h.momentum_decay, float(count)))
+    if abs(item.momentum_product - expected) > PRODUCT_TOLERANCE:
+        raise cannot_carry(
+            f"Nadam's product of momenta for {name!r}",
+            f"it is {item.momentum_product:.6g}, and {count} updates with these settings give {expected:.6g}; "
+            "beta_1 or momentum_decay has changed during the run, or the product was not restored",
+        )
