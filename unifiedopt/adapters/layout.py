@@ -1,8 +1,14 @@
 """What a model's arrays mean, in terms that every framework shares."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 from unifiedopt.adapters.math import Tensor
+
+CHANNELS, SPACE = "*channel", "*space"
+"""In a `Role`'s axes: all the axes, which together index the channels; and a kernel's one to three spatial axes."""
+LOOSE = "loose"
+"""The kind of a layer's weight that came without its model."""
 
 
 class Layout(NamedTuple):
@@ -14,11 +20,11 @@ class Layout(NamedTuple):
     kind: str
     """Such as "linear" or "conv"; "other" for a layer that the adapter does not know."""
     role: str
-    """Such as "kernel", "bias" or "mean"; in an unknown layer, the array's own name."""
+    """Such as "kernel", "bias" or "mean"; for an array that the adapter does not know, its own name."""
     axes: tuple[str, ...] | None = None
-    """The meaning of each axis, if it is known. "a*b" is two axes merged into one, of which b varies faster."""
+    """The meaning of each axis, if it is known. Neighbours of one name are that axis, split in row-major order."""
     optional: bool = False
-    """Bookkeeping that takes no part in the model's output, and that other frameworks may lack."""
+    """Bookkeeping, which other frameworks may lack."""
     caveat: str | None = None
     """Why turning by `axes` may not be enough."""
 
@@ -32,5 +38,42 @@ class Part(NamedTuple):
     layout: Layout | None = None
 
 
-def spatial_axes(count: int) -> tuple[str, ...]:
-    return ("depth", "height", "width")[3 - count :]
+class Role(NamedTuple):
+    name: str
+    axes: tuple[str, ...] = (CHANNELS,)
+    optional: bool = False
+
+
+Roles: TypeAlias = tuple[str, Mapping[str, Role]]
+"""A kind of layer, and the role of each of its arrays by the framework's name for it."""
+
+BIAS, SCALE, OFFSET, MEAN, VARIANCE = map(Role, ("bias", "scale", "offset", "mean", "variance"))
+TABLE = Role("table", ("row", "feature"))
+UNKNOWN: Roles = ("other", {})
+
+
+def kernel(*axes: str) -> Role:
+    return Role("kernel", axes)
+
+
+def recurrent(names: Iterable[str]) -> Roles:
+    """torch and Paddle name these arrays alike, and stack their gates in the same order."""
+    stems = {"weight_ih": ("gate", "in"), "weight_hh": ("gate", "hidden"), "bias_ih": ("gate",), "bias_hh": ("gate",)}
+    return "recurrent", {n: Role(n, axes) for n in names for stem, axes in stems.items() if n.startswith(stem)}
+
+
+def roles_of(layer: Any, table: Mapping[Any, Roles | Callable[[Any], Roles]]) -> Roles:
+    """The first entry whose key, a class or a tuple of classes, `layer` is an instance of."""
+    found = next((roles for classes, roles in table.items() if isinstance(layer, classes)), UNKNOWN)
+    return found(layer) if callable(found) else found
+
+
+def layout_of(framework: str, layer: str, roles: Roles, name: str, rank: int) -> Layout:
+    """The layout of the array `name`, which has `rank` axes."""
+    kind, role = roles[0], roles[1].get(name)
+    if role is None:
+        return Layout(framework, layer, kind, name)
+    spare = max(rank - len(role.axes) + 1, 0)
+    meanings = {CHANNELS: ("channel",) * spare, SPACE: ("depth", "height", "width")[3 - spare :]}
+    axes = tuple(axis for meaning in role.axes for axis in meanings.get(meaning, (meaning,)))
+    return Layout(framework, layer, kind, role.name, axes if len(axes) == rank else None, role.optional)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from unifiedopt.checkpoint.capture import capture
+from unifiedopt.checkpoint.file import read, write
 from unifiedopt.checkpoint.resume import Resumption
 from unifiedopt.checkpoint.snapshot import from_data, to_data
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
@@ -14,7 +15,7 @@ from unifiedopt.optimizer import Optimizer
 
 def state_dict(optimizer: Optimizer, weights: Any = None) -> dict[str, Any]:
     """A copy of the settings, counters and state, and of `weights` if they are given, as plain data and arrays."""
-    return to_data(capture(_checked(optimizer), weights, copy=True))
+    return to_data(capture(_checked(optimizer), weights, copies=True))
 
 
 def load_state_dict(optimizer: Optimizer, state: Mapping[str, Any], weights: Any = None) -> Any:
@@ -29,11 +30,9 @@ def load_state_dict(optimizer: Optimizer, state: Mapping[str, Any], weights: Any
 
 def save(path: str | os.PathLike[str], optimizer: Optimizer, weights: Any) -> None:
     """Write the whole run to one safetensors file. Whatever happens, a previous file at `path` stays whole."""
-    from unifiedopt.checkpoint.file import write
-
     if weights is None:
         raise InvalidTypeError("weights must be the weights or the model that the optimizer trains, got None")
-    write(_path(path), to_data(capture(_checked(optimizer), weights, copy=False)))
+    write(_path(path), to_data(capture(_checked(optimizer), weights, copies=False)))
 
 
 def load(
@@ -52,8 +51,6 @@ def load(
     `optimizer` is one to load into, in place of a new one. `options` override the saved settings, and supply
     those that were Python functions.
     """
-    from unifiedopt.checkpoint.file import read
-
     if into is None and mapping is not None:
         raise InvalidValueError("mapping pairs saved names with the weights of into=, which is missing")
     snapshot = from_data(read(_path(path)), str(path))

@@ -1,6 +1,6 @@
 """From a live optimizer and its weights to a snapshot."""
 
-import dataclasses
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -18,8 +18,8 @@ from unifiedopt.step.state import Entry, Saved, check_same_shape
 from unifiedopt.weights.tree import flat_tree, flatten, listed
 
 
-def capture(optimizer: Optimizer, weights: Any, copy: bool) -> Snapshot:
-    """Without `copy`, the arrays may share the run's memory."""
+def capture(optimizer: Optimizer, weights: Any, copies: bool) -> Snapshot:
+    """Without `copies`, the arrays may share the run's memory."""
     stepper, clock = optimizer._stepper, optimizer._stepper.clock
     if weights is not None and stepper.averages_are_in:
         raise UnsupportedError(
@@ -29,7 +29,7 @@ def capture(optimizer: Optimizer, weights: Any, copy: bool) -> Snapshot:
     norm = math.nan if clock.global_norm is None else float(clock.global_norm)
     progress = Progress(int(clock.step), int(clock.pending), int(clock.skipped), norm if math.isfinite(norm) else None)
     config, functions = settings.stored(optimizer)
-    reader = _Reader(optimizer, copy, accumulating=progress.pending > 0)
+    reader = _Reader(optimizer, copies, accumulating=progress.pending > 0)
     if weights is None:
         return Snapshot(config, functions, progress, reader.state_alone(), None)
     contents = Contents(flatten(weights))
@@ -37,20 +37,19 @@ def capture(optimizer: Optimizer, weights: Any, copy: bool) -> Snapshot:
 
 
 class _Reader:
-    def __init__(self, optimizer: Optimizer, copy: bool, accumulating: bool) -> None:
+    def __init__(self, optimizer: Optimizer, copies: bool, accumulating: bool) -> None:
         self._state, self._recipes = optimizer._stepper.state, optimizer._stepper.recipes
-        self._copy, self._accumulating = copy, accumulating
+        self._copies, self._accumulating = copies, accumulating
 
     def state_alone(self) -> dict[str, Record]:
         state, backend = self._state, self._state.backend
         records = {
-            name: Record(None, dataclasses.replace(saved, slots=arrays), self._origin(name))
-            for (name, saved), arrays in zip(state.waiting.items(), state.to_numpy().values() if state.waiting else ())
+            name: Record(None, copy.deepcopy(saved), self._origin(name), name) for name, saved in state.waiting.items()
         }
         for name, entry in state.by_name().items():
             if backend and entry.spec:
                 origin = self._origin(entry.name)
-                records[name] = Record(None, self._saved(backend, entry, entry.spec.shape, origin), origin)
+                records[name] = Record(None, self._saved(backend, entry, entry.spec.shape, origin), origin, name)
         return records
 
     def with_weights(self, contents: Contents) -> dict[str, Record]:
@@ -63,21 +62,23 @@ class _Reader:
                 f"the optimizer has state for {listed(left)}, but the weights to save do not include them; "
                 "pass all the weights that it trains, in a list or dict if there are several models"
             )
-        records = {}
+        records, step_names = {}, {entry: name for name, entry in self._state.by_name().items()}
         for item, entry in zip(items, entries):
             spec = backend.describe(item.tensor)
             check_same_shape(entry, spec)
             origin = self._origin(entry.name)
             origin = origin._replace(frozen=origin.frozen or item.frozen, layout=item.layout or origin.layout)
             value = self._reader(backend)(item.tensor)
-            records[item.name] = Record(value, self._saved(backend, entry, value.shape, origin), origin)
+            records[item.name] = Record(
+                value, self._saved(backend, entry, value.shape, origin), origin, step_names.get(entry, entry.name)
+            )
         return records
 
     def _origin(self, name: str) -> Origin:
         return self._recipes.origins.get(name, NO_ORIGIN)._replace(name=self._recipes.known_as(name))
 
     def _reader(self, backend: Backend) -> Callable[[Tensor], Array]:
-        return backend.to_numpy if self._copy else backend.peek
+        return backend.to_numpy if self._copies else backend.peek
 
     def _saved(self, backend: Backend, entry: Entry, shape: tuple[int, ...], origin: Origin) -> Saved:
         kind, read = entry.accumulated_kind if self._accumulating else None, self._reader(backend)

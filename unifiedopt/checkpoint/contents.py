@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from unifiedopt.adapters.base import Members
-from unifiedopt.adapters.layout import Layout, Part
+from unifiedopt.adapters.layout import LOOSE, Layout, Part
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.weights.checks import check_owner
@@ -30,6 +30,7 @@ class Contents:
 
     def __init__(self, tree: Tree) -> None:
         self.tree, self.backend = tree, tree.backend()
+        self.backend.resolve(tree.leaves)
         self._items: dict[int, Item] = {}
         self._next = 0
         nesting = self._walk(tree.structure, tree.source, ())
@@ -48,7 +49,9 @@ class Contents:
         if structure is None:
             position, self._next = self._next, self._next + 1
             name, leaf = self.tree.names[position], self.tree.leaves[position]
-            return self._add(Item(name, name, leaf, position))
+            is_loose = isinstance(leaf, self.backend.tensor_types) and self.backend.is_layer_weight(leaf)
+            layout = Layout(self.backend.name, "", LOOSE, "") if is_loose else None
+            return self._add(Item(name, name, leaf, position, layout=layout))
         kind, keys, children = structure
         if source is None:
             return None
@@ -76,7 +79,7 @@ class Contents:
         nodes = []
         for part, position in zip(parts, positions):
             name = "/".join((*path, part.name))
-            layout = part.layout and part.layout._replace(layer="/".join((*path, part.layout.layer)))
+            layout = part.layout and part.layout._replace(layer="/".join((*path, part.layout.layer.replace("/", "."))))
             live_name = name if position is None else self.tree.names[position]
             nodes.append([part.name, self._add(Item(name, live_name, part.tensor, position, not part.trained, layout))])
         return {"dict": nodes}

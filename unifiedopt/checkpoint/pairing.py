@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from unifiedopt.adapters.layout import Layout
+from unifiedopt.adapters.layout import LOOSE, Layout
 from unifiedopt.checkpoint.contents import Item
 from unifiedopt.checkpoint.snapshot import Record
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
@@ -110,7 +110,7 @@ def _layers(layouts: Mapping[str, Layout | None]) -> dict[str, Layers]:
     """By kind. The models in a list or dict are kept apart, so that the order of its keys does not matter."""
     kinds: defaultdict[str, Layers] = defaultdict(lambda: defaultdict(dict))
     for name, layout in layouts.items():
-        if layout and not layout.optional:
+        if layout and not layout.optional and layout.kind != LOOSE:
             model, _, path = layout.layer.rpartition("/")
             kinds[f"{model}/{layout.kind}".removeprefix("/")][path][layout.role] = name
     return kinds

@@ -1,6 +1,6 @@
 """From a snapshot to a live optimizer and its weights. All is checked before anything changes."""
 
-import dataclasses
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,12 +12,12 @@ from unifiedopt.checkpoint.contents import Contents, Item, nested
 from unifiedopt.checkpoint.pairing import pair
 from unifiedopt.checkpoint.snapshot import Record, Snapshot
 from unifiedopt.checkpoint.turning import turned
-from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptError, UnsupportedError
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.step import restore
 from unifiedopt.step.recipes import NO_ORIGIN, Origin, Recipes
 from unifiedopt.weights.checks import WORKING_DTYPES
-from unifiedopt.weights.tree import Tree, flat_tree, flatten
+from unifiedopt.weights.tree import Tree, distinct, flat_tree, flatten
 
 
 class Resumption:
@@ -30,36 +30,38 @@ class Resumption:
 
     def state_alone(self) -> None:
         """The state goes to the weights that the optimizer holds, or waits for the first that it gets."""
-        held = {name: e.weight for name, e in self.optimizer._stepper.state.by_name().items() if e.weight is not None}
-        # The caller keeps the arrays, and may change them while the state waits.
-        records = {
-            name: Record(
-                None,
-                dataclasses.replace(r.state, slots={k: v.copy() for k, v in r.state.slots.items()})
-                if not held
-                else r.state,
-                r.origin,
-            )
-            for name, r in self._snapshot.records.items()
-        }
+        entries = self.optimizer._stepper.state.by_name()
+        held = {name: entry.weight for name, entry in entries.items() if entry.weight is not None}
+        saved = list(self._snapshot.records.values())
+        records = dict(zip(distinct(record.step_name for record in saved), saved))
+        for record in () if held else saved:
+            record.state = copy.deepcopy(record.state)  # the caller may change the arrays while they wait
         self._install(flat_tree(list(held.values()), list(held)) if held else None, records, [])
 
     def into(self, weights: Any, mapping: Any) -> Any:
         contents, saved = Contents(flatten(weights)), self._snapshot.records
         backend, tree, recipes = contents.backend, contents.tree, Recipes(self._saved)
+        has_values = self._snapshot.structure is not None
+        if not has_values:  # state that was saved alone has the names that a step uses
+            contents.items = [item for item in contents.items if item.position is not None]
+            for item in contents.items:
+                item.name = item.live_name
         records: dict[Item, Record] = {}
-        for item, source in pair(saved, contents.items, mapping, self._snapshot.structure is not None).items():
+        for item, source in pair(saved, contents.items, mapping, has_values).items():
             record, spec = saved[source.name], backend.describe(item.tensor)
             recipe = recipes.of(record.origin.name or source.name)
-            record = turned(record, source, item, spec.shape, backend.name, recipe)
+            record = turned(record, source, item, spec.shape, backend, recipe)
             if record.value is not None:
                 _check_writable(backend, item, record.value)
-            # The receiving weights say for themselves whether they are trained, and a model knows its layouts.
-            record.origin = record.origin._replace(frozen=False, layout=None if item.layout else record.origin.layout)
+            if item.layout:  # a model knows its layouts, and what it trains
+                record.origin = record.origin._replace(frozen=False, layout=None)
+            elif backend.is_frozen(item.tensor):
+                record.origin = record.origin._replace(frozen=False)
             records[item] = record
 
         values = [(item, record.value) for item, record in records.items() if record.value is not None]
-        known = [i for i in contents.items if i.position is not None or (i in records and records[i].state.slots)]
+        trained = {item for item, record in records.items() if record.state.slots or record.state.count}
+        known = [item for item in contents.items if item.position is not None or item in trained]
         leaves = self._install(
             flat_tree([item.tensor for item in known], [item.live_name for item in known]),
             {item.live_name: record for item, record in records.items()},
@@ -75,8 +77,7 @@ class Resumption:
         backend, saved, made = registry.current(), self._snapshot.records, {}
 
         def leaf(name: str) -> Tensor:
-            value = saved[name].value if name in saved else None
-            if value is None:
+            if name not in saved or (value := saved[name].value) is None:
                 raise InvalidValueError(f"the checkpoint is damaged: it has no value for {name!r}")
             if name in made and not backend.in_place:
                 raise UnsupportedError(f"weight {name!r} is listed twice, which {backend.name} would train as two")
@@ -92,7 +93,7 @@ class Resumption:
             if id(tensor) in names
         }
         for record in records.values():
-            record.state.framework = None
+            record.state.framework = None  # these weights belong to no layer
         self._install(tree, records, [])
         return weights
 
@@ -103,11 +104,7 @@ class Resumption:
         recipes = stepper.recipes
         before, origins_before = (optimizer._given, optimizer._values), recipes.origins
         traced = list(self._traced_choices(None))
-        if (
-            optimizer is not self._saved
-            and settings.stored(optimizer) != settings.stored(self._saved)
-            or self._new_functions()
-        ):
+        if optimizer is not self._saved and not settings.same(optimizer, self._saved):
             optimizer._change_settings("settings", self._saved._given, self._saved._values)
         try:
             recipes.origins = _origins(self._saved, records)
@@ -118,16 +115,13 @@ class Resumption:
                 )
             state = {name: record.state for name, record in records.items()}
             commit = restore.prepare(stepper, tree, state, self._snapshot.progress)
-        except UnifiedOptError:
+        except BaseException:
             recipes.origins = origins_before
             optimizer._change_settings("settings", *before)
             raise
         written = [tree.backend().assign(cell, value) for cell, value in values] if tree else []
         commit()
         return written
-
-    def _new_functions(self) -> bool:
-        return settings.functions(self.optimizer) != settings.functions(self._saved)
 
     def _traced_choices(self, tree: Tree | None) -> Iterator[Any]:
         """How each weight of a traced step is trained, under its name in `tree` or else its present one."""

@@ -15,7 +15,7 @@ MATCHES_NOTHING = "(?!)"
 
 def stored(optimizer: Optimizer) -> tuple[dict[str, Any], list[str]]:
     """The config, with a stand-in for each option that holds a function, and the paths of those options."""
-    paths = list(functions(optimizer))
+    paths = list(_functions(optimizer))
     if paths:
         stand_ins = {path: 0.0 if path.endswith("learning_rate") else MATCHES_NOTHING for path in paths}
         optimizer = _rebuilt(optimizer, stand_ins.get)
@@ -31,7 +31,7 @@ def restored(snapshot: Snapshot, receiver: Optimizer | None, options: Mapping[st
             raise InvalidValueError(
                 f"the state was saved by {rule.__name__}, and cannot be loaded into {type(receiver).__name__}"
             )
-        supplied, options = functions(receiver), {"engine": receiver.engine, **options}
+        supplied, options = _functions(receiver), {"engine": receiver.engine, **options}
     options = rule.checked((), dict(options))
     needed = [path for path in snapshot.functions if path.partition("/")[0] not in options]
     if missing := [path for path in needed if path not in supplied]:
@@ -49,6 +49,10 @@ def restored(snapshot: Snapshot, receiver: Optimizer | None, options: Mapping[st
     return rule(**given | options)
 
 
+def same(one: Optimizer, other: Optimizer) -> bool:
+    return stored(one) == stored(other) and _functions(one) == _functions(other)
+
+
 def _is_code(value: Any) -> bool:
     if isinstance(value, Schedule):
         try:
@@ -61,7 +65,7 @@ def _is_code(value: Any) -> bool:
     return callable(value) and not isinstance(value, TensorFlowName)
 
 
-def functions(optimizer: Optimizer) -> dict[str, Any]:
+def _functions(optimizer: Optimizer) -> dict[str, Any]:
     found = {}
 
     def note(path: str, value: Any) -> Any:

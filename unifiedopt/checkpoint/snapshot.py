@@ -23,6 +23,8 @@ class Record:
     value: Array | None
     state: Saved
     origin: Origin
+    step_name: str = ""
+    """Its name in the steps so far, which may have been given the weights in another nesting than the save."""
 
 
 @dataclass
@@ -58,6 +60,7 @@ def _record_data(record: Record) -> dict[str, Any]:
         "slots": state.slots,
         "accumulated_kind": state.accumulated_kind,
         "framework": state.framework,
+        "step_name": record.step_name,
         "known_as": origin.name,
         "axis_order": origin.axis_order and list(origin.axis_order),
         "frozen": origin.frozen,
@@ -88,6 +91,8 @@ def from_data(data: Any, what: str) -> Snapshot:
         counters = [COUNT(name, data[name]) for name in ("step", "pending", "skipped")]
         progress = Progress(*counters, None if data["global_norm"] is None else float(data["global_norm"]))
         records = {_text("a weight's name", name): _record(name, one) for name, one in data["weights"].items()}
+        if data["structure"] is not None and (lost := [n for n, record in records.items() if record.value is None]):
+            raise ValueError(f"the value of {lost[0]!r} is missing")
         functions = [_text("functions", path) for path in data["functions"]]
         return Snapshot(dict(data["settings"]), functions, progress, records, data["structure"])
     except KeyError as error:
@@ -109,12 +114,16 @@ def _record(name: str, data: Mapping[str, Any]) -> Record:
         raise ValueError(f"the value of {name!r} must have shape {shape}, got {value.shape}")
     if order is not None and sorted(order) != list(range(len(shape))):
         raise ValueError(f"axis_order of {name!r} must list each of its {len(shape)} axes, got {order}")
+    layout = field("layout", optional(_layout))
+    if layout and layout.axes is not None and len(layout.axes) != len(shape):
+        raise ValueError(f"the layout of {name!r} must name {len(shape)} axes, got {layout.axes}")
     slots = {_text("a slot's name", slot): _array(f"{slot} of {name!r}", a) for slot, a in data["slots"].items()}
     kind = field("accumulated_kind", optional(one_of("dense", "sparse")))
     return Record(
         value,
         Saved(shape, field("count", COUNT), slots, kind, field("framework", optional(_text))),
-        Origin(field("known_as", optional(_text)), order, field("frozen", flag), field("layout", optional(_layout))),
+        Origin(field("known_as", optional(_text)), order, field("frozen", flag), layout),
+        field("step_name", _text),
     )
 
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unifiedopt.adapters.base import Array
-from unifiedopt.adapters.layout import Layout
+from unifiedopt.adapters.base import Array, Backend
+from unifiedopt.adapters.layout import LOOSE
 from unifiedopt.checkpoint.contents import Item
 from unifiedopt.checkpoint.pairing import Source
 from unifiedopt.checkpoint.snapshot import Record
@@ -24,12 +24,12 @@ class Turn(NamedTuple):
     """Set if it is `transpose(axes)` and nothing else."""
 
 
-def turned(record: Record, source: Source, item: Item, shape: Shape, framework: str, recipe: Recipe | None) -> Record:
-    """`record` as `item`, of `shape` and `framework`, needs it. `recipe` is how it has been trained."""
+def turned(record: Record, source: Source, item: Item, shape: Shape, backend: Backend, recipe: Recipe | None) -> Record:
+    """`record` as `item`, which has `shape`, needs it. `recipe` is how it has been trained."""
     what = f"weight {item.name!r}" + (f" (saved as {source.name!r})" if source.name != item.name else "")
     old = record.state.shape
     if source.turn is None:
-        turn = _from_layouts(what, record, item, shape, framework)
+        turn = _from_layouts(what, record, item, shape, backend)
     else:
         turn = _from_mapping(what, source.turn, old)
     new = old if turn is None else turn.apply(np.broadcast_to(np.int8(0), old)).shape
@@ -53,41 +53,41 @@ def _transpose(axes: Shape) -> Turn:
     return Turn(lambda array: array.transpose(axes), axes)
 
 
-def _from_layouts(what: str, record: Record, item: Item, shape: Shape, framework: str) -> Turn | None:
+def _from_layouts(what: str, record: Record, item: Item, shape: Shape, backend: Backend) -> Turn | None:
     saved, wanted, old = record.origin.layout, item.layout, record.state.shape
-    if wanted is None or record.state.framework in (None, framework) or len(old) < 2:
+    source = saved.framework if saved else record.state.framework
+    is_foreign = backend.has_layers and source not in (None, backend.name)
+    if not (is_foreign and (saved or wanted)) or max(len(old), len(shape)) < 2:
         return None
-    if saved is None or saved.axes is None or wanted.axes is None or _atoms(saved) != _atoms(wanted):
-        why = "it was not saved as part of a model" if saved is None else "their layers' types do not tell"
+    if not (saved and wanted and saved.axes and wanted.axes and saved.kind == wanted.kind):
+        in_models = saved and wanted and LOOSE not in (saved.kind, wanted.kind)
+        remedy = "the types of its layers do not tell how, so" if in_models else "save and load whole models, or"
         raise InvalidValueError(
-            f"{what} comes from {record.state.framework}, and may be laid out differently in {framework}, but "
-            f"{why}; give its axes, as in uo.load(..., mapping={{{item.name!r}: (saved name, (1, 0))}})"
+            f"{what} comes from {source}, and may be laid out differently in {backend.name}; {remedy} "
+            f"give its axes, as in uo.load(..., mapping={{{item.name!r}: (saved name, (1, 0))}})"
+        )
+    before, after = _lengths(saved.axes, old), _lengths(wanted.axes, shape)
+    if before != after:
+        raise InvalidValueError(
+            f"{what} has shape {shape}, with the axes {', '.join(wanted.axes)}; "
+            f"but the checkpoint has {old}, with the axes {', '.join(saved.axes)}"
         )
     if caveat := saved.caveat or wanted.caveat:
-        warn(f"{what} {caveat}. Give it in mapping=, with a function that rearranges it or with its plain axes")
-    return _between(saved.axes, old, wanted.axes, shape)
-
-
-def _atoms(layout: Layout) -> list[str]:
-    return sorted("*".join(layout.axes or ()).split("*"))
-
-
-def _between(saved: tuple[str, ...], old: Shape, wanted: tuple[str, ...], new: Shape) -> Turn | None:
-    """None where the shapes cannot be those of one array, which the caller reports."""
-    if len(saved) != len(old) or len(wanted) != len(new):
+        warn(f"{what} {caveat}. Put it in mapping=, with a function that rearranges it or with its plain axes")
+    if sorted(set(saved.axes)) == sorted(saved.axes) == sorted(wanted.axes):
+        return _transpose(tuple(map(saved.axes.index, wanted.axes)))
+    if (saved.axes, old) == (wanted.axes, shape):
         return None
-    if sorted(saved) == sorted(wanted):
-        return _transpose(tuple(map(saved.index, wanted)))
-    # A merged axis is split at the lengths that its parts have on the other side.
-    lengths = dict(zip(wanted, new)) | dict(zip(saved, old))
-    before, after = "*".join(saved).split("*"), "*".join(wanted).split("*")
-    if not all(atom in lengths for atom in before):
-        return None
-    merged = [tuple(math.prod(lengths[a] for a in axis.split("*")) for axis in axes) for axes in (saved, wanted)]
-    if merged[0] != old:
-        return None
-    split, order = [lengths[atom] for atom in before], tuple(map(before.index, after))
-    return Turn(lambda array: array.reshape(split).transpose(order).reshape(merged[1]))
+    order = tuple(map(list(before).index, after))
+    return Turn(lambda array: array.reshape(tuple(before.values())).transpose(order).reshape(shape))
+
+
+def _lengths(axes: tuple[str, ...], shape: Shape) -> dict[str, int]:
+    """The length of each meaning. One of length 1 may be left out of a layout, so it is left out here."""
+    lengths: dict[str, int] = {}
+    for axis, length in zip(axes, shape):
+        lengths[axis] = lengths.get(axis, 1) * length
+    return {axis: length for axis, length in lengths.items() if length != 1}
 
 
 def _from_mapping(what: str, given: Any, shape: Shape) -> Turn:

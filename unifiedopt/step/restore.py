@@ -8,7 +8,7 @@ from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidValueError, UnsupportedError
 from unifiedopt.step.recipes import Recipe
-from unifiedopt.step.state import Entry, Saved, State, restored_entry
+from unifiedopt.step.state import Entry, Saved, State, check_slot_shape, restored_entry
 from unifiedopt.step.update import Hyper
 from unifiedopt.weights.checks import WORKING_DTYPES
 from unifiedopt.weights.tree import Tree
@@ -60,15 +60,12 @@ def _rule_slots(recipe: Recipe | None, shape: tuple[int, ...], dtype: str) -> di
 
 
 def _check_slots(name: str, saved: Saved, recipe: Recipe | None) -> None:
-    """Kernels trust the sizes of slots, so none of another size may get in."""
-    wanted = dict.fromkeys(WEIGHT_SHAPED, saved.shape)
     for slot, array in saved.slots.items():
         if array.dtype.name not in WORKING_DTYPES:
             raise InvalidValueError(f"slot {slot!r} of weight {name!r} must hold floats, got {array.dtype}")
         declared = _rule_slots(recipe, saved.shape, WORKING_DTYPES[array.dtype.name]).get(slot)
-        shape = (declared.shape or saved.shape) if declared else wanted.get(slot)
-        if shape not in (None, array.shape):
-            raise InvalidValueError(f"slot {slot!r} of weight {name!r} must have shape {shape}, got {array.shape}")
+        if declared or slot in WEIGHT_SHAPED:
+            check_slot_shape(name, slot, array.shape, (declared and declared.shape) or saved.shape)
     if saved.accumulated_kind and "accumulated" not in saved.slots:
         raise InvalidValueError(f"weight {name!r} has accumulated gradients, but the slot 'accumulated' is missing")
 
