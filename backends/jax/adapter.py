@@ -80,7 +80,8 @@ class JaxBackend(Backend):
         return self.memory.strides(tensor) is not None
 
     def scalar(self, value: float | Tensor, dtype: str, like: Tensor) -> Tensor:
-        return jnp.asarray(value, dtype)
+        # Operations take a NumPy scalar as it is, and making an array of it costs more than they do.
+        return np.dtype(dtype).type(value) if type(value) is float else jnp.asarray(value, dtype)
 
     def members(self, container: Any) -> Members | None:
         if isinstance(container, dict | list | tuple):

@@ -1,11 +1,21 @@
 """TensorFlow's operations under NumPy's names."""
 
+from collections.abc import Callable
+
 import tensorflow as tf
 
 from unifiedopt.adapters.math import Math, Tensor
 
 
+def _binary(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return staticmethod(lambda a, b: op(x=a, y=b))
+
+
 class TensorFlowMath(Math):
+    # Run eagerly, the operators spend twice as long on dispatch as the operation takes.
+    add, subtract, multiply, divide = map(
+        _binary, (tf.raw_ops.AddV2, tf.raw_ops.Sub, tf.raw_ops.Mul, tf.raw_ops.RealDiv)
+    )
     sum = staticmethod(tf.reduce_sum)
     mean = staticmethod(tf.reduce_mean)
     max = staticmethod(tf.reduce_max)
