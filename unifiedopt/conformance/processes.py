@@ -20,6 +20,8 @@ Progress: TypeAlias = Callable[[Record, int | None, bool], None]
 
 SLOWEST_FIRST = ("tensorflow", "numpy", "jax", "paddle", "torch")
 """NumPy comes early because the Numba kernels that it compiles then serve the later ones."""
+QUIET = {"TF_CPP_MIN_LOG_LEVEL": "2", "OMP_WAIT_POLICY": "PASSIVE"}
+"""OpenMP's threads would spin between the tiny steps, on the cores that the other backends need."""
 LONGEST_MESSAGE = 1 << 26
 OUTPUT_LINES = 12
 
@@ -52,7 +54,7 @@ class _Worker:
 
     async def fill(self) -> None:
         record = self._record
-        environment = {"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, "JAX_ENABLE_X64": "1"}
+        environment = {**QUIET, **os.environ, "JAX_ENABLE_X64": "1"}
         environment.pop(registry.VARIABLE, None)
         arguments = (
             "-P",
