@@ -184,8 +184,8 @@ class PaddleKernel(NativeKernel):
             for weight, gradient, own in zip(weights, gradients, slots):
                 if change:
                     paddle.assign(own[change.slot] * factor + offset, own[change.slot])
-                # A handle of its own, because `contiguous` also moves the tensor that it is called on.
-                apply(weight.detach(), gradient.detach().contiguous(), own)
+                # A kernel would rearrange a strided gradient in place.
+                apply(weight.detach(), gradient.detach() if gradient.is_contiguous() else gradient.clone(), own)
                 weight._bump_inplace_version()
                 if change:
                     paddle.assign((own[change.slot] - offset) / factor, own[change.slot])

@@ -23,6 +23,7 @@ from unifiedopt.engines.ops import Slots
 from unifiedopt.rules.adafactor import factored_axes
 from unifiedopt.step.update import Hyper
 
+from .foreach import evaluate_lists
 from .memory import PLAIN_TYPES
 
 NO_WARMUP = 1e6
@@ -105,6 +106,8 @@ WRAPPINGS: dict[Any, Wrapping] = {
 
 
 class TorchKernel(NativeKernel):
+    prepare_together = staticmethod(evaluate_lists)
+
     def __init__(self, wrapping: Wrapping, weights: list[Tensor]) -> None:
         self.name = f"torch.optim.{wrapping.function.__name__}"
         self._wrapping = wrapping
@@ -162,7 +165,7 @@ class TorchKernel(NativeKernel):
         """A fused kernel walks memory in order, so every tensor must be laid out like its weight."""
 
         def fit(tensors: list[Tensor]) -> bool:
-            plain = set(map(type, tensors)).issubset(PLAIN_TYPES)
+            plain = set(map(type, tensors)).issubset(PLAIN_TYPES) and not any(map(torch.Tensor.is_neg, tensors))
             return plain and list(map(torch.Tensor.stride, tensors)) == self._strides
 
         if self._state_fits is None:
@@ -193,7 +196,8 @@ def _rescale(tensors: list[Tensor], factor: float, offset: float) -> None:
 
 def find_kernel(h: Hyper, weights: list[Tensor]) -> NativeKernel | None:
     wrapping = WRAPPINGS.get(h.rule.update)
-    if wrapping is None or not wrapping.maps(h) or any(type(w) not in PLAIN_TYPES or w.is_meta for w in weights):
+    plain = all(type(weight) in PLAIN_TYPES and not weight.is_meta and not weight.is_neg() for weight in weights)
+    if wrapping is None or not plain or not wrapping.maps(h):
         return None
     if wrapping.function is adafactor and not (weights[0].is_cpu and weights[0].numel()):
         return None  # it reads each norm on the host, and divides by the size

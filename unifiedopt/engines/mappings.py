@@ -9,6 +9,7 @@ import numpy as np
 from unifiedopt.adapters.math import HOST
 from unifiedopt.rules.adam import Adam, RAdam, log_momentum_warmup, rectification
 from unifiedopt.rules.adaptive import Adagrad, RMSprop, epsilon_is_inside_root
+from unifiedopt.rules.ftrl import Ftrl
 from unifiedopt.rules.parts import bias_correction
 from unifiedopt.step.update import Hyper
 
@@ -98,7 +99,7 @@ def holds(h: Hyper, rate_in_buffer: bool) -> bool:
     if h.lr > SMALLEST_DIVISOR:
         return True
     change = conversion(h, rate_in_buffer)
-    return not hasattr(h, "learning_rate_power") and not (change and change.slot == "b")
+    return h.rule.update is not Ftrl.update and not (change and change.slot == "b")
 
 
 def decay_terms(h: Hyper) -> tuple[float, float]:

@@ -2,16 +2,20 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.engines.ops import OpsRunner, Slots
 from unifiedopt.engines.program import trace
 from unifiedopt.step import update
-from unifiedopt.step.batch import Batch
+from unifiedopt.step.batch import Batch, Task
 from unifiedopt.step.recipes import Live
 from unifiedopt.step.update import Hyper
+
+Together: TypeAlias = Callable[[Task, list[Slots], Slots, Sequence[Any]], dict[str, list[Tensor]]]
+"""From a task, each weight's arrays, the shared ones and the scalars, to a list of each array that changes."""
 
 
 class NativeKernel(ABC):
@@ -26,6 +30,8 @@ class NativeKernel(ABC):
     """Whether `step` does the weight decay. If not, it is done before."""
     rounds_hyperparameters = False
     """It takes some of them as float32, so float64 weights follow the rule to 2e-5, not to 1e-10."""
+    prepare_together: Together | None = None
+    """Clips all gradients with a few launches, for a kernel that `decays`. None: one gradient at a time."""
 
     def is_exact(self, h: Hyper) -> bool:
         """Whether the mapping holds for this step's numbers. If not, the framework's operations take the step."""
@@ -55,12 +61,14 @@ class NativeRunner(OpsRunner):
             return None
         structure = _changed(task.structure, weight_decay=Live.ZERO) if kernel.decays else task.structure
         runner._preparing = [task._replace(stage=update.prepare, structure=structure)]
+        runner._prepares = bool(trace(runner._preparing[0]).outputs)
         runner._native, runner.kernel = kernel, kernel.name
         runner.rounds_hyperparameters = kernel.rounds_hyperparameters
         return runner
 
     _native: NativeKernel
-    _preparing: list[Any]
+    _preparing: list[Task]
+    _prepares: bool
 
     def update(self, weights: list[Tensor], gradients: list[Any], norm: Tensor) -> None:
         h = self.batches[0].hyper()
@@ -68,19 +76,23 @@ class NativeRunner(OpsRunner):
             super().update(weights, gradients, norm)
             return
         own_weights, own_gradients = self.own(weights), self.unshared(self.own(gradients), weights)
-        if trace(self._preparing[0]).outputs:
+        if self._prepares:
             self._prepare(own_weights, own_gradients, norm)
         for position, weight in zip(self.positions, self._native.step(own_weights, own_gradients, self.slots, h)):
             weights[position] = weight
 
     def _prepare(self, weights: list[Tensor], gradients: list[Tensor], norm: Tensor) -> None:
         backend, task = self.backend, self._preparing[0]
-        names = trace(task).inputs
-        evaluate = self.evaluator(task, self.numbers(self._preparing)[0], weights[0], len(weights))
+        names, numbers = trace(task).inputs, self.numbers(self._preparing)[0]
         shared = self.shared(task, norm, weights[0])
-        for place, (weight, gradient) in enumerate(zip(weights, gradients)):
-            changed = evaluate(place, shared | self.arrays(names, {"weight": weight}, gradient, task))
-            gradients[place] = changed.get("gradient", gradient)
+        inputs = [self.arrays(names, {"weight": w}, g, task) for w, g in zip(weights, gradients)]
+        if self._native.prepare_together:
+            gradients[:] = self._native.prepare_together(task, inputs, shared, numbers)["gradient"]
+            return
+        evaluate = self.evaluator(task, numbers, weights[0], len(weights))
+        for place, (weight, arrays) in enumerate(zip(weights, inputs)):
+            changed = evaluate(place, shared | arrays)
+            gradients[place] = changed.get("gradient", gradients[place])
             if "weight" in changed:
                 weights[place] = backend.write(weight, changed["weight"])
 
