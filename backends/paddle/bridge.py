@@ -1,0 +1,231 @@
+"""`as_paddle`: a `paddle.optimizer.Optimizer` whose step is ours."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.optimizer.lr import LRScheduler
+
+from unifiedopt.adapters import registry
+from unifiedopt.adapters.link import Link, Section, follows_rate, scale_to
+from unifiedopt.adapters.math import Tensor
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from unifiedopt.optimizer import Optimizer
+from unifiedopt.options import NON_NEGATIVE
+from unifiedopt.rates import check_rate_value
+from unifiedopt.weights.tree import flatten, without_wrappers
+
+from .adapter import WRAPPERS
+
+SPELLINGS = {"beta1": "beta_1", "beta2": "beta_2", "use_nesterov": "nesterov", "lazy_mode": "lazy"}
+PLAIN = "unifiedopt"
+"""The key of all that is no tensor in a state dict."""
+_gradients_of = paddle.base.core.eager.get_all_grads
+
+
+class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
+    def __init__(self, params: Any, optimizer: Optimizer) -> None:
+        weights, self._names, self._group_options = _read(params)
+        self._link = Link(optimizer, registry.load("paddle"))
+        self._link.enrol(weights, self._names)
+        self._source: Any = None
+        self._dial: Any = None
+        """What Paddle sets: a scheduler, a rate or, under one of our schedules, a factor on it."""
+        self._weights = weights
+        self._lay_over()
+        dial = self._dial
+        super().__init__(self.get_lr(), weights)
+        self._dial = dial
+
+    @property
+    def unified(self) -> Optimizer:
+        """The unifiedopt optimizer that makes the steps and holds the state."""
+        return self._link.optimizer
+
+    # The step
+
+    def step(self) -> None:
+        if not paddle.in_dynamic_mode():
+            raise UnsupportedError("the step cannot be part of a static Paddle graph; call it outside to_static")
+        self._apply(_gradients_of(self._weights))
+
+    def apply_gradients(self, params_grads: list[tuple[Tensor, Tensor]]) -> None:
+        """`minimize`, and through it `paddle.Model.fit`, arrive here."""
+        given = {id(weight): gradient for weight, gradient in params_grads}
+        if not given.keys() <= set(map(id, self._weights)):
+            raise InvalidValueError("got a gradient for a weight that was not passed to as_paddle")
+        self._apply([given.get(id(weight)) for weight in self._weights])
+
+    def _apply_optimize(self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0) -> None:
+        self.apply_gradients(params_grads)
+
+    def _apply(self, gradients: list[Any]) -> None:
+        if self._grad_clip is not None or self.regularization is not None:
+            raise UnsupportedError("set clipping and weight decay on the unifiedopt optimizer, not on its bridge")
+        if self._auxiliary_vars.get("found_inf"):  # from a GradScaler
+            return
+        if not self._link.is_current:
+            self._lay_over()
+        dial = self._dial if type(self._dial) is float else self._dial()
+        if dial != self._applied:
+            self._set_rates(check_rate_value("the learning rate", dial))
+        self._link.optimizer._stepper.apply(self._tree, gradients)
+
+    # Groups and rates
+
+    def _lay_over(self) -> None:
+        link, optimizer = self._link, self._link.optimizer
+        members: dict[tuple[int, str], tuple[set[str], dict[str, Any]]] = {}
+        for entry, given in zip(link.enrol(self._weights, self._names), self._group_options):
+            place = link.place(entry)
+            options = _options(link, place, entry.name, entry.weight, given)
+            members.setdefault((place, repr(options)), (set(), options))[0].add(link.name(entry))
+        link.lay_over([Section(frozenset(names), place, own) for (place, _), (names, own) in members.items()])
+        self._tree = link.tree(self._weights)
+        self._follows = [follows_rate(link.group(section.place), optimizer) for section in link.sections]
+        if optimizer.learning_rate != self._source:
+            self._source = optimizer.learning_rate
+            self._dial = 1.0 if callable(self._source) else self._source
+        self._applied: float | None = None
+
+    def _set_rates(self, dial: float) -> None:
+        """Groups with a rate of their own move in proportion."""
+        constant = not callable(self._source)
+        factor = dial if not constant else dial / self._source if self._source else 1.0
+        for index, (section, follows) in enumerate(zip(self._link.sections, self._follows)):
+            multiplier = section.options["learning_rate_multiplier"]
+            if constant and follows:
+                self._link.set_rate(index, dial, multiplier)
+            else:
+                self._link.set_rate(index, None, multiplier * factor)
+        self._applied = dial
+
+    @property
+    def _learning_rate(self) -> Any:
+        """Paddle's callbacks read and write this."""
+        if not self._link.is_current:
+            self._lay_over()
+        return self._scheduled_rate() * self._dial if callable(self._source) else self._dial
+
+    @_learning_rate.setter
+    def _learning_rate(self, value: Any) -> None:
+        if not self._link.is_current:
+            self._lay_over()
+        if not callable(self._source):
+            self._dial = value if isinstance(value, LRScheduler) else check_rate_value("the learning rate", value)
+        elif isinstance(value, LRScheduler):
+            raise UnsupportedError("this optimizer has a schedule already; give it a number to use Paddle's scheduler")
+        else:
+            self._dial = scale_to(value, self._scheduled_rate(), self._dial)
+
+    def _scheduled_rate(self) -> float:
+        return self._link.rate_now(len(self.unified.groups), self._tree.names[0])
+
+    def get_lr(self) -> float:
+        rate = self._learning_rate
+        return float(rate() if callable(rate) else rate)
+
+    # State
+
+    def state_dict(self) -> dict[str, Any]:
+        """Keyed by position, as in "3.m": Paddle's own names of weights change from one build to the next."""
+        link = self._link
+        # paddle.save takes this for a state dict only if all its values are tensors or dicts.
+        plain: dict[str, Any] = {"counters": list(link.counters()), "layout": self._layout()}
+        state: dict[str, Any] = {PLAIN: plain}
+        for position, entry in enumerate(link.enrol(self._weights, self._names)):
+            for name, value in link.state_of(entry).items():
+                (state if isinstance(value, paddle.Tensor) else plain)[f"{position}.{name}"] = value
+        if isinstance(self._dial, LRScheduler):
+            state["LR_Scheduler"] = self._dial.state_dict()
+        return state
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        link, scheduler = self._link, self._learning_rate
+        if PLAIN not in state_dict:
+            raise InvalidValueError(
+                "this state dict was not written by as_paddle; to go on from one of Paddle's own optimizers, "
+                "load it into that, and use uo.from_native"
+            )
+        state_dict = {**state_dict, **state_dict[PLAIN]}
+        if state_dict.get("layout") != self._layout():
+            raise InvalidValueError(f"the state dict is of {state_dict.get('layout')}, and this is {self._layout()}")
+        if isinstance(scheduler, LRScheduler) != ("LR_Scheduler" in state_dict):
+            raise InvalidValueError("either both the state dict and this optimizer have a scheduler, or neither")
+        counters = link.checked_counters(state_dict["counters"])
+        states: dict[str, dict[str, Any]] = {}
+        for key, value in state_dict.items():
+            position, _, name = key.partition(".")
+            tensor = link.backend.tensor(value) if isinstance(value, np.ndarray) else value
+            states.setdefault(position, {})[name] = tensor
+        entries = link.enrol(self._weights, self._names)
+        link.restore([link.staged(entry, states.get(str(position), {})) for position, entry in enumerate(entries)])
+        link.set_counters(counters)
+        if isinstance(scheduler, LRScheduler):
+            scheduler.set_state_dict(state_dict["LR_Scheduler"])
+
+    load_state_dict = set_state_dict
+
+    def _layout(self) -> str:
+        return f"{type(self.unified).__name__} over {len(self._weights)} weights"
+
+
+def _read(params: Any) -> tuple[list[Tensor], list[str], list[Mapping[str, Any]]]:
+    """The weights, their names, and the options of each one's group."""
+    if isinstance(params, paddle.Tensor) or not isinstance(params, paddle.nn.Layer | Iterable):
+        raise InvalidTypeError(
+            f"params must be a layer, or an iterable of parameters or of groups; got {type(params).__name__}"
+        )
+    items = params if isinstance(params, paddle.nn.Layer | Mapping) else list(params)
+    grouped = isinstance(items, list) and items and all(isinstance(item, dict) for item in items)
+    weights: list[Tensor] = []
+    names: list[str] = []
+    options: list[Mapping[str, Any]] = []
+    for group in items if grouped else [{"params": items}]:
+        if "params" not in group:
+            raise InvalidValueError(f"a group of parameters needs the key 'params', got {list(group)}")
+        source = group["params"]
+        tree = flatten(iter(source) if isinstance(source, list) else source)  # an iterator may yield (name, weight)
+        if not set(map(id, weights)).isdisjoint(map(id, tree.leaves)):
+            raise InvalidValueError("some parameters appear in more than one parameter group")
+        positional = isinstance(tree.source, list | tuple | paddle.Tensor)
+        names += [
+            str(len(weights) + position) if positional else without_wrappers(name, WRAPPERS)
+            for position, name in enumerate(tree.names)
+        ]
+        weights += tree.leaves
+        options += [{key: value for key, value in group.items() if key not in ("params", "name")}] * len(tree.leaves)
+    return weights, names, options
+
+
+def _options(link: Link, place: int, name: str, weight: Tensor, given: Mapping[str, Any]) -> dict[str, Any]:
+    """What a weight's group and its `ParamAttr` set. In Paddle their learning_rate is a multiplier."""
+    group = link.group(place)
+    values = group.resolve(link.optimizer)[1]
+    options = {SPELLINGS.get(key, key): value for key, value in given.items() if value is not None}
+    own = (getattr(weight, "optimize_attr", None) or {}).get("learning_rate", 1.0)
+    multiplier = NON_NEGATIVE("a group's learning_rate", options.pop("learning_rate", own))
+    options["learning_rate_multiplier"] = multiplier * group.learning_rate_multiplier
+
+    regularizer = getattr(weight, "regularizer", None)
+    if isinstance(options.get("weight_decay"), paddle.regularizer.WeightDecayRegularizer):
+        regularizer = options.pop("weight_decay")
+    if regularizer is not None and "weight_decay" not in options:
+        decays_otherwise = values["weight_decay"] and values["weight_decay_mode"] != "l2"
+        if not isinstance(regularizer, paddle.regularizer.L2Decay) or (decays_otherwise and regularizer._coeff):
+            raise UnsupportedError(
+                f"weight {name!r} has the regularizer {regularizer}, which cannot be combined with these "
+                "settings; add that penalty to the loss"
+            )
+        if not decays_otherwise:
+            options |= {"weight_decay": regularizer._coeff, "weight_decay_mode": "l2", "include_in_weight_decay": ""}
+    if not getattr(weight, "need_clip", True) and not weight.stop_gradient:
+        if values["global_clip_norm"] is not None:
+            raise UnsupportedError(f"weight {name!r} has need_clip=False, but global_clip_norm spans all weights")
+        options |= {"clip_value": None, "clip_norm": None}
+    return options
+
+
+def bridge(optimizer: Optimizer, params: Any) -> UnifiedOptimizer:
+    return UnifiedOptimizer(params, optimizer)

@@ -1,0 +1,197 @@
+"""`as_torch`: a `torch.optim.Optimizer` whose step is ours."""
+
+import copy
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.optim import optimizer as torch_optimizer
+
+from unifiedopt.adapters import registry
+from unifiedopt.adapters.link import Link
+from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.optimizer import Optimizer
+from unifiedopt.weights.tree import flatten, without_wrappers
+
+from .adapter import WRAPPERS
+from .bridge_groups import REFERENCE, ParamGroup, ParamGroups
+from .bridge_state import LentState
+
+COUNTERS = "saved_counters"
+"""The key under which a param group carries the optimizer's counters into a checkpoint. Distributed checkpoints
+keep only the keys of live groups and weights, so it cannot be anywhere else."""
+_GRADIENT = operator.attrgetter("grad")
+_GLOBAL_HOOKS = torch_optimizer._global_optimizer_pre_hooks, torch_optimizer._global_optimizer_post_hooks
+_is_profiling, _is_compiling = torch._C._autograd._profiler_enabled, torch.compiler.is_compiling
+
+
+class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
+    """Lightning wraps an optimizer in a subclass that only forwards reads, so what changes is kept in helpers."""
+
+    state: Any
+    param_groups: list[ParamGroup]
+
+    def __init__(self, params: Any, optimizer: Optimizer) -> None:
+        self._link = Link(optimizer, registry.load("torch"))
+        self._groups = ParamGroups(self._link)
+        self._state = LentState(self._link, self._groups)
+        self._names: dict[int, str] = {}
+        super().__init__([{"params": params}] if isinstance(params, torch.nn.Module | Mapping) else params, {})
+        self.state = self._state
+        self._take_groups(0)
+        first = self._groups.tree.names[0] if self._groups.tree else ""
+        self._groups.fill(self.defaults, len(optimizer.groups), first)
+        self.defaults.pop(REFERENCE, None)
+
+    @property
+    def unified(self) -> Optimizer:
+        """The unifiedopt optimizer that makes the steps and holds the state."""
+        return self._link.optimizer
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if _is_compiling():
+            return torch.compiler.disable(self._hooked_step)(closure)
+        if self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or any(_GLOBAL_HOOKS) or _is_profiling():
+            return self._hooked_step() if closure is None else self._hooked_step(closure)
+        return self._step(closure)
+
+    # torch would wrap every step in a profiler range, which takes as long as a small update.
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._sync()
+        if (tree := self._groups.tree) is not None:
+            gradients = list(map(_GRADIENT, tree.leaves))
+            for position in self._groups.maximized:
+                gradients[position] = None if gradients[position] is None else -gradients[position]
+            self._link.optimizer._stepper.apply(tree, gradients)
+            self._groups.show_schedules()
+        return loss
+
+    _hooked_step = torch.optim.Optimizer.profile_hook_step(_step)
+
+    def _sync(self) -> None:
+        self._groups.follow(self.param_groups)
+        state = self._state
+        if self.state is not state:  # replaced, as in `optimizer.state = defaultdict(dict)`
+            replacement = dict(self.state)
+            state.clear()
+            state.update(replacement)
+            self.state = state
+        if state.lent:
+            state.take_back()
+
+    def add_param_group(self, param_group: ParamGroup) -> None:
+        """As in torch. "params" can be a model. Weights in different `uo.Group`s get a param group each."""
+        names: Sequence[str] = ()
+        if isinstance(param_group, dict) and isinstance(param_group.get("params"), torch.nn.Module | Mapping):
+            tree = flatten(param_group["params"])
+            param_group, names = param_group | {"params": tree.leaves}, tree.names
+        defaults = dict(self.defaults)
+        self.defaults.clear()  # they depend on the optimizer's group that the weights are in
+        try:
+            super().add_param_group(param_group)
+        finally:
+            self.defaults.update(defaults)
+        names = names or [without_wrappers(name, WRAPPERS) for name in param_group.get("param_names", ())]
+        self._names.update(zip(map(id, param_group["params"]), names))
+        if defaults:  # the constructor takes all groups at once
+            self._take_groups(len(self.param_groups) - 1)
+
+    def _take_groups(self, start: int) -> None:
+        groups = self.param_groups
+        weights = [weight for group in groups for weight in group["params"]]
+        try:
+            self._link.enrol(weights, [self._names.get(id(w), str(position)) for position, w in enumerate(weights)])
+            groups[start:] = [piece for group in groups[start:] for piece in self._split(group)]
+            self._sync()
+        except Exception:
+            del groups[start:]
+            raise
+        finally:
+            self._names.clear()
+
+    def _split(self, group: ParamGroup) -> list[ParamGroup]:
+        link = self._link
+        positions: dict[int, list[int]] = {}
+        for position, entry in enumerate(link.enrol(group["params"])):
+            positions.setdefault(link.place(entry), []).append(position)
+        group[COUNTERS] = link.counters()
+        if len(positions) < 2:
+            return [group]
+        listed = group.keys() & {"params", "param_names"}
+        return [
+            {key: [value[p] for p in own] if key in listed else copy.copy(value) for key, value in group.items()}
+            for _, own in sorted(positions.items())
+        ]
+
+    def state_dict(self) -> dict[str, Any]:
+        self._sync()
+        for group in self.param_groups:
+            group[COUNTERS] = self._link.counters()
+        return super().state_dict()  # type: ignore[no-any-return]
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As in torch, except that float32 state stays float32, and that a refused call changes nothing."""
+        self._sync()
+        saved: dict[str, Any] = {}
+        previous = self.param_groups
+
+        def withhold_state(_: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
+            saved.update(state_dict)  # torch would convert it to the weights' dtype
+            return state_dict | {"state": {}}
+
+        def restore(_: Any) -> None:
+            self.state = self._state
+            try:
+                self._restore(saved, previous)
+            except Exception:
+                self.param_groups = previous
+                self._sync()
+                raise
+            for old, new in zip(previous, self.param_groups):  # wrappers hold on to the list and its dicts
+                old.clear()
+                old.update(new)
+            self.param_groups = previous
+            self._sync()
+
+        with (
+            self.register_load_state_dict_pre_hook(withhold_state),
+            self.register_load_state_dict_post_hook(restore, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _restore(self, saved: dict[str, Any], previous: list[ParamGroup]) -> None:
+        link = self._link
+        for section, group in zip(link.sections, self.param_groups):
+            if COUNTERS not in group:
+                raise InvalidValueError(
+                    "this state dict was not written by as_torch; to go on from one of torch's own optimizers, "
+                    "load it into that, and use uo.from_native"
+                )
+            if missing := self._groups.base(section.place).keys.keys() - group.keys():
+                raise InvalidValueError(f"this state dict is of another optimizer: it lacks {sorted(missing)}")
+        counters = link.checked_counters(self.param_groups[0][COUNTERS])
+        self._groups.follow(self.param_groups)
+        keys = [key for group in saved["param_groups"] for key in group["params"]]
+        entries = link.enrol([weight for group in previous for weight in group["params"]])
+        staged = [link.staged(entry, saved["state"].get(key, {})) for key, entry in zip(keys, entries)]
+        link.restore(staged)
+        link.set_counters(counters)
+        self._state.others = {key: saved["state"][key] for key in saved["state"].keys() - set(keys)}
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._sync()
+        helpers = {name: getattr(self, name) for name in ("_link", "_groups", "_state", "_names")}
+        return super().__getstate__() | helpers  # type: ignore[no-any-return]
+
+
+def bridge(optimizer: Optimizer, params: Any) -> UnifiedOptimizer:
+    if params is None:
+        raise InvalidTypeError("params must be a model, or an iterable of tensors or of param groups; got None")
+    return UnifiedOptimizer(params, optimizer)
