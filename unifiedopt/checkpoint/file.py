@@ -1,5 +1,6 @@
 """A state dict as one safetensors file: written atomically, and read only if every byte is as it was written."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -63,7 +64,7 @@ def _replace(path: Path, fill: Callable[[Path], None]) -> None:
             shutil.copymode(path if path.exists() else blank, new)
             os.fsync(file.fileno())
         new.replace(path)
-    if os.name == "posix":
+    with contextlib.suppress(OSError):  # not every file system can flush a folder, and the file is in place
         descriptor = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(descriptor)
