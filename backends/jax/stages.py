@@ -11,6 +11,9 @@ import optax
 
 from unifiedopt.takeover.spelling import cannot_carry
 
+NOT_OPTAX = "your own"
+CHOICE_BY_FUNCTION = "choice by function"
+"""A stage without members. It marks a mask whose answer for some weights says nothing about others."""
 MASKABLE = ("add_decayed_weights", "scale_by_trust_ratio")
 """A mask on one of these excludes weights from a part of their rule."""
 
@@ -28,7 +31,7 @@ class Stage:
 def opened(function: Any) -> tuple[str, dict[str, Any]]:
     """The name of the optax function that made this closure, and the values that it holds."""
     if not (inspect.isfunction(function) and function.__module__.startswith("optax.")):
-        return f"your own {getattr(function, '__qualname__', type(function).__name__)}", {}
+        return f"{NOT_OPTAX} {getattr(function, '__qualname__', type(function).__name__)}", {}
     held = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         with contextlib.suppress(ValueError):  # a variable that was never set
@@ -40,11 +43,14 @@ def unpack(init: Any, update: Any, state: Any, weights: Any, positions: Any) -> 
     """`positions` is `weights` with each weight's position in its place."""
     name, held = opened(update)
     members = frozenset(jax.tree.leaves(positions))
+    choice = held.get("mask", held.get("param_labels"))
+    if callable(choice) and opened(choice)[0].startswith(NOT_OPTAX):
+        yield Stage(CHOICE_BY_FUNCTION, {}, None, frozenset())
     match name:
         case "identity":
             pass
         case "with_extra_args_support":
-            yield from unpack(*held["tx"], state, weights, positions)
+            yield from unpack(held["tx"].init, held["tx"].update, state, weights, positions)
         case "chain":
             for parts in zip(opened(init)[1]["init_fns"], held["update_fns"], state):
                 yield from unpack(*parts, weights, positions)
@@ -68,7 +74,7 @@ def unpack(init: Any, update: Any, state: Any, weights: Any, positions: Any) -> 
                 values[key] = schedule.schedule_fn
             yield Stage(name, {}, state, frozenset())  # for its count
             inner = held["inner_factory"](**held["other_hps"], **values)
-            yield from unpack(*inner, state.inner_state, weights, positions)
+            yield from unpack(inner.init, inner.update, state.inner_state, weights, positions)
         case _:
             arguments = opened(init)[1] | held
             _check_matrices(_resolved(arguments.pop("weight_dimension_numbers", None), weights))

@@ -16,7 +16,7 @@ from unifiedopt.takeover.spelling import cannot_carry
 from unifiedopt.weights.tree import Tree, flatten
 
 from .rates import schedule_from
-from .stages import Stage, opened, unpack
+from .stages import CHOICE_BY_FUNCTION, Stage, opened, unpack
 
 RULE_STAGES = {
     "scale_by_rss": "adagrad",
@@ -34,6 +34,7 @@ RULE_STAGES = {
 }
 HARMLESS = ("mu_dtype", "smooth_beta", "decay_rate_fn", "ro_inf", "_radam_update", "_to_state", "nesterov")
 """Values in a stage's closure that are no settings, or are read apart."""
+TIED = "this transformation is tied to its weights; pass uo.from_native(transformation, weights, state=state)"
 
 
 def snapshot(handover: Handover) -> Snapshot | None:
@@ -64,6 +65,8 @@ def snapshot(handover: Handover) -> Snapshot | None:
     if window:
         tx, state = tx.update.__self__.inner_opt, outer.inner_opt_state
     stages = list(unpack(tx.init, tx.update, state, tree.source, positions))
+    if handover.settings_only and any(stage.name == CHOICE_BY_FUNCTION for stage in stages):
+        raise InvalidValueError(TIED)
     counts = {int(s.state.count) for s in stages if "count" in getattr(s.state, "_fields", ())}
     counts |= {int(outer.gradient_step)} if window else set()
     if len(counts) > 1:
@@ -87,9 +90,7 @@ def _trial_state(tx: Any, tree: Tree) -> Any:
     try:
         return tx.init(tree.source)
     except (ValueError, KeyError, TypeError) as error:
-        raise InvalidValueError(
-            "this transformation is tied to its weights; pass uo.from_native(transformation, weights, state=state)"
-        ) from error
+        raise InvalidValueError(TIED) from error
 
 
 def _window(tx: Any) -> int:

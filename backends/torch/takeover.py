@@ -113,7 +113,7 @@ def _scheduled(optimizer: Any, scheduler: Any, updates: int | None) -> tuple[int
     if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
         raise follows_a_metric(name)
     chained = isinstance(scheduler, lr_scheduler.ChainedScheduler)
-    step = (scheduler._schedulers[0] if chained else scheduler).last_epoch  # type: ignore[attr-defined]
+    step = (scheduler._schedulers[0] if chained else scheduler).last_epoch
     check_in_step(name, step, updates)
 
     stand_in = torch.optim.SGD([torch.zeros(())])

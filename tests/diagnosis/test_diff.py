@@ -108,11 +108,6 @@ def test_groups_are_compared_weight_by_weight():
         uo.diff(a, stepped(b, extra=3))
 
 
-def test_the_selected_backend_does_not_matter(backend):
-    assert uo.diff("adam", "torch", "paddle").agree
-    assert uo.backend() == backend
-
-
 @pytest.mark.parametrize(
     ("line", "code", "text"),
     [

@@ -169,3 +169,28 @@ def test_a_forgotten_decay_exclusion_is_found():
     result = uo.diff(torch.optim.AdamW(groups, eps=0.0), keras.optimizers.AdamW(weight_decay=0.01, epsilon=0.0))
     assert (result.weights, [cause.option for cause in result.causes]) == (("bias",), ["weight_decay"])
     assert result.others[0].agree
+
+
+@needing("torch")
+def test_live_optimizers_need_not_be_of_the_selected_backend():
+    import torch
+
+    uo.set_backend("numpy")
+    assert uo.diff(torch.optim.Adam([torch.ones(2)]), uo.Adam()).agree
+    uo.set_backend("torch")
+    assert uo.diff("adam", "torch", "paddle").agree and uo.backend() == "torch"
+
+
+@needing("optax")
+def test_a_mask_is_not_judged_without_its_weights():
+    import jax.numpy as jnp
+    import optax
+
+    weights = {"kernel": jnp.ones((2, 2)), "bias": jnp.ones(2)}
+    for mask in ({"kernel": True, "bias": False}, lambda tree: {name: name != "bias" for name in tree}):
+        masked = optax.adamw(0.1, mask=mask)
+        with pytest.raises(uo.InvalidValueError, match="tied to its weights"):
+            uo.diff(masked, optax.adamw(0.1))
+        assert uo.diff(uo.from_native(masked, weights, state=masked.init(weights)), optax.adamw(0.1)).weights == (
+            "bias",
+        )

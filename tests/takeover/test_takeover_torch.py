@@ -186,7 +186,7 @@ def test_the_native_optimizer_and_scheduler_stay_as_they_were(torch):
 
 
 @pytest.mark.parametrize("named", [True, False])
-def test_groups_follow_the_weights_of_a_model_whether_or_not_it_was_passed(torch, named):
+def test_groups_follow_the_weights_of_a_model_whether_or_not_it_was_passed(torch, named, tmp_path):
     def train(model, steps, native):
         for _ in range(steps):
             native.zero_grad()
@@ -205,10 +205,13 @@ def test_groups_follow_the_weights_of_a_model_whether_or_not_it_was_passed(torch
     opt = uo.from_native(natives[0], model if named else None, engine="reference")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        for _ in range(10):
+        for step in range(10):
+            if step == 5:
+                assert sorted(opt.state()) == (["bias", "weight"] if named else ["0", "1"])
+                uo.save(tmp_path / "run.safetensors", opt, model)
+                opt, _ = uo.load(tmp_path / "run.safetensors", into=model)
             opt.apply_gradients(opt.gradient(loss, model))
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-13)
-    assert sorted(opt.state()) == (["bias", "weight"] if named else ["0", "1"])
 
 
 def test_sparse_adam_stays_lazy(torch):
@@ -310,3 +313,13 @@ def test_wrong_arguments_are_named():
             uo.from_native(run.native, **arguments)
     with pytest.raises(uo.InvalidTypeError, match="got dict"):
         uo.from_native(run.native.state_dict())
+
+
+def test_a_run_that_was_taken_over_can_be_saved_and_resumed(tmp_path):
+    class ThroughAFile(Run):
+        def hand_over(self, **options):
+            uo.save(tmp_path / "run.safetensors", super().hand_over(**options), self.weights)
+            opt, self.weights = uo.load(tmp_path / "run.safetensors")
+            return opt
+
+    take_over(functools.partial(ThroughAFile, grouped, schedulers()["step"]), EXACT)

@@ -15,7 +15,6 @@ from unifiedopt.schedules import Product, Schedule
 from unifiedopt.step.recipes import Rate
 from unifiedopt.takeover import assembly
 from unifiedopt.takeover.natives import has_default_rate, natives_of
-from unifiedopt.takeover.snapshot import Handover
 
 OURS = "unifiedopt"
 ALIASES = {
@@ -132,9 +131,8 @@ def live(optimizer: Any) -> list[Weight]:
         if not sizes and any(optimizer.settings().get(name) for name in NOT_OF_THE_FORMULA[2:]):
             raise InvalidValueError("this optimizer picks weights by name and has met none; make a step first")
     else:
-        snapshot = takeover.read(Handover(optimizer, settings_only=True))
-        optimizer = assembly.configure(snapshot, {})
-        sizes = {name: math.prod(item.weight.shape) for name, item in assembly.by_name(snapshot).items()}
+        optimizer, shapes = takeover.settings_of(optimizer)
+        sizes = {name: math.prod(shape) for name, shape in shapes.items()}
     found = ((name, size, _side_of(optimizer, name)) for name, size in (sizes or {"weight": None}).items())
     return [Weight(name, size, side) for name, size, side in found if side]
 

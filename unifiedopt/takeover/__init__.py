@@ -1,8 +1,10 @@
 """Continue the run of a live torch, Keras, Paddle or optax optimizer."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from unifiedopt.adapters import registry
+from unifiedopt.adapters.base import Backend
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.options import COUNT
@@ -37,7 +39,7 @@ def from_native(
         raise InvalidTypeError(f"from_native takes {fixed[0]} from the native optimizer")
     rate = None if learning_rate is None else check_learning_rate("learning_rate", learning_rate)
     step = None if step is None else int(COUNT("step", step))
-    snapshot = read(Handover(optimizer, None if weights is None else flatten(weights), state, scheduler, rate, step))
+    snapshot = _read(Handover(optimizer, None if weights is None else flatten(weights), state, scheduler, rate, step))
     if step is not None:
         if step < snapshot.step or (snapshot.counted and step != snapshot.step):
             raise InvalidValueError(f"step is {step}, but the optimizer's state shows {snapshot.step} updates")
@@ -49,12 +51,30 @@ def from_native(
     return ours
 
 
-def read(handover: Handover) -> Snapshot:
-    kind = type(handover.optimizer)
-    for backend in registry.in_use(kind.__module__.partition(".")[0]):
+def settings_of(optimizer: Any) -> tuple[Optimizer, dict[str, tuple[int, ...]]]:
+    """`from_native` without the state, whichever backend is selected, and the shapes of the weights by name."""
+    for backend in _candidates(optimizer):
+        with registry.use_backend(backend.name):
+            if snapshot := backend.take_over(Handover(optimizer, settings_only=True)):
+                shapes = {name: tuple(item.weight.shape) for name, item in assembly.by_name(snapshot).items()}
+                return assembly.configure(snapshot, {}), shapes
+    raise _not_an_optimizer(optimizer)
+
+
+def _read(handover: Handover) -> Snapshot:
+    for backend in _candidates(handover.optimizer):
         if snapshot := backend.take_over(handover):
             return snapshot
-    raise InvalidTypeError(
-        f"optimizer must be a torch, Keras or Paddle optimizer or an optax transformation, got {kind.__name__}; "
-        "an optax state holds no settings, so pass from_native(transformation, weights, state=state)"
+    raise _not_an_optimizer(handover.optimizer)
+
+
+def _candidates(optimizer: Any) -> Iterator[Backend]:
+    return registry.in_use(type(optimizer).__module__.partition(".")[0])
+
+
+def _not_an_optimizer(value: Any) -> InvalidTypeError:
+    hint = "; an optax state holds no settings, so pass from_native(transformation, weights, state=state)"
+    return InvalidTypeError(
+        "optimizer must be a torch, Keras or Paddle optimizer or an optax transformation, "
+        f"got {type(value).__name__}{hint if isinstance(value, tuple) else ''}"
     )

@@ -12,12 +12,12 @@ from unifiedopt.errors import InvalidValueError
 from unifiedopt.groups import Group
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.rules.adam import log_momentum_warmup
-from unifiedopt.step.state import State
+from unifiedopt.step.restore import WEIGHT_SHAPED, Progress
+from unifiedopt.step.state import Saved, State
 from unifiedopt.takeover.snapshot import Snapshot, Trained
 from unifiedopt.takeover.spelling import cannot_carry
 from unifiedopt.weights.checks import check_weight
 
-BESIDE_THE_RULE = ("master", "average", "accumulated")
 PRODUCT_TOLERANCE = 1e-5  # the frameworks keep the product in float32
 
 
@@ -78,30 +78,22 @@ def configure(snapshot: Snapshot, overrides: Mapping[str, Any]) -> Optimizer:
 
 def install(optimizer: Optimizer, snapshot: Snapshot) -> None:
     """Copy the native state in. Each weight keeps the name that it has here, however it is passed later."""
-    stepper, tree, trained = optimizer._stepper, snapshot.tree, by_name(snapshot)
-    backend, entries = tree.backend(), stepper.state.find(tree)
-    for entry, weight in dict(zip(entries, tree.leaves)).items():
-        item, recipe = trained.get(entry.name), stepper.recipes.of(entry.name)
-        if item is None or recipe is None:
-            continue
-        spec = check_weight(backend, entry.name, weight)
-        h = SimpleNamespace(**recipe.values, shape=spec.shape)
+    stepper, backend, saved = optimizer._stepper, snapshot.tree.backend(), {}
+    for name, item in by_name(snapshot).items():
+        recipe, shape = stepper.recipes.of(name), check_weight(backend, name, item.weight).shape
+        assert recipe, "only weights that the native optimizer does not train are frozen"
+        h = SimpleNamespace(**recipe.values, shape=shape)
         count = snapshot.step if item.count is None else item.count
-        _check_momentum_product(entry.name, item, h, count)
-        shapes = {name: slot.shape or spec.shape for name, slot in recipe.rule.slots(h).items()}
-        if item.count and (lost := [name for name in shapes if name not in item.slots]):
-            raise cannot_carry(f"the state of {entry.name!r}", f"after {count} updates it has no {lost[0]!r}")
-        shapes |= dict.fromkeys(BESIDE_THE_RULE, spec.shape)
+        _check_momentum_product(name, item, h, count)
+        shapes = {slot: declared.shape or shape for slot, declared in recipe.rule.slots(h).items()}
+        if item.count and (lost := [slot for slot in shapes if slot not in item.slots]):
+            raise cannot_carry(f"the state of {name!r}", f"after {count} updates it has no {lost[0]!r}")
+        shapes |= dict.fromkeys(WEIGHT_SHAPED, shape)
         arrays = {
-            name: _shaped(backend, entry.name, item.slots[name], shape)
-            for name, shape in shapes.items()
-            if name in item.slots
+            slot: _shaped(backend, name, cell, shapes[slot]) for slot, cell in item.slots.items() if slot in shapes
         }
-        entry.install(backend, weight, count, arrays)
-        entry.accumulated_kind = "dense" if "accumulated" in arrays else None
-    stepper.state.keep(backend, entries)
-    stepper.clock.step, stepper.clock.pending = snapshot.step, snapshot.pending
-    stepper.forget_plans()
+        saved[name] = Saved(shape, count, arrays, "dense" if "accumulated" in arrays else None)
+    stepper.install(snapshot.tree, saved, Progress(snapshot.step, snapshot.pending))
 
 
 def _entry_names(snapshot: Snapshot) -> list[str]:

@@ -185,7 +185,11 @@ def _paddle(name: str, spelled: Mapping[str, str | Argument], slots: Mapping[str
 
 
 _NUMBERED = {"beta1": "beta_1", "beta2": "beta_2", "epsilon": "epsilon"}
-_PADDLE_ADAM = {**_NUMBERED, "amsgrad": "amsgrad", "lazy_mode": words("sparse_update", {False: "dense", True: "lazy"})}
+_PADDLE_ADAM: dict[str, str | Argument] = {
+    **_NUMBERED,
+    "amsgrad": "amsgrad",
+    "lazy_mode": words("sparse_update", {False: "dense", True: "lazy"}),
+}
 _MOMENT_1_2 = {"moment1": "m", "moment2": "v", "moment2_max": "v_max"}
 _UNSCALED = {"rescale_grad": 1.0}  # Paddle's CPU kernels ignore it, so its meaning depends on the device
 
