@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import Progress
 
 import unifiedopt as uo
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptError
@@ -73,8 +73,8 @@ def compare(
     for name in backends:
         with uo.use_backend(name):
             check_start(task)
-    with _progress_bar(sum(map(budget.runs_for, competitors)), progress) as working_on:
-        results = [tune(task, competitor, budget, working_on(competitor.label)) for competitor in competitors]
+    with _progress_bar(sum(map(budget.runs_for, competitors)), progress) as advance:
+        results = tune(task, competitors, budget, advance)
     comparison = Comparison(task, budget, results)
     for destination in destinations:
         comparison.save(destination)
@@ -152,10 +152,9 @@ def _holds_float64(backend: str) -> bool:
 
 
 @contextmanager
-def _progress_bar(runs: int, wanted: bool) -> Iterator[Callable[[str], Callable[[float], None]]]:
-    """Gives a function from an entry's label to the function that advances the bar."""
+def _progress_bar(runs: int, wanted: bool) -> Iterator[Callable[[float], None]]:
+    """Gives the function that advances the bar by a number of runs."""
     console = Console(stderr=True, force_jupyter=False)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=console, transient=True, disable=not (wanted and console.is_terminal)) as bar:
-        task = bar.add_task("", total=runs)
-        yield lambda label: lambda done: bar.update(task, advance=done, description=label)
+    with Progress(console=console, transient=True, disable=not (wanted and console.is_terminal)) as bar:
+        task = bar.add_task(f"{runs} runs", total=runs)
+        yield lambda done: bar.advance(task, done)

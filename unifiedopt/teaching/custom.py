@@ -13,6 +13,7 @@ from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.teaching.catalogue import PROBLEMS
 from unifiedopt.teaching.formula import parse_formula
 from unifiedopt.teaching.problem import Array, Point, Problem, Surface
+from unifiedopt.teaching.training import tolerant
 
 ADVICE = "write it with operators and uo.ops"
 
@@ -48,7 +49,7 @@ def find_problem(problem: Any, start: Any) -> Problem:
             return known
         if not isinstance(known, Surface):
             raise InvalidValueError(f"start applies to functions of x and y, and {known.name} is not one")
-        return replace(known, start=_point(start), window=None)
+        return replace(known, start=_point(start))
     path, _, name = problem.rpartition(":")
     if path.endswith(".py"):
         function = runpy.run_path(path).get(name)
@@ -71,7 +72,7 @@ def check_start(problem: Problem) -> None:
     weights = [uo.variables(problem.initial(random)) for _ in range(2)]
     optimizers = [uo.SGD(0.0, engine="reference") for _ in weights]
     try:
-        with np.errstate(all="ignore"):
+        with tolerant():
             losses = problem.observe(weights)[:, 0]
             problem.step(optimizers, weights, [problem.batch(random, 0)] * 2)
     except (ArithmeticError, AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:

@@ -27,6 +27,7 @@ class Entry:
     def __init__(
         self,
         optimizer: str,
+        /,
         *,
         label: str | None = None,
         backend: str | None = None,
@@ -37,12 +38,13 @@ class Entry:
             raise InvalidTypeError(f"optimizer must be a name such as 'adam', got {optimizer!r}")
         if label is not None and not (isinstance(label, str) and label.strip() and label.isprintable()):
             raise InvalidValueError(f"label must be one line of printable text, got {label!r}")
+        if backend is not None and not (isinstance(backend, str) and backend):
+            raise InvalidTypeError(f"backend must be a name such as 'torch', got {backend!r}")
         if schedule not in (None, *SCHEDULES):
             raise InvalidValueError(f"schedule must be one of {', '.join(SCHEDULES)}, got {schedule!r}")
-        if "lr" in settings:
-            if "learning_rate" in settings:
-                raise InvalidTypeError("lr and learning_rate are the same setting; give one")
-            settings["learning_rate"] = settings.pop("lr")
+        if "lr" in settings and "learning_rate" in settings:
+            raise InvalidTypeError("lr and learning_rate are the same setting; give one")
+        settings = {"learning_rate" if name == "lr" else name: value for name, value in settings.items()}
         self.optimizer, self.label, self.backend = optimizer, label, backend
         self.schedule, self.settings = schedule, settings
 

@@ -135,7 +135,9 @@ def _source(function: Any) -> str:
 
 
 def _numbers(values: Array, digits: int) -> str:
-    return "\n".join("  ".join(f"{value + 0.0: .{digits}g}" for value in row) for row in np.atleast_2d(values))
+    return "\n".join(
+        " ".join(f"{value + 0.0: .{digits}g}".ljust(digits + 4) for value in row) for row in np.atleast_2d(values)
+    )
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:

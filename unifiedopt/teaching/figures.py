@@ -14,7 +14,7 @@ from matplotlib.ticker import LogFormatter
 from PIL import Image
 
 from unifiedopt.teaching.problem import Array, Surface
-from unifiedopt.teaching.scene import PEAK, VALLEY, Contours, Range, Scene, Style, caption
+from unifiedopt.teaching.scene import PEAK, VALLEY, Contours, Range, Scene, Style, caption, path_end
 
 MARKERS = {
     "circle": "o",
@@ -50,7 +50,7 @@ class Picture:
         elif scene.problem.tracked:
             self._draw_series(panels["left"], scene.problem.tracked[0], lambda run: run.tracked[..., 0])
         self._scale_loss(panels["curves"], scene.curve_range)
-        self._draw_series(panels["curves"], scene.problem.loss_label, lambda run: run.losses.clip(*scene.curve_range))
+        self._draw_series(panels["curves"], scene.problem.loss_label, lambda run: run.losses.clip(scene.curve_range[0]))
         if "sweep" in panels:
             self._draw_sweep(panels["sweep"])
         self._show(len(self.steps) - 1)
@@ -107,10 +107,11 @@ class Picture:
         axes.contour(*grid, levels[1:-1], colors="#9aa1ad", linewidths=0.5)
         bar = self.figure.colorbar(filled, ax=axes, pad=0.015, aspect=35)
         bar.set_ticks(levels[1::2], labels=[f"{level:.3g}" for level in contours.levels[1::2]])
-        bar.set_label(problem.loss_label, size=12)
+        bar.ax.set_title(problem.loss_label, size=11, loc="left")
         for result, style in zip(self.scene.results, self.scene.styles):
             paths = result.chosen.tracked
-            self._draw_moving(axes, *paths[0].T, style, dotted=len(self.steps) <= 101)
+            drawn = paths[0, : path_end(result.chosen, contours.window) + 1]
+            self._draw_moving(axes, *drawn.T, style, on_map=True)
             if len(paths) > 1:
                 (others,) = axes.plot([], [], ls="", **_marker(style, 0.3), alpha=0.7, zorder=4)
                 self.moving.append((others, _setter(others, lambda frame, paths=paths: paths[1:, frame].T)))
@@ -137,14 +138,17 @@ class Picture:
         axes.grid(color="#e6e8ec")
         _name_axes(axes, "step", name)
 
-    def _draw_moving(self, axes: Any, x: Array, y: Array, style: Style, dotted: bool = False) -> None:
+    def _draw_moving(self, axes: Any, x: Array, y: Array, style: Style, on_map: bool = False) -> None:
         """A line up to the current frame, headed by the entry's marker, or by a cross once it has diverged."""
+        dotted = on_map and len(self.steps) <= 101
         last = int(np.isfinite(y).sum()) - 1
-        (line,) = axes.plot(x, y, **_line(style), marker="o" if dotted else "", ms=3, alpha=0.9)
-        (head,) = axes.plot([], [], **_marker(style), zorder=5)
+        (line,) = axes.plot(x, y, **_line(style), marker="o" if dotted else "", ms=3, zorder=2 + style.layer / 100)
+        (head,) = axes.plot([], [], **_marker(style), zorder=5, clip_on=on_map)
+        head.set_in_layout(False)
 
         def place_head(frame: int) -> None:
-            head.set_data([x[min(frame, last)]], [y[min(frame, last)]])
+            at = min(frame, last)
+            head.set_data([x[at]], [y[at] if on_map else min(y[at], axes.get_ylim()[1])])
             head.set_marker("X" if frame > last else MARKERS[style.marker])
 
         self.moving += [(line, _setter(line, lambda frame: (x[: frame + 1], y[: frame + 1]))), (head, place_head)]
@@ -155,11 +159,17 @@ class Picture:
         axes.set_xscale("log")
         for index, (result, style) in enumerate(zip(scene.results, scene.styles)):
             rates = np.array([run.rate for run in result.sweep])
-            finals = np.array([run.final_losses for run in result.sweep]).clip(*scene.sweep_range)
+            finals = np.array([run.final_losses for run in result.sweep]).clip(scene.sweep_range[0])
             axes.fill_between(rates, finals.min(axis=1), finals.max(axis=1), color=style.colour, alpha=0.18, lw=0)
             axes.plot(rates, finals.mean(axis=1), **_line(style), marker="o", ms=3)
             chosen = rates == result.chosen.rate
-            axes.plot(rates[chosen], finals.mean(axis=1)[chosen], **_marker(style), zorder=5, clip_on=False)
+            axes.plot(
+                rates[chosen],
+                finals.mean(axis=1)[chosen].clip(*scene.sweep_range),
+                **_marker(style),
+                zorder=5,
+                clip_on=False,
+            )
             lost = rates[np.isnan(finals).any(axis=1)]
             heights = np.full(len(lost), 0.97 - 0.05 * (index % 8))
             axes.plot(lost, heights, "x", color=style.colour, mew=1.6, transform=axes.get_xaxis_transform())

@@ -16,6 +16,8 @@ const hidden = new Set();
 const hasLeft = data.tracked.length > 0;
 const hasSweep = data.entries.some((entry) => entry.sweep.rates.length > 1);
 let playing = null;
+let drawing = false;
+const stale = { runs: false, frame: false };
 
 function element(tag, ...children) {
   const node = document.createElement(tag);
@@ -47,27 +49,52 @@ function curveRange() {
 
 function stateRows(run, frame) {
   if (hasDiverged(run, frame)) return [["rate", run.rate], ["diverged", `at step ${run.divergedAt}`]];
-  const ofFirst = data.seeds > 1 ? ", first seed" : "";
-  const rows = [["rate", run.rate], [data.lossLabel, number(run.loss.mean[frame])]];
-  if (run.tracked) rows.push([data.tracked[0], number(run.tracked.mean[frame])]);
-  if (run.paths) rows.push([`(x, y)${ofFirst}`, run.paths[0].map((values) => number(values[frame])).join(", ")]);
+  const ofAll = data.seeds > 1 ? ", mean" : "";
+  const rows = [["rate", run.rate], [data.lossLabel + ofAll, number(run.loss.mean[frame])]];
+  if (run.tracked) rows.push([data.tracked[0] + ofAll, number(run.tracked.mean[frame])]);
+  if (run.paths) rows.push(["x, y", run.paths[0].map((values) => number(values[frame])).join(", ")]);
   for (const [name, values] of Object.entries(run.state)) {
-    rows.push([name + ofFirst, values[frame] ? values[frame].map(number).join(", ") : "not set yet"]);
+    rows.push([name, values[frame] ? values[frame].map(number).join(", ") : "not set yet"]);
   }
   return rows;
 }
 
+// A new frame only moves lines, which is far quicker than laying out the plot again.
+function moveLines(id, panel) {
+  // Plotly erases the contours unless they are listed, but they need no new data.
+  const traces = panel.data.map((trace) => (trace.type === "contour" ? {} : trace));
+  const instantly = { transition: { duration: 0 }, frame: { duration: 0, redraw: false } };
+  return traces.length ? Plotly.animate(id, { data: traces }, instantly) : null;
+}
+
+// One drawing at a time, of the newest choice, so that a fast drag leaves no queue behind.
+async function draw() {
+  if (drawing) return;
+  drawing = true;
+  byId("plots").setAttribute("aria-busy", true);
+  while (stale.frame) {
+    const [shown, frame, anew] = [shownRuns(), byId("step").valueAsNumber, stale.runs];
+    stale.runs = stale.frame = false;
+    const panels = { curves: curvesPanel(shown, frame, curveRange()) };
+    if (hasLeft) panels.left = leftPanel(shown, frame);
+    if (hasSweep && anew) panels.sweep = sweepPanel(shown);
+    const put = anew ? (id, panel) => Plotly.react(id, { ...panel, config: PLOT_CONFIG }) : moveLines;
+    await Promise.all(Object.entries(panels).map(([id, panel]) => put(id, panel)));
+  }
+  byId("plots").setAttribute("aria-busy", false);
+  drawing = false;
+}
+
 function showFrame() {
   const frame = byId("step").valueAsNumber;
-  const shown = shownRuns();
   byId("step-shown").value = data.steps[frame];
   data.entries.forEach((entry, index) => {
     const rows = stateRows(runOf(entry), frame);
     const table = byId("cards").children[index].querySelector("table");
     table.replaceChildren(...rows.map(([name, value]) => element("tr", element("th", name), element("td", value))));
   });
-  if (hasLeft) Plotly.react("left", { ...leftPanel(shown, frame), config: PLOT_CONFIG });
-  Plotly.react("curves", { ...curvesPanel(shown, frame, curveRange()), config: PLOT_CONFIG });
+  stale.frame = true;
+  draw();
 }
 
 function showRuns() {
@@ -80,7 +107,7 @@ function showRuns() {
     button.replaceChildren(swatch(entry), `${entry.label}, rate ${run.rate}${fate}`);
     button.setAttribute("aria-pressed", !hidden.has(entry));
   });
-  if (hasSweep) Plotly.react("sweep", { ...sweepPanel(shownRuns()), config: PLOT_CONFIG });
+  stale.runs = true;
   showFrame();
 }
 
@@ -118,8 +145,8 @@ function buildEntries() {
     const card = element(
       "section",
       element("h3", swatch(entry), entry.label),
+      element("pre", entry.equation.replaceAll(",  ", "\n")),
       element("table"),
-      element("pre", entry.equation),
       element("p", entry.settings),
       element("p", entry.paper),
     );
@@ -147,6 +174,7 @@ function connectControls() {
   };
 }
 
+byId("first-seed").hidden = data.seeds === 1;
 byId("left").hidden = !hasLeft;
 byId("sweep").hidden = !hasSweep;
 byId("plots").classList.toggle("no-left", !hasLeft);

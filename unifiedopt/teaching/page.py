@@ -13,7 +13,7 @@ import numpy as np
 
 from unifiedopt.teaching.extras import require
 from unifiedopt.teaching.problem import Surface
-from unifiedopt.teaching.scene import PEAK, VALLEY, Scene, Style
+from unifiedopt.teaching.scene import PEAK, VALLEY, Scene, Style, path_end
 from unifiedopt.teaching.training import Run
 from unifiedopt.teaching.tuning import Result
 from unifiedopt.teaching.variants import describe_rule, own_options, show_value
@@ -50,10 +50,10 @@ def render_page(scene: Scene, rates: Sequence[float], table: list[list[str]]) ->
 def _surface(scene: Scene) -> dict[str, Any] | None:
     if scene.contours is None or not isinstance(scene.problem, Surface):
         return None
-    return {
-        "x": _short(scene.contours.x),
-        "y": _short(scene.contours.y),
-        "bands": _short(scene.contours.bands.round(3)),
+    return {  # a coarser grid, since the page redraws it at every step
+        "x": _short(scene.contours.x[::3]),
+        "y": _short(scene.contours.y[::3]),
+        "bands": _short(scene.contours.bands[::3, ::3].round(3)),
         "levels": [f"{level:.3g}" for level in scene.contours.levels],
         "colours": [VALLEY, PEAK],
         "window": scene.contours.window,
@@ -75,13 +75,13 @@ def _entry(scene: Scene, result: Result, style: Style, rates: Sequence[float]) -
         "equation": equation,
         "paper": paper,
         "settings": ", ".join(f"{name}={show_value(value)}" for name, value in own.items()),
-        "chosen": _run(result.chosen),
-        "runs": [_run(result.at(rate)) for rate in rates],
+        "chosen": _run(scene, result.chosen),
+        "runs": [_run(scene, result.at(rate)) for rate in rates],
         "sweep": {"rates": [float(run.rate) for run in result.sweep], **_spread(finals.T)},
     }
 
 
-def _run(run: Run) -> dict[str, Any]:
+def _run(scene: Scene, run: Run) -> dict[str, Any]:
     frames = int(np.isfinite(run.curve).sum())
     tracked = run.tracked[:, :frames]
     on_surface = tracked.shape[2] == 2
@@ -92,6 +92,7 @@ def _run(run: Run) -> dict[str, Any]:
         "divergedAt": run.diverged_at,
         "loss": _spread(run.losses[:, :frames]),
         "paths": _short(tracked.transpose(0, 2, 1)) if on_surface else None,
+        "pathEnd": path_end(run, scene.contours.window) if scene.contours else None,
         "tracked": _spread(tracked[..., 0]) if tracked.shape[2] == 1 else None,
         "state": {
             name: [_short(state[name], 4) if name in state else None for state in run.states[:frames]]

@@ -31,6 +31,7 @@ class Problem:
     suggested: tuple[str, ...] = ("sgd", "momentum", "rmsprop", "adam")
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # settings by optimizer
     loss_label: str = "loss"
+    log_loss: bool = True  # draw the loss on a logarithmic axis, unless it is ever negative
     tracked: tuple[str, ...] = ()  # what `track` returns: x and y, one other quantity, or nothing
     dtype: str = "float64"
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 import unifiedopt as uo
 from unifiedopt.teaching.problem import Array, Problem, Surface, Window
 from unifiedopt.teaching.standings import find_twins
+from unifiedopt.teaching.training import Run
 from unifiedopt.teaching.tuning import Result
 from unifiedopt.teaching.variants import show_value
 
@@ -16,7 +18,7 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 MARKERS = ("circle", "square", "triangle-up", "diamond", "triangle-down", "pentagon", "star", "hexagon")
 DASHES = ("solid", "dash", "dot")
 VALLEY, PEAK = "#ffffff", "#c9ced6"
-GRID_SIZE, LEVELS = 160, 14
+GRID_SIZE, LEVELS = 400, 14
 
 Range = tuple[float, float]
 
@@ -27,6 +29,7 @@ class Style:
     marker: str
     dash: str
     weight: float  # scales the line and the marker
+    layer: int  # paths are drawn from the lowest layer up
 
 
 @dataclass(frozen=True)
@@ -54,20 +57,21 @@ def arrange(problem: Problem, results: Sequence[Result], method: str) -> Scene:
     curves = np.concatenate([result.chosen.losses.ravel() for result in results])
     finals = np.concatenate([run.final_losses for result in results for run in result.runs])
     start = float(results[0].chosen.curve[0])
-    log_loss = bool(start > 0 and not (curves < 0).any() and not (finals < 0).any())
+    log_loss = bool(problem.log_loss and start > 0 and not (curves < 0).any() and not (finals < 0).any())
     # Past these bounds lie solved runs and blow-ups, which would squeeze the rest into a line.
     floor = problem.target / 100 if problem.target else start * 1e-16
     bounds = (min(floor, start / 10), start * 1e3) if log_loss else (-np.inf, start + 3 * abs(start) + 1)
     sweep_bounds = (bounds[0], min(bounds[1], start * 10)) if log_loss else bounds
+    headroom = 0.06 * min(len(results), 8) * bool(np.isnan(finals).any())  # for the crosses of diverged runs
     return Scene(
         problem=problem,
         results=results,
-        styles=_styles(find_twins(problem, results)),
+        styles=_styles(results, find_twins(problem, results)),
         method=method,
         contours=_contours(problem, results) if isinstance(problem, Surface) else None,
         log_loss=log_loss,
         curve_range=_range(np.append(curves, start), bounds, log_loss),
-        sweep_range=_range(np.append(finals, start), sweep_bounds, log_loss),
+        sweep_range=_range(np.append(finals, start), sweep_bounds, log_loss, headroom),
     )
 
 
@@ -78,24 +82,39 @@ def caption(result: Result) -> str:
     return text if run.diverged_at is None else f"{text}: diverged at step {run.diverged_at}"
 
 
-def _styles(twins: list[int]) -> list[Style]:
-    """A line that later ones cover exactly is drawn wider, so that all of them show."""
+def path_end(run: Run, window: Window) -> int:
+    """The last frame of a path to draw. One that diverges ends where it leaves, or it would hide the others."""
+    if run.diverged_at is None:
+        return len(run.steps) - 1
+    inside = _inside(window, *run.tracked[0].T) & np.isfinite(run.curve)
+    return max(int(np.logical_and.accumulate(inside).sum()) - 1, 0)
+
+
+def _inside(window: Window, x: Any, y: Any) -> Any:
+    return (window[0] <= x) & (x <= window[1]) & (window[2] <= y) & (y <= window[3])
+
+
+def _styles(results: Sequence[Result], twins: list[int]) -> list[Style]:
+    """Long paths lie under short ones, and a line that later ones cover is wider, so that all of them show."""
+    lengths = [np.nansum(np.abs(np.diff(results[twin].chosen.tracked[0], axis=0))) for twin in twins]
+    order = sorted(range(len(twins)), key=lambda index: -lengths[index])
     return [
         Style(
             colour=COLOURS[index % len(COLOURS)],
             marker=MARKERS[index % len(MARKERS)],
             dash=DASHES[index // len(COLOURS)],
             weight=1 + 1.5 * min(twins[index + 1 :].count(twin), 5),
+            layer=order.index(index),
         )
         for index, twin in enumerate(twins)
     ]
 
 
-def _range(values: Array, bounds: Range, log: bool) -> Range:
+def _range(values: Array, bounds: Range, log: bool, headroom: float = 0.0) -> Range:
     kept = np.clip(values[np.isfinite(values)], *bounds)
     low, high = np.log10([kept.min(), kept.max()]) if log else (kept.min(), kept.max())
     margin = 0.05 * (high - low) or 0.5
-    low, high = float(low - margin), float(high + margin)
+    low, high = float(low - margin), float(high + margin + headroom * (high - low))
     return (10**low, 10**high) if log else (low, high)
 
 
@@ -111,7 +130,9 @@ def _frame_paths(problem: Surface, results: Sequence[Result]) -> Window:
 
 
 def _contours(problem: Surface, results: Sequence[Result]) -> Contours:
-    window = problem.window or _frame_paths(problem, results)
+    window = problem.window
+    if window is None or not _inside(window, *problem.start):
+        window = _frame_paths(problem, results)
     x, y = np.linspace(*window[:2], GRID_SIZE), np.linspace(*window[2:], GRID_SIZE)
     with uo.use_backend(results[0].competitor.backend), np.errstate(all="ignore"):
         heights = problem.heights(*(axis.ravel() for axis in np.meshgrid(x, y))).reshape(len(y), len(x))

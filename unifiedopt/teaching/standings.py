@@ -96,7 +96,7 @@ def tabulate(problem: Problem, standings: Sequence[Standing]) -> list[list[str]]
         figures = figures if standing.diverged_at is None else ["–"] * len(figures)
         rate = f"{show_value(standing.learning_rate)} ({'tuned' if standing.tuned else 'fixed'})"
         rows.append([str(standing.rank), standing.label, rate, *figures, "; ".join(standing.notes)])
-    return rows
+    return rows if any(standing.notes for standing in standings) else [row[:-1] for row in rows]
 
 
 def describe_method(problem: Problem, budget: Budget, results: Sequence[Result]) -> str:
@@ -116,7 +116,7 @@ def describe_method(problem: Problem, budget: Budget, results: Sequence[Result])
     if problem.seeds > 1:
         sentences.append(f"All share {problem.seeds} seeds: lines show the mean and bands the range.")
     if problem.schedule != "constant":
-        sentences.append(f"Rates follow the {problem.schedule} schedule, unless an entry names another.")
+        sentences.append(f"Rates follow the {problem.schedule} schedule unless a label says otherwise.")
     presets: dict[str, dict[str, Any]] = {}
     for result in results:
         presets.setdefault(result.competitor.kind.__name__, {}).update(result.competitor.presets)

@@ -1,7 +1,8 @@
-"""Running one competitor at several rates and seeds, side by side."""
+"""Running competitors at several rates and seeds, side by side."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,8 @@ from unifiedopt.teaching.problem import Array, Problem
 
 BLOW_UP = 1e6  # a run has diverged when its loss is this many times the size of the first (or of 1)
 SHOWN_IN_FULL = 4  # larger state is recorded as its root mean square
+
+Trial = tuple[Competitor, Any]  # and its rate
 
 
 @dataclass
@@ -62,30 +65,46 @@ class _Learner:
     weights: Any
 
 
-def train(
-    problem: Problem, competitor: Competitor, rates: Sequence[Any], advance: Callable[[float], None]
-) -> list[Run]:
-    """A run for each rate. For a given seed, every run gets the same start and the same batches."""
-    steps = np.unique(np.linspace(0, problem.steps, min(problem.frames, problem.steps) + 1).round().astype(int))
+def train(problem: Problem, trials: Sequence[Trial], advance: Callable[[float], None]) -> list[Run]:
+    """A run for each trial. For a given seed, every run gets the same start and the same batches."""
+    frames = min(problem.frames, problem.steps)
+    steps = np.linspace(0, problem.steps, frames + 1).round().astype(int)
     shape = (problem.seeds, len(steps))
-    runs = [Run(rate, steps, np.full(shape, np.nan), np.full((*shape, len(problem.tracked)), np.nan)) for rate in rates]
+    runs = [
+        Run(rate, steps, np.full(shape, np.nan), np.full((*shape, len(problem.tracked)), np.nan)) for _, rate in trials
+    ]
+    for backend in dict.fromkeys(competitor.backend for competitor, _ in trials):
+        members = [(competitor, run) for (competitor, _), run in zip(trials, runs) if competitor.backend == backend]
+        with uo.use_backend(backend), tolerant():
+            _fill(problem, members, steps, advance)
+    return runs
+
+
+@contextmanager
+def tolerant() -> Iterator[None]:
+    """Overflow is an expected result here, reported as divergence, and a flat function is a fair problem."""
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Output seems independent of input")
+        yield
+
+
+def _fill(
+    problem: Problem, members: list[tuple[Competitor, Run]], steps: Array, advance: Callable[[float], None]
+) -> None:
     randoms = [np.random.default_rng(seed) for seed in range(problem.seeds)]
     starts = [problem.initial(random) for random in randoms]
-    # Overflow is an expected result here, and is reported as divergence.
-    with uo.use_backend(competitor.backend), np.errstate(all="ignore"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Output seems independent of input")
-        learners = [
-            _Learner(run, seed, competitor.build(run.rate, problem.steps), uo.variables(start))
-            for run in runs
-            for seed, start in enumerate(starts)
-        ]
-        learners = _record(problem, learners, 0)
-        for frame in range(1, len(steps)):
-            for step in range(steps[frame - 1], steps[frame]) if learners else ():
+    learners = [
+        _Learner(run, seed, competitor.build(run.rate, problem.steps), uo.variables(start))
+        for competitor, run in members
+        for seed, start in enumerate(starts)
+    ]
+    learners = _record(problem, learners, 0)
+    for frame in range(1, len(steps)):
+        if learners:
+            for step in range(steps[frame - 1], steps[frame]):
                 _step(problem, learners, [problem.batch(random, step) for random in randoms])
-            learners = _record(problem, learners, frame) if learners else []
-            advance(len(rates) / (len(steps) - 1))
-    return runs
+            learners = _record(problem, learners, frame)
+        advance(len(members) / (len(steps) - 1))
 
 
 def _step(problem: Problem, learners: list[_Learner], batches: list[Any]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from unifiedopt.teaching.entries import Competitor
 from unifiedopt.teaching.problem import Problem
-from unifiedopt.teaching.training import Run, train
+from unifiedopt.teaching.training import Run, Trial, train
 
 FINE_POWERS = (-1 / 3, -1 / 6, 1 / 6, 1 / 3)  # of ten: they cut the half decade on each side in three
 
@@ -28,10 +28,16 @@ class Budget:
         low, high = problem.decades
         return cls(tuple(_rounded(10 ** (half / 2)) for half in range(2 * low, 2 * high + 1)), refined=True)
 
+    def first_round(self, competitor: Competitor) -> list[Any]:
+        """A fixed rate comes first. The others are still run, for the plot of loss against rate."""
+        fixed = [] if competitor.fixed_rate is None else [competitor.fixed_rate]
+        return [*fixed, *(rate for rate in self.rates if rate not in fixed)]
+
+    def refines(self, competitor: Competitor) -> bool:
+        return self.refined and competitor.fixed_rate is None
+
     def runs_for(self, competitor: Competitor) -> int:
-        if competitor.fixed_rate is not None:
-            return len(self.rates) + (competitor.fixed_rate not in self.rates)
-        return len(self.rates) + len(FINE_POWERS) * self.refined
+        return len(self.first_round(competitor)) + len(FINE_POWERS) * self.refines(competitor)
 
     def around(self, best: float) -> list[float]:
         """The second round. At an end of the range it is packed into the side that is inside."""
@@ -67,18 +73,22 @@ class Result:
         return next(run for run in self.runs if run.rate == rate)
 
 
-def tune(problem: Problem, competitor: Competitor, budget: Budget, advance: Callable[[float], None]) -> Result:
-    def best(runs: list[Run]) -> Run:
-        return min(runs, key=lambda run: run.merit(problem.target))
+def tune(
+    problem: Problem, competitors: Sequence[Competitor], budget: Budget, advance: Callable[[float], None]
+) -> list[Result]:
+    runs: dict[str, list[Run]] = {competitor.label: [] for competitor in competitors}
 
-    if competitor.fixed_rate is not None:
-        others = [rate for rate in budget.rates if rate != competitor.fixed_rate]
-        runs = train(problem, competitor, [competitor.fixed_rate, *others], advance)
-        return Result(competitor, runs, runs[0])
-    runs = train(problem, competitor, budget.rates, advance)
-    if budget.refined:
-        runs += train(problem, competitor, budget.around(best(runs).rate), advance)
-    return Result(competitor, runs, best(runs))
+    def play(trials: list[Trial]) -> None:
+        for (competitor, _), run in zip(trials, train(problem, trials, advance)):
+            runs[competitor.label].append(run)
+
+    def choose(competitor: Competitor) -> Run:
+        own = runs[competitor.label]
+        return own[0] if competitor.fixed_rate is not None else min(own, key=lambda run: run.merit(problem.target))
+
+    play([(each, rate) for each in competitors for rate in budget.first_round(each)])
+    play([(each, rate) for each in filter(budget.refines, competitors) for rate in budget.around(choose(each).rate)])
+    return [Result(each, runs[each.label], choose(each)) for each in competitors]
 
 
 def _rounded(rate: float) -> float:
