@@ -115,7 +115,8 @@ class TensorFlowBackend(Backend):
     def parts(self, model: Any) -> list[Part]:
         from .layouts import layouts
 
-        variables, meanings = (model.weights, layouts(model)) if isinstance(model, keras.Layer) else (model.variables, {})
+        is_keras = isinstance(model, keras.Layer)
+        variables, meanings = (model.weights, layouts(model)) if is_keras else (model.variables, {})
         names = self.label(variables) or [variable.name.removesuffix(":0") for variable in variables]
         trained = set(map(id, model.trainable_variables))
         return [Part(name, v, id(v) in trained, meanings.get(id(v))) for name, v in zip(names, variables)]

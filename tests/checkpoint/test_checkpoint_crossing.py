@@ -231,7 +231,9 @@ def test_layouts_survive_a_stay_in_plain_arrays(path):
     net, opt = Net.of("torch", "linear"), uo.Adam(0.05, engine="ops")
     net.train(opt, 2)
     uo.save(path, opt, net.model)
-    uo.save(path, *uo.load(path))
+    with uo.use_backend("tensorflow"):
+        uo.save(path, *uo.load(path))
+        uo.save(path, *uo.load(path, into=uo.load(path)[1]))
     other = Net.of("paddle", "linear", 1)
     np.testing.assert_allclose(other.train(uo.load(path, other.model)[0], 2), net.train(opt, 2), atol=1e-5)
 

@@ -27,6 +27,8 @@ class Layout(NamedTuple):
     """Bookkeeping, which other frameworks may lack."""
     caveat: str | None = None
     """Why turning by `axes` may not be enough."""
+    carried: bool = False
+    """The array has left its layer, and is trained as a plain weight."""
 
 
 class Part(NamedTuple):

@@ -75,7 +75,9 @@ class _Reader:
         return records
 
     def _origin(self, name: str) -> Origin:
-        return self._recipes.origins.get(name, NO_ORIGIN)._replace(name=self._recipes.known_as(name))
+        origin = self._recipes.origins.get(name, NO_ORIGIN)
+        layout = origin.layout and origin.layout._replace(carried=True)
+        return origin._replace(name=self._recipes.known_as(name), layout=layout)
 
     def _reader(self, backend: Backend) -> Callable[[Tensor], Array]:
         return backend.to_numpy if self._copies else backend.peek

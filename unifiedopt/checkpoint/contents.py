@@ -74,7 +74,7 @@ class Contents:
             parts = [Part(name, weight, True) for name, weight in zip(members.names(), members.weights)]
             positions: list[int | None] = list(range(first, self._next))
         else:
-            by_id = {id(weight): first + index for index, weight in enumerate(members.weights)}
+            by_id = {id(weight): first + index for index, weight in enumerate(self.tree.leaves[first : self._next])}
             positions = [by_id.get(id(part.tensor)) for part in parts]
         nodes = []
         for part, position in zip(parts, positions):

@@ -86,7 +86,8 @@ def _frameworks(layouts: Mapping[str, Layout | None]) -> set[str]:
 
 def _by_layers(saved: Mapping[str, Layout | None], wanted: Mapping[str, Layout | None]) -> dict[str, str]:
     """Between two frameworks, layers of one kind are paired by their paths if all agree, and else in order."""
-    saved_kinds, found = _layers(saved), {}
+    saved_kinds = _layers(saved)
+    found: dict[str, str] = {}
     for kind, layers in _layers(wanted).items():
         others = saved_kinds.get(kind, {})
         if layers.keys() == others.keys():

@@ -130,9 +130,8 @@ def _record(name: str, data: Mapping[str, Any]) -> Record:
 def _layout(what: str, data: Mapping[str, Any]) -> Layout:
     framework, layer, kind, role = (_text(what, data[key]) for key in ("framework", "layer", "kind", "role"))
     axes = None if data["axes"] is None else tuple(_text(what, axis) for axis in data["axes"])
-    return Layout(
-        framework, layer, kind, role, axes, flag(what, data["optional"]), optional(_text)(what, data["caveat"])
-    )
+    caveat = optional(_text)(what, data["caveat"])
+    return Layout(framework, layer, kind, role, axes, flag(what, data["optional"]), caveat, flag(what, data["carried"]))
 
 
 def _text(what: str, value: Any) -> str:
@@ -142,7 +141,7 @@ def _text(what: str, value: Any) -> str:
 
 
 def _counts(what: str, values: Any) -> tuple[int, ...]:
-    return tuple(COUNT(what, value) for value in values)
+    return tuple(int(COUNT(what, value)) for value in values)
 
 
 def _array(what: str, value: Any) -> Array:
