@@ -70,7 +70,7 @@ def test_the_example_backend_installs_and_passes(with_example, tmp_path):
     result = with_example("--backends", "boxed", "--json", tmp_path / "boxed.json")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "boxed: 50%" in result.stderr
-    assert "ops+native" in result.stdout
+    assert "ops, native" in result.stdout
     [found] = record.read([tmp_path / "boxed.json"])
     assert {run.engine for run in found.runs} == set(ENGINES)
     assert {"model", "recipe", "sparse", "half"} < {run.case for run in found.runs}

@@ -125,5 +125,5 @@ def _note_kernels(optimizer: Optimizer, seen: Observation) -> None:
     plan = optimizer._stepper.plan
     for runner in plan.runners if plan else ():
         seen.kernels.setdefault(runner.engine, set()).add(runner.kernel)
-        if getattr(runner, "rounds_hyperparameters", False):
+        if runner.rounds_hyperparameters:
             seen.rounded.update(entry.name for batch in runner.batches for entry in batch.entries)

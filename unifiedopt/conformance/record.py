@@ -54,8 +54,12 @@ class Run:
         if not (data["final"] or data["failure"]):
             raise ValueError("a run has no result")
         return cls(
-            **{key: str(data[key]) for key in ("optimizer", "case", "digest", "dtype", "engine")},  # type: ignore[arg-type]
+            optimizer=str(data["optimizer"]),
+            case=str(data["case"]),
+            digest=str(data["digest"]),
+            dtype=data["dtype"],
             steps=int(data["steps"]),
+            engine=str(data["engine"]),
             kernels={engine: list(map(str, names)) for engine, names in data["kernels"].items()},
             rounded=list(map(str, data["rounded"])),
             error=float(data["error"]),

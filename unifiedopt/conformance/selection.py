@@ -50,5 +50,5 @@ class Selection:
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Selection":
-        names = (tuple(map(str, data[key])) for key in ("optimizers", "cases", "engines"))
-        return cls(*names, full=bool(data["full"]), setup=str(data["setup"]))  # type: ignore[arg-type,misc]
+        optimizers, cases, engines = (tuple(map(str, data[key])) for key in ("optimizers", "cases", "engines"))
+        return cls(optimizers, cases, engines, bool(data["full"]), str(data["setup"]))

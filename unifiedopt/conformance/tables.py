@@ -47,8 +47,8 @@ def _matrix(records: Sequence[Record]) -> Table:
     optimizers = dict.fromkeys(run.optimizer for record in records for run in record.runs)
     rows = [[Cell([name]), *(_matrix_cell(record, name) for record in records)] for name in optimizers]
     note = (
-        "What the fused engine ran on; +native: the framework's own kernel ran too, for some or all variants. "
-        f"Below, the worst error of any engine in float64 and in float32. Bounds: {BOUNDS['float64']:.0e} and "
+        "What the fused engine ran on, and native if the framework has a kernel for any variant. "
+        f"Below, the worst error of any engine in float64/float32. Bounds: {BOUNDS['float64']:.0e} and "
         f"{BOUNDS['float32']:.0e}; * {ROUNDING_BOUND:.0e} for a native kernel that rounds its hyperparameters."
     )
     return Table("Against the NumPy reference", note, ["optimizer", *(record.label for record in records)], rows)
@@ -62,7 +62,7 @@ def _matrix_cell(record: Record, optimizer: str) -> Cell:
     worst = {dtype: max(run.error for run in runs if run.dtype == dtype) for dtype in {run.dtype for run in runs}}
     failed = [run.engine for run in runs if run.failure]
     figures = _figures(worst, worst.get("float64", 0.0) > BOUNDS["float64"] and not failed)
-    return Cell([f"FAILED {'+'.join(dict.fromkeys(failed))}" if failed else _engines(runs), figures], bool(failed))
+    return Cell([f"FAILED {', '.join(dict.fromkeys(failed))}" if failed else _engines(runs), figures], bool(failed))
 
 
 def _engines(runs: list[Run]) -> str:
@@ -70,7 +70,7 @@ def _engines(runs: list[Run]) -> str:
     runs = [run for run in runs if run.case == run.dtype] or runs
     fused = sorted({kernel for run in runs for kernel in run.kernels.get("fused", ())})
     others = {engine for run in runs for engine in run.kernels} - {"fused"}
-    return "+".join([*fused, *(others & {"native"})] if fused else sorted(others))
+    return ", ".join([*fused, *(others & {"native"})] if fused else sorted(others))
 
 
 def _pairwise(verdict: Verdict) -> Table:
@@ -83,7 +83,7 @@ def _pairwise(verdict: Verdict) -> Table:
         return Cell([*["FAILED"] * (pair in failed), _figures(verdict.differences[pair])], pair in failed)
 
     rows = [[Cell([row]), *(cell((row, column)) for column in labels)] for row in labels]
-    note = "The worst error between any two engines after the last step, in float64 and in float32."
+    note = "The worst error between any two engines after the last step, in float64/float32."
     return Table("Against each other", note, ["", *labels], rows)
 
 
@@ -91,4 +91,4 @@ def _figures(worst: Mapping[str, float], rounded: bool = False) -> str:
     def figure(error: float | None) -> str:
         return NOTHING if error is None else "inf" if error == UNBOUNDED else f"{error:.0e}" if error else "0"
 
-    return f"{figure(worst.get('float64'))}{'*' * rounded} {figure(worst.get('float32'))}"
+    return f"{figure(worst.get('float64'))}{'*' * rounded}/{figure(worst.get('float32'))}"
