@@ -88,8 +88,8 @@ def from_data(data: Any, what: str) -> Snapshot:
         raise InvalidTypeError(f"{what} must be the result of state_dict(), got {type(data).__name__}")
     check_version(what, data.get("format"), data.get("version"))
     try:
-        counters = [COUNT(name, data[name]) for name in ("step", "pending", "skipped")]
-        progress = Progress(*counters, None if data["global_norm"] is None else float(data["global_norm"]))
+        step, pending, skipped = (int(COUNT(name, data[name])) for name in ("step", "pending", "skipped"))
+        progress = Progress(step, pending, skipped, None if data["global_norm"] is None else float(data["global_norm"]))
         records = {_text("a weight's name", name): _record(name, one) for name, one in data["weights"].items()}
         if data["structure"] is not None and (lost := [n for n, record in records.items() if record.value is None]):
             raise ValueError(f"the value of {lost[0]!r} is missing")
