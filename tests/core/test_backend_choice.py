@@ -30,9 +30,10 @@ def test_importing_loads_no_framework_and_writes_nothing(tmp_path):
 
 def test_a_step_imports_no_other_framework(backend, tmp_path):
     code = (
-        "import sys, numpy, unifiedopt as uo; opt = uo.SGD(engine='ops')\n"
+        "import os, sys, numpy, unifiedopt as uo; opt = uo.SGD(engine='ops')\n"
         "with opt.record(): weights = uo.variables({'w': [numpy.ones(2)]})\n"
-        "opt.apply_gradients(opt.gradient(lambda w: uo.ops.sum(w['w'][0]), weights)); print(*sys.modules)"
+        "opt.apply_gradients(opt.gradient(lambda w: uo.ops.sum(w['w'][0]), weights))\n"
+        "print(*sys.modules, flush=True); os._exit(0)"  # tearing a framework down takes seconds
     )
     modules = set(run(code, tmp_path, UNIFIEDOPT_BACKEND=backend).stdout.split())
     brought_by_tensorflow = {"jax"} if backend == "tensorflow" else set()

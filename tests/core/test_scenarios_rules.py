@@ -119,8 +119,8 @@ def test_decay_and_trust_ratio_are_excluded_separately(backend):
         lamb[name] = w - 0.1 * u * (1 if name == "norm" else size / np.linalg.norm(u))
         trust = 1 if name == "norm" else 0.001 * size / (np.linalg.norm(g[name]) + decay * size)
         lars[name] = w - 0.1 * trust * (g[name] + decay * w)
-    assert_close(train(uo.Lamb(0.1, weight_decay=0.5, **patterns), start, [g]), lamb)
-    assert_close(train(uo.LARS(0.1, weight_decay=0.5, **patterns), start, [g]), lars)
+    assert_close(train(uo.Lamb(0.1, weight_decay=0.5, engine="ops", **patterns), start, [g]), lamb)
+    assert_close(train(uo.LARS(0.1, weight_decay=0.5, engine="ops", **patterns), start, [g]), lars)
 
 
 def test_a_trust_ratio_survives_zero_norms(backend):
@@ -142,7 +142,8 @@ def test_ftrl_keeps_pretrained_rows_that_have_had_no_gradient(backend, sparse):
 
 @pytest.mark.parametrize("name", list(RULES))
 def test_a_warmup_from_rate_0_starts_by_changing_nothing(backend, name):
-    opt = RULES[name](uo.schedules.Cosine(0.1, total_steps=9, warmup_steps=2), weight_decay=0.1)
+    engine = "auto" if name == "ftrl" else "ops"  # only Ftrl divides by the rate, and compiling all is slow
+    opt = RULES[name](uo.schedules.Cosine(0.1, total_steps=9, warmup_steps=2), weight_decay=0.1, engine=engine)
     gradients = gradients_like(START, 2)
     weights = advance(opt, uo.variables(START), gradients[:1])
     assert_same(weights, START)

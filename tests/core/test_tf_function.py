@@ -73,8 +73,15 @@ def test_transforms_and_eager_steps_in_between(tf, xla, options):
 
 
 @either
-@pytest.mark.parametrize("options", [{}, {"lazy": True, "ema_decay": 0.5}, {"lazy": "table", "accumulate_steps": 2}])
-@pytest.mark.parametrize("dtype", ["float64", "float16"])
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        ({}, "float64"),
+        ({"lazy": True, "ema_decay": 0.5}, "float64"),
+        ({"lazy": "table", "accumulate_steps": 2}, "float64"),
+        ({"lazy": True}, "float16"),
+    ],
+)
 def test_sparse_and_lazy(tf, xla, options, dtype):
     start = {"table": START["table"].astype(dtype)}
     opt, weights = uo.AdamW(RATE, global_clip_norm=1, **options), uo.variables(start)

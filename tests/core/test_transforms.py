@@ -199,15 +199,14 @@ def test_a_weight_that_the_last_call_of_a_window_leaves_out_is_not_forgotten(bac
         assert_close(weights["bias"], START["bias"] - a["bias"] / 2)
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("options", [{}, {"clip_value": 50, "clip_norm": 50}, {"accumulate_steps": 2}], ids=str)
-def test_a_nonfinite_update_is_skipped_and_counted(backend, bad, options):
-    gradients, repeats = gradients_like(START, 3), options.get("accumulate_steps", 1)
-    gradients[1]["bias"][0] = bad
+def test_a_nonfinite_update_is_skipped_and_counted(backend, options):
+    gradients, repeats = gradients_like(START, 4), options.get("accumulate_steps", 1)
+    gradients[1]["bias"][0], gradients[3]["kernel"][0, 0] = np.nan, np.inf
     opt = uo.Adam(0.1, skip_nonfinite=True, **options)
     trained = train(opt, START, [g for g in gradients for _ in range(repeats)])
     assert_close(trained, adam_each(START, gradients[::2], 0.1))
-    assert (opt.step_count, opt.skipped_steps) == (2, 1)
+    assert (opt.step_count, opt.skipped_steps) == (2, 2)
 
 
 def test_without_skipping_a_nan_is_not_hidden(backend):
