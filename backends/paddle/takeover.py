@@ -186,7 +186,7 @@ def _translate(s: Any) -> Schedule | None:
         case lr.NoamDecay if s.last_epoch:  # at step 0 Paddle's rate is 0
             return schedules.Offset(schedules.Transformer(s.base_lr, s.d_model, s.warmup_steps), 1)
         case lr.CosineAnnealingDecay if s.base_lr:
-            return schedules.Cosine(s.base_lr, s.T_max, final_fraction=s.eta_min / s.base_lr)
+            return schedules.Cosine(s.base_lr, s.T_max, final_fraction=s.eta_min / s.base_lr, rebound=True)
         case lr.CosineAnnealingWarmRestarts if s.base_lr:
             return schedules.CosineRestarts(s.base_lr, s.T_0, s.T_mult, final_fraction=s.eta_min / s.base_lr)
         case lr.LinearWarmup:

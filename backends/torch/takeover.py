@@ -163,7 +163,7 @@ def _translate(s: Any, group: dict[str, Any]) -> Schedule | None:
         case lr_scheduler.PolynomialLR:
             return schedules.Polynomial(base, s.total_iters, power=s.power)
         case lr_scheduler.CosineAnnealingLR if base:
-            return schedules.Cosine(base, s.T_max, final_fraction=s.eta_min / base)
+            return schedules.Cosine(base, s.T_max, final_fraction=s.eta_min / base, rebound=True)
         case lr_scheduler.CosineAnnealingWarmRestarts if base:
             return schedules.CosineRestarts(base, s.T_0, s.T_mult, final_fraction=s.eta_min / base)
         case lr_scheduler.OneCycleLR if base and group["min_lr"]:

@@ -21,6 +21,7 @@ TORCH = [
     (s.Exponential(0.5, 7, 0.5, staircase=True), "StepLR", {"step_size": 7, "gamma": 0.5}),
     (s.ManualSteps([10, 40], [0.5, 0.05, 0.005]), "MultiStepLR", {"milestones": [10, 40]}),
     (s.Cosine(0.5, 100, final_fraction=0.1), "CosineAnnealingLR", {"T_max": 100, "eta_min": 0.05}),
+    (s.Cosine(0.5, 30, rebound=True), "CosineAnnealingLR", {"T_max": 30}),
     (s.Polynomial(0.5, 60, power=2.5), "PolynomialLR", {"total_iters": 60, "power": 2.5}),
     (s.Warmup(0.5, 20, 0.05), "LinearLR", {"start_factor": 0.1, "total_iters": 20}),
     (s.CosineRestarts(0.5, 7), "CosineAnnealingWarmRestarts", {"T_0": 7}),

@@ -143,13 +143,14 @@ PORTABLE = [
     "linear",
     "polynomial",
     "cosine",
+    "cosine past its end",
     "restarts",
     "one cycle",
     "sequential",
 ]
 
 
-@pytest.mark.parametrize("kind", [*PORTABLE, "cosine past its end", "lambda", "chained", "cyclic"])
+@pytest.mark.parametrize("kind", [*PORTABLE, "lambda", "chained", "cyclic"])
 def test_schedulers_continue_in_every_group(kind):
     opt, _ = take_over(runs(grouped, schedulers()[kind]), EXACT)
     assert isinstance(opt.learning_rate, uo.schedules.Schedule) == (kind in PORTABLE)

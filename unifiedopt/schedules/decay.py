@@ -79,6 +79,8 @@ class Cosine(Schedule):
     warmup_learning_rate: float = 0.0
     hold_steps: int = 0
     final_fraction: float = 0.0
+    rebound: bool = False
+    """Follow the cosine up again after `total_steps`, as torch and Paddle do."""
 
     _checks = {
         "learning_rate": NON_NEGATIVE,
@@ -87,6 +89,7 @@ class Cosine(Schedule):
         "warmup_learning_rate": NON_NEGATIVE,
         "hold_steps": checks.count,
         "final_fraction": NON_NEGATIVE,
+        "rebound": flag,
     }
 
     def __post_init__(self) -> None:
@@ -104,7 +107,8 @@ class Cosine(Schedule):
         )
         if end > start:
             elapsed = xp.maximum(step - start, 0.0) if start else step
-            height = half_cosine(xp, xp.minimum(elapsed / (end - start), 1.0))
+            progress = elapsed / (end - start)
+            height = half_cosine(xp, progress if self.rebound else xp.minimum(progress, 1.0))
         else:
             height = xp.where(step > end, 0.0, 1.0)
         rate = self.learning_rate * (self.final_fraction + (1.0 - self.final_fraction) * height)
