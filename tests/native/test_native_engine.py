@@ -5,6 +5,7 @@ import pytest
 from native_problem import Problem, falling_rate
 
 import unifiedopt as uo
+from unifiedopt.adapters import registry
 
 TWO = (("tall", (6, 4)), ("zeros", (4,)))
 
@@ -151,6 +152,16 @@ def test_paddles_nadam_goes_on_warming_up_after_its_power_underflows():
     assert problem.error(run("native"), expected) < 1e-4
 
 
+@pytest.mark.backend("paddle")
+@pytest.mark.parametrize(("dtype", "engine"), [("float32", "native"), ("float64", "fused")])
+def test_auto_takes_a_kernel_that_rounds_for_float32_alone(dtype, engine, monkeypatch):
+    monkeypatch.setattr(type(registry.load("paddle")), "prefers_native", lambda self, device: True)
+    uo.set_backend("paddle")
+    opt = uo.Momentum()
+    Problem(steps=1, dtype=dtype, shapes=TWO).run(opt)
+    assert opt.engine_in_use == engine
+
+
 LAYOUTS = {
     "plain": lambda tensor: tensor(np.arange(1.0, 13).reshape(3, 4)),
     "transposed": lambda tensor: tensor(np.arange(1.0, 13).reshape(4, 3)).T,
@@ -161,10 +172,14 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.backend(n)) for n in ("torch", "paddle")])
 @pytest.mark.parametrize("weight_layout", LAYOUTS)
 @pytest.mark.parametrize("gradient_layout", LAYOUTS)
-def test_any_strides_and_the_gradients_stay(name, weight_layout, gradient_layout):
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [(uo.Momentum, {"nesterov": True}), (uo.Momentum, {}), (uo.Adagrad, {"weight_decay": 0.1}), (uo.AdamW, {})],
+)
+def test_any_strides_and_the_gradients_stay(name, weight_layout, gradient_layout, rule, options):
     def run(engine):
         weight, gradient = LAYOUTS[weight_layout](uo.tensor), LAYOUTS[gradient_layout](uo.tensor)
-        before, opt = uo.to_numpy(LAYOUTS[gradient_layout](uo.tensor)), uo.Momentum(0.05, nesterov=True, engine=engine)
+        before, opt = uo.to_numpy(LAYOUTS[gradient_layout](uo.tensor)), rule(0.05, engine=engine, **options)
         for _ in range(2):
             opt.apply_gradients(gradient, weight)
         assert gradient.is_contiguous() == (gradient_layout == "plain")

@@ -59,6 +59,8 @@ class NativeRunner(OpsRunner):
         kernel = backend.native(batch.hyper(), runner.own(weights))
         if kernel is None:
             return None
+        if kernel.rounds_hyperparameters and task.dtype == "float64" and batch.recipe.values["engine"] == "auto":
+            return None  # float64 is chosen for its precision, so only engine="native" gives some of that up
         structure = _changed(task.structure, weight_decay=Live.ZERO) if kernel.decays else task.structure
         runner._preparing = [task._replace(stage=update.prepare, structure=structure)]
         runner._prepares = bool(trace(runner._preparing[0]).outputs)
