@@ -124,7 +124,7 @@ class NumpyBackend(Backend):
         return np.asarray(getval(results[0])), _unboxed(results[1]), [gradients.get(id(w)) for w in weights]
 
 
-@primitive
+@primitive  # type: ignore[untyped-decorator]
 def _attached(anchor: Tensor, weight: Array, gradients: dict[int, Tensor]) -> Array:
     return weight
 

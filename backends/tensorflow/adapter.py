@@ -91,7 +91,7 @@ class TensorFlowBackend(Backend):
         # TensorFlow moves tensors by itself, so only a variable is tied to a device.
         device = distributed.device(tensor) if isinstance(tensor, tf.Variable) else None
         shape = (None,) if tensor.shape.rank is None else tuple(tensor.shape)
-        return Spec(shape, tensor.dtype.name, device)  # type: ignore[arg-type]
+        return Spec(shape, tensor.dtype.name, device)
 
     def is_on_host(self, tensor: Tensor) -> bool:
         return bool(tf.executing_eagerly()) and "CPU" in tensor.device

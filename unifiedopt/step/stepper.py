@@ -90,7 +90,8 @@ class Stepper:
         if plan is not self.plan:
             self._switch_to(plan, tree, gradients)
 
-        xp, norm = clock.xp, None
+        xp = clock.xp
+        norm: Tensor = None
         if clock.traced:
             gate = clock.skip_unless(plan.in_range(clock), gate)
         if self.measures:
