@@ -249,7 +249,7 @@ def _paths(structure: Structure, prefix: str, positional: bool) -> Iterator[tupl
 
 
 def _labels(keys: Any) -> Iterable[Any]:
-    return range(keys) if type(keys) is int else keys  # type: ignore[no-any-return]
+    return range(keys) if type(keys) is int else keys
 
 
 def _at(what: str, path: tuple[Any, ...]) -> str:
