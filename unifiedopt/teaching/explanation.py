@@ -97,7 +97,8 @@ class Explanation:
         """What each `like=` changes, and where that takes the example."""
         defaults = self.kind.resolved({})
         given = {name: value for name, value in self._given.items() if name != "like"}
-        rows, meanings = [], {}
+        rows = []
+        meanings: dict[str, str] = {}
         for like in (None, *self.kind.conventions):
             values = self.kind.resolved({"like": like})
             changed = [name for name in defaults if name != "like" and values[name] != defaults[name]]
@@ -110,7 +111,7 @@ class Explanation:
         return [table, *(Text(f"{name}: {doc}", "dim") for name, doc in meanings.items())]
 
     def _worked(self) -> Table:
-        names = list(max(self.steps, key=len))
+        names = list(dict.fromkeys(name for step in self.steps for name in step))
         rows = [[name, *(_numbers(step[name], 4) if name in step else "" for step in self.steps)] for name in names]
         return _table(["", *(f"t = {t}" for t in range(1, STEPS + 1))], rows)
 

@@ -111,7 +111,7 @@ class Picture:
         for result, style in zip(self.scene.results, self.scene.styles):
             paths = result.chosen.tracked
             drawn = paths[0, : path_end(result.chosen, contours.window) + 1]
-            self._draw_moving(axes, *drawn.T, style, on_map=True)
+            self._draw_moving(axes, drawn[:, 0], drawn[:, 1], style, on_map=True)
             if len(paths) > 1:
                 (others,) = axes.plot([], [], ls="", **_marker(style, 0.3), alpha=0.7, zorder=4)
                 self.moving.append((others, _setter(others, lambda frame, paths=paths: paths[1:, frame].T)))

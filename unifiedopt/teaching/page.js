@@ -59,12 +59,11 @@ function stateRows(run, frame) {
   return rows;
 }
 
-// A new frame only moves lines, which is far quicker than laying out the plot again.
-function moveLines(id, panel) {
-  // Plotly erases the contours unless they are listed, but they need no new data.
-  const traces = panel.data.map((trace) => (trace.type === "contour" ? {} : trace));
-  const instantly = { transition: { duration: 0 }, frame: { duration: 0, redraw: false } };
-  return traces.length ? Plotly.animate(id, { data: traces }, instantly) : null;
+// For a new frame it is quicker to move the lines than to lay out the plot again, but that erases contours.
+function put(id, panel, anew) {
+  const movable = panel.data.length > 0 && panel.data.every((trace) => trace.type !== "contour");
+  if (anew || !movable) return Plotly.react(id, { ...panel, config: PLOT_CONFIG });
+  return Plotly.animate(id, { data: panel.data }, { transition: { duration: 0 }, frame: { duration: 0, redraw: false } });
 }
 
 // One drawing at a time, of the newest choice, so that a fast drag leaves no queue behind.
@@ -78,8 +77,7 @@ async function draw() {
     const panels = { curves: curvesPanel(shown, frame, curveRange()) };
     if (hasLeft) panels.left = leftPanel(shown, frame);
     if (hasSweep && anew) panels.sweep = sweepPanel(shown);
-    const put = anew ? (id, panel) => Plotly.react(id, { ...panel, config: PLOT_CONFIG }) : moveLines;
-    await Promise.all(Object.entries(panels).map(([id, panel]) => put(id, panel)));
+    await Promise.all(Object.entries(panels).map(([id, panel]) => put(id, panel, anew)));
   }
   byId("plots").setAttribute("aria-busy", false);
   drawing = false;

@@ -121,7 +121,7 @@ def _record(problem: Problem, learners: list[_Learner], frame: int) -> list[_Lea
     """Write down one frame; gives the learners that have not diverged."""
     rows = problem.observe([learner.weights for learner in learners])
     alive = []
-    for learner, row, finite in zip(learners, rows, np.isfinite(rows).all(axis=1)):
+    for learner, row, finite in zip(learners, rows, np.isfinite(rows).all(axis=1).tolist()):
         run = learner.run
         if not finite or (frame and abs(row[0]) > BLOW_UP * max(1.0, abs(run.losses[learner.seed, 0]))):
             if run.diverged_at is None:
