@@ -33,11 +33,14 @@ from .memory import JaxMemory
 if TYPE_CHECKING:
     from unifiedopt.engines.native import NativeKernel
     from unifiedopt.engines.ops import OpsRunner
+    from unifiedopt.engines.runner import Runner
     from unifiedopt.optimizer import Optimizer
     from unifiedopt.step.stepper import Stepper
     from unifiedopt.step.update import Hyper
     from unifiedopt.takeover.snapshot import Handover, Snapshot
 
+_AND = " and "
+"""Between the devices of an array that is on several."""
 _PLACEMENT = operator.attrgetter("aval", "sharding")
 
 
@@ -73,7 +76,7 @@ class JaxBackend(Backend):
         return np.asarray(tensor)
 
     def describe(self, tensor: Tensor) -> Spec:
-        device = ", ".join(sorted(map(str, tensor.devices()))) if _is_committed(tensor) else None
+        device = _AND.join(sorted(map(str, tensor.devices()))) if _is_committed(tensor) else None
         return Spec(tensor.shape, _dtype_name(tensor.dtype), device)
 
     def is_on_host(self, tensor: Tensor) -> bool:
@@ -97,6 +100,8 @@ class JaxBackend(Backend):
         return Members(leaves, names, layout.unflatten, layout)
 
     def why_read_only(self, weight: Tensor) -> str | None:
+        if _is_committed(weight) and not weight.is_fully_addressable:
+            raise UnsupportedError("arrays that span several processes are not supported here; use opt.as_optax()")
         deleted = not isinstance(weight, jax.core.Tracer) and weight.is_deleted()
         return "the array was deleted, or donated to a jitted function" if deleted else None
 
@@ -109,6 +114,11 @@ class JaxBackend(Backend):
         self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]
     ) -> Tensor:
         if trace_state_clean():
+            if _is_committed(weight) and len(weight.devices()) > 1 and shape == weight.shape:
+                if initial is None:  # made on the devices, since the whole of it may not fit the host
+                    return jnp.array(weight, dtype)
+                if isinstance(initial, float):
+                    return jnp.full(shape, initial, dtype, device=weight.sharding)
             return super().new_slot(weight, initial, dtype, shape)
         return jnp.full_like(weight, weight if initial is None else initial, dtype, shape)
 
@@ -177,6 +187,13 @@ class JaxBackend(Backend):
         from .native import find_kernel
 
         return find_kernel(h, weights)
+
+    def sharded_runner(self, device: str | None) -> "type[Runner] | None":
+        if _AND not in str(device):
+            return None
+        from .distributed import ShardedRunner
+
+        return ShardedRunner
 
     def compiled_runner(self, device: str | None) -> "type[OpsRunner] | None":
         return JitRunner

@@ -113,6 +113,10 @@ class PaddleBackend(Backend):
     def is_layer_weight(self, tensor: Tensor) -> bool:
         return bool(tensor.name.startswith(("linear_", "conv")))
 
+    def resolve(self, weights: list[Tensor]) -> None:
+        if _has_process_group():
+            distributed.keep_gradients_reducible(weights)
+
     def is_variable(self, tensor: Tensor) -> bool:
         # `stop_gradient` cannot tell: it is False on a `.grad` too.
         return isinstance(tensor, PLAIN_TYPES[1]) or (tensor.is_leaf and tensor.grad is not None)

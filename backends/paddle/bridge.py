@@ -28,6 +28,7 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
     def __init__(self, params: Any, optimizer: Optimizer) -> None:
         weights, self._names, self._group_options = _read(params)
         self._link = Link(optimizer, registry.load("paddle"))
+        registry.load("paddle").resolve(weights)
         self._link.enrol(weights, self._names)
         self._source: Any = None
         self._dial: Any = None

@@ -1,13 +1,14 @@
 """What a step needs once there is a process group: refusals, and workers that agree."""
 
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import paddle
 
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.adapters.replicas import ReplicaCheck, Team, instances
+from unifiedopt.adapters.replicas import ReplicaCheck, Team
 from unifiedopt.errors import UnsupportedError
 from unifiedopt.weights.tree import Tree
 
@@ -18,6 +19,7 @@ SHARDING_WRAPPERS = {
     "paddle.distributed.fleet.meta_parallel.meta_parallel_base": "MetaParallelBase",
 }
 """By module. They spread the gradients over the workers, or leave their reduction to an optimizer of their own."""
+_hooked: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 def check_weight(weight: Tensor) -> None:
@@ -25,6 +27,19 @@ def check_weight(weight: Tensor) -> None:
         raise _unsupported("auto-parallel (a tensor made by shard_tensor)")
     if getattr(weight, "is_distributed", False):
         raise _unsupported("tensor parallelism (a layer that is split over workers)")
+
+
+def keep_gradients_reducible(weights: Sequence[Tensor]) -> None:
+    """A weight that is used transposed gets a strided gradient, which DataParallel silently leaves unreduced."""
+    for weight in weights:
+        if id(weight) not in _hooked and isinstance(weight, paddle.Tensor) and not weight.stop_gradient:
+            _hooked[id(weight)] = weight
+            if weight.ndim > 1:
+                weight.register_hook(_row_major)
+
+
+def _row_major(gradient: Tensor) -> Tensor:
+    return gradient.contiguous() if gradient.is_dense() else gradient
 
 
 def _unsupported(what: str) -> UnsupportedError:
@@ -47,11 +62,17 @@ class ProcessTeam(Team):
         return values
 
 
-def _find_teams(tree: Tree) -> Sequence[Team]:
+def _model_kinds() -> list[type]:
+    wrappers = [
+        getattr(sys.modules[module], name) for module, name in SHARDING_WRAPPERS.items() if module in sys.modules
+    ]
+    return [paddle.DataParallel, *wrappers]
+
+
+def _find_teams(tree: Tree, models: list[Any]) -> Sequence[Team]:
     positions = {id(weight): position for position, weight in enumerate(tree.leaves)}
-    wrappers = [getattr(sys.modules[module], name) for module, name in SHARDING_WRAPPERS.items() if module in sys.modules]
     teams: dict[int, ProcessTeam] = {}
-    for model in instances(paddle.DataParallel, *wrappers):
+    for model in models:
         own = [p for p in (model.parameters() if hasattr(model, "_sub_layers") else ()) if id(p) in positions]
         if own and not isinstance(model, paddle.DataParallel):
             raise _unsupported(type(model).__name__)
@@ -63,4 +84,4 @@ def _find_teams(tree: Tree) -> Sequence[Team]:
     return [teams[key] for key in sorted(teams)]
 
 
-check_replicas = ReplicaCheck(_find_teams)
+check_replicas = ReplicaCheck(_model_kinds, _find_teams)

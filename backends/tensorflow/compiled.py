@@ -23,6 +23,18 @@ def concrete(
     return lambda tensors: traced._call_flat(tensors, captured)
 
 
+def _on_device(function: Callable[[list[Tensor]], Any], device: str | None) -> Callable[[list[Tensor]], Any]:
+    """XLA reaches only the variables of the device that it runs on."""
+    if tf.identity(0.0).device == device:
+        return function
+
+    def placed(tensors: list[Tensor]) -> Any:
+        with tf.device(device):
+            return function(tensors)
+
+    return placed
+
+
 class XlaRunner(OpsRunner):
     kernel = "xla"
 
@@ -60,7 +72,7 @@ class XlaRunner(OpsRunner):
                 own_gradients, scalars = self._nested(flat)
                 apply(weights, own_gradients, slots, scalars, None if norm is None else flat[-1])
 
-            self._update = concrete(traced, tensors, jit_compile=True)
+            self._update = _on_device(concrete(traced, tensors, jit_compile=True), self.batches[0].device)
         self._update(tensors)
         return weights
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.distribute.distribute_utils import value_container
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from unifiedopt.adapters.base import Backend
@@ -40,7 +41,7 @@ def device(variable: Tensor) -> str:
 
 
 def check_variable(variable: Tensor) -> None:
-    if getattr(variable, "_distributed_container", None) is not None:
+    if value_container(variable) is not variable:
         raise UnsupportedError(
             f"{variable.name!r} is one mirror of a variable, and would part from the others; pass the variable itself"
         )
@@ -51,7 +52,9 @@ def check_variable(variable: Tensor) -> None:
 def _check_strategy(strategy: Any) -> None:
     kind = type(strategy)
     if not isinstance(strategy, tuple(getattr(tf.distribute, name) for name in SUPPORTED)):
-        raise UnsupportedError(f"{kind.__name__} is not supported; of tf.distribute, only {' and '.join(SUPPORTED)} are")
+        raise UnsupportedError(
+            f"{kind.__name__} is not supported; of tf.distribute, only {' and '.join(SUPPORTED)} are"
+        )
 
 
 @dataclass

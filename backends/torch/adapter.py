@@ -119,8 +119,8 @@ class TorchBackend(Backend):
         if not tensors:
             return operator.not_
         if any(map(shards.is_sharded, tensors)):
-            same_parts, specs = self.watch(list(map(shards.local, tensors))), list(map(shards.spec, tensors))
-            return lambda values: list(map(shards.spec, values)) == specs and same_parts(list(map(shards.local, values)))
+            same, specs = self.watch(list(map(shards.local, tensors))), list(map(shards.spec, tensors))
+            return lambda values: list(map(shards.spec, values)) == specs and same(list(map(shards.local, values)))
         # What torch.compile checks its inputs with: type, dispatch keys, dtype, device, sizes and strides.
         guards = torch._C._dynamo.guards.TensorGuards(
             *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None

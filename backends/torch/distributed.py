@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.adapters.replicas import ReplicaCheck, Team, instances
+from unifiedopt.adapters.replicas import ReplicaCheck, Team
 from unifiedopt.errors import UnsupportedError
 from unifiedopt.step.rows import as_sparse
 from unifiedopt.weights.tree import Tree
@@ -39,8 +39,8 @@ def prepare(stepper: "Stepper", tree: Tree, gradients: list[Any]) -> list[Any]:
             continue
         if weight is not tree.leaves[position] and not shards.is_sharded(gradient):
             raise UnsupportedError(
-                f"weight {tree.names[position]!r} is a gathered copy that fully_shard makes for one pass, and never has "
-                "the gradient; take the parameters before the forward pass, or after model.reshard()"
+                f"weight {tree.names[position]!r} is a gathered copy that fully_shard makes for one pass, and never "
+                "has the gradient; take the parameters before the forward pass, or after model.reshard()"
             )
         if shards.is_sharded(gradient):
             if gradient.placements != weight.placements and gradient.device_mesh == weight.device_mesh:
@@ -71,7 +71,9 @@ def _check_placement(name: str, weight: Tensor) -> None:
 
 
 def _no_rows(name: str, what: str) -> UnsupportedError:
-    return UnsupportedError(f"weight {name!r} is a DTensor, which is updated as a whole: {what} is not supported for it")
+    return UnsupportedError(
+        f"weight {name!r} is a DTensor, which is updated as a whole: {what} is not supported for it"
+    )
 
 
 class ProcessTeam(Team):
@@ -93,7 +95,7 @@ class ProcessTeam(Team):
         return values
 
 
-def _find_teams(tree: Tree) -> Sequence[Team]:
+def _find_teams(tree: Tree, models: list[Any]) -> Sequence[Team]:
     teams: dict[Any, ProcessTeam] = {}
     plain = {position: weight for position, weight in enumerate(tree.leaves) if not shards.is_sharded(weight)}
 
@@ -110,7 +112,7 @@ def _find_teams(tree: Tree) -> Sequence[Team]:
 
     owners = {
         id(parameter): model
-        for model in (instances(torch.nn.parallel.DistributedDataParallel) if plain else ())
+        for model in models
         # Under `Join`, a worker that has run out of data takes part in no collective operation but the model's own.
         if hasattr(model, "reducer") and not model._join_config.enable
         for name, parameter in model.module.named_parameters()
@@ -122,4 +124,4 @@ def _find_teams(tree: Tree) -> Sequence[Team]:
     return list(teams.values())
 
 
-_CHECK = ReplicaCheck(_find_teams)
+_CHECK = ReplicaCheck(lambda: [torch.nn.parallel.DistributedDataParallel], _find_teams)

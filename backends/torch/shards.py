@@ -79,7 +79,9 @@ def empty_slot(weight: Tensor, dtype: Any, shape: tuple[int, ...]) -> Tensor:
         return torch.empty_like(weight, dtype=dtype)
     replicate = _dtensors().Replicate()
     kept = [
-        how if len(shape) == weight.ndim and not how.is_replicate() and shape[how.dim] == weight.shape[how.dim] else replicate
+        how
+        if len(shape) == weight.ndim and not how.is_replicate() and shape[how.dim] == weight.shape[how.dim]
+        else replicate
         for how in weight.placements
     ]
     full = torch.empty(shape, dtype=dtype, device=weight.device)

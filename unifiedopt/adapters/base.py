@@ -160,7 +160,7 @@ class Backend(ABC):
         return None
 
     def resolve(self, weights: list[Tensor]) -> None:  # noqa: B027
-        """In place: replace the temporaries of a distributed engine by the weights that they stand for."""
+        """Fit weights to a distributed engine. Its temporaries give way, in the list, to what they stand for."""
 
     def is_variable(self, tensor: Tensor) -> bool:
         """Whether `tensor` is certainly a weight, and not a gradient."""

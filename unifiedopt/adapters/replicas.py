@@ -10,6 +10,7 @@ import weakref
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 SWITCH = "UNIFIEDOPT_CHECK_REPLICAS"
 SAMPLE_SIZE = 1024
+LISTS_KEPT = 64
 FIRST_CALLS, INTERVAL = 16, 64
 """A check waits for the device, so on an accelerator only the first calls have one, and then one in `INTERVAL`."""
 ROUNDING = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-5, "float64": 1e-10}
@@ -57,18 +59,39 @@ class Account(NamedTuple):
     samples: dict[str, Array]
 
 
-class ReplicaCheck:
-    """The check of each optimizer's calls. `find_teams` is asked once for each list of weights."""
+@dataclass
+class _Known:
+    """What has been found out for one optimizer."""
 
-    def __init__(self, find_teams: Callable[["Tree"], Sequence[Team]]) -> None:
-        self._find_teams = find_teams
-        self._known: weakref.WeakKeyDictionary[Stepper, dict[tuple[int, ...], _Run]] = weakref.WeakKeyDictionary()
+    runs: dict[tuple[int, ...], "_Run"] = field(default_factory=dict)
+    weights: dict[int, Tensor] = field(default_factory=dict)
+    """Held so that their ids stay their own."""
+    models: list[weakref.ref[Any]] = field(default_factory=list)
+
+
+class ReplicaCheck:
+    """The check of each optimizer's calls.
+
+    `find_teams` is asked once for each list of weights, and gets the live objects of the classes `model_kinds()`.
+    """
+
+    def __init__(
+        self, model_kinds: Callable[[], list[type]], find_teams: Callable[["Tree", list[Any]], Sequence[Team]]
+    ) -> None:
+        self._model_kinds, self._find_teams = model_kinds, find_teams
+        self._known: weakref.WeakKeyDictionary[Stepper, _Known] = weakref.WeakKeyDictionary()
 
     def __call__(self, stepper: "Stepper", tree: "Tree", gradients: list[Any]) -> None:
         """Refuse the call on every worker, unless they all agree."""
-        runs, key = self._known.setdefault(stepper, {}), tuple(map(id, tree.leaves))
+        known = self._known.get(stepper) or self._known.setdefault(stepper, _Known())
+        runs, key = known.runs, tuple(map(id, tree.leaves))
         if key not in runs:
-            teams = self._find_teams(tree)
+            if not known.weights.keys() >= set(key):
+                known.models = list(map(weakref.ref, _instances(self._model_kinds())))
+                known.weights.update(zip(key, tree.leaves))
+            teams = self._find_teams(tree, [model for reference in known.models if (model := reference()) is not None])
+            if len(runs) == LISTS_KEPT:
+                del runs[next(iter(runs))]
             runs[key] = _Run(tree, [] if os.environ.get(SWITCH) == "0" else teams)
         if problems := runs[key].problems(stepper, gradients):
             raise UnsupportedError(
@@ -79,7 +102,7 @@ class ReplicaCheck:
 
 
 class _Run:
-    """One list of weights. Holding them keeps their ids their own."""
+    """One list of weights."""
 
     def __init__(self, tree: "Tree", teams: Sequence[Team]) -> None:
         self._backend, self._weights, self._names = tree.backend(), list(tree.leaves), tree.names
@@ -146,9 +169,16 @@ def _close(a: Array, b: Array) -> bool:
     return bool(np.allclose(a, b, rtol=0.0, atol=share * largest, equal_nan=True))
 
 
-def instances(*kinds: type) -> list[Any]:
-    """The live objects of these classes. A parallel model leaves no mark on its weights, so it must be looked for."""
+def _instances(kinds: list[type]) -> list[Any]:
+    """A parallel model leaves no mark on its weights, so it must be looked for."""
     family = list(kinds)
     for kind in family:
         family += kind.__subclasses__()
-    return [found for found in gc.get_referrers(*family) if type(found) in family]
+
+    def search() -> list[Any]:
+        return [found for found in gc.get_referrers(*family) if type(found) in family]
+
+    if not search():
+        return []
+    gc.collect()  # a discarded model must not be found by some workers and missed by others
+    return search()

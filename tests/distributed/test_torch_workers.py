@@ -1,0 +1,145 @@
+"""DistributedDataParallel, fully_shard and DTensors on two processes, against one process on the whole batch."""
+
+import distributed_problem as problem
+import distributed_workers
+import numpy as np
+import pytest
+
+pytestmark = pytest.mark.backend("torch")
+
+RUNS = {
+    "ddp": ["adamw", "accumulate", "lazy", "skip"],
+    "bucket view": ["adamw", "accumulate"],
+    "sparse ddp": ["adamw", "lazy"],
+    "ddp bridge": ["lars"],
+    "fsdp": [case for case in problem.CASES if case != "lazy"],
+    "fsdp bridge": ["lars"],
+    "native": ["global_clip"],
+    "ops": ["global_clip"],
+    "reference": ["global_clip"],
+    "replicated grid": ["lars"],
+    "sharded grid": ["lars"],
+    "by hand": ["lars", "adafactor", "muon", "global_clip"],
+    "resumed": ["accumulate", "adafactor"],
+    "listed after forward": ["adamw"],
+    "in slices": ["lars"],
+    "distributed checkpoint": ["lars"],
+    "taken over": ["adamw"],
+}
+
+
+@pytest.fixture(scope="module")
+def workers(tmp_path_factory):
+    return distributed_workers.start("worker_torch.py", tmp_path_factory.mktemp("torch"), [{}, {}])
+
+
+@pytest.mark.parametrize(("setup", "case"), [(setup, case) for setup, cases in RUNS.items() for case in cases])
+def test_two_workers_equal_one_on_the_whole_batch(workers, setup, case):
+    first, second = workers[setup, case]
+    np.testing.assert_equal(first, second)
+    problem.assert_matches(first, case)
+
+
+@pytest.mark.parametrize("setup", ["ddp", "fsdp"])
+def test_a_checkpoint_of_two_workers_resumes_on_one(workers, setup):
+    assert workers["save", setup] == [None, None]
+    problem.assert_resumes_on_one(workers.folder / setup, "accumulate", saved_after=3)
+
+
+def test_a_later_backward_pass_leaves_returned_bucket_views_alone(workers):
+    for kept, wanted in workers["kept_gradients"][0]:
+        for name in wanted:
+            np.testing.assert_allclose(kept[name], wanted[name], atol=1e-14)
+
+
+def test_a_weight_that_one_worker_uses_is_updated_on_both(workers):
+    for weights in workers["unused_on_one_worker"]:
+        assert {name: value[0] for name, value in weights.items()} == {"both": -0.25, "first": 0.25, "neither": 1.0}
+
+
+def test_state_is_sharded_and_updated_by_the_compiled_kernel(workers):
+    (first, kernels), (second, _) = workers["shard_sizes"]
+    assert (first["table"], second["table"], second["w"]) == ((6, 4), (5, 4), (0, 5))
+    assert kernels == ["numba"]
+
+
+@pytest.mark.parametrize(("case", "sums"), [("adamw", 0), ("global_clip", 1), ("lars", 3)])
+def test_a_sharded_step_sends_one_message_for_each_kind_of_norm(workers, case, sums):
+    assert workers["collectives", case][0] == ["c10d::allgather_"] + ["c10d::allreduce_"] * sums
+
+
+def test_evaluating_with_averages_leaves_no_gathered_copy_behind(workers):
+    result, loss = workers["evaluated_with_averages"][0]
+    problem.assert_matches(result, "global_clip")
+    averages = {name: slots["average"] for name, slots in problem.expected("global_clip")["state"].items()}
+    assert loss == pytest.approx(problem.loss(averages, *problem.batch(0)), rel=1e-12)
+
+
+def test_half_precision_shards_keep_float32_state(workers):
+    sharded, alone = workers["half_precision"][0]
+    for name, slots in alone.items():
+        assert "master" in slots
+        for slot, value in slots.items():
+            assert sharded[name][slot].dtype == np.float32
+            np.testing.assert_allclose(sharded[name][slot], value, atol=1e-5 * np.abs(value).max())
+
+
+@pytest.mark.parametrize(
+    ("scenario", "cause"),
+    [
+        (("drift", "no_sync"), "the gradient of 'module.table' is not the same"),
+        (("drift", "inner module"), "the gradient of 'module.table' is not the same"),
+        (("drift", "NaN"), "the gradient of 'module.table' is not the same"),
+        (("drift", "None"), "which gradients are None"),
+        (("drift", "rate"), "learning_rate, [0.1] against [0.2]"),
+        (("drift", "weight"), "weight 'module.table' is not the same"),
+        (("sharded drift", "None"), "which gradients are None"),
+        (("sharded drift", "rate"), "learning_rate"),
+        (("grid drift", "NaN"), "the gradient of 'table' is not the same"),
+        ("ignored_parameter", "the gradient of 'b' is not the same"),
+    ],
+)
+def test_a_step_that_would_part_the_workers_is_refused_on_both(workers, scenario, cause):
+    for message in workers[scenario]:
+        assert message.startswith("UnsupportedError: the workers would drift apart")
+        assert cause in message
+
+
+def test_on_an_accelerator_drift_is_caught_at_the_next_of_the_spaced_checks(workers):
+    for message, call in workers["on_an_accelerator"]:
+        assert "weight 'table' is not the same" in message
+        assert call == 64
+
+
+def test_workers_may_differ_by_rounding_or_on_purpose(workers):
+    assert workers["drift", "rounding"] == ["nothing was refused"] * 2
+    first, second = workers["meant_to_differ"]
+    assert not np.allclose(first["weights"]["b"], second["weights"]["b"])
+
+
+def test_the_check_waits_for_no_worker_that_need_not_come(workers):
+    problem.assert_matches(workers["one_worker_alone"][0], "adamw")
+    first, second = workers["uneven_inputs"]
+    assert (first["counts"], second["counts"]) == ((2, 0), (3, 0))
+    np.testing.assert_equal(first["weights"], second["weights"])
+
+
+@pytest.mark.parametrize(
+    ("what", "words"),
+    [
+        ("lazy", "lazy is not supported"),
+        ("sparse", "a sparse gradient is not supported"),
+        ("plain gradient", "must be on cpu, placed as (Shard(dim=0),)"),
+        ("unreduced", "set_requires_gradient_sync"),
+        ("temporaries", "is a gathered copy"),
+        ("ShardedTensor", "use a DTensor"),
+        ("partial", "is a partial sum"),
+    ],
+)
+def test_what_shards_cannot_do_is_refused(workers, what, words):
+    assert all(words in message for message in workers["refused", what])
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_the_first_fsdp_is_refused(workers, use_orig_params):
+    assert all("(FSDP1)" in message for messages in workers["fsdp1", use_orig_params] for message in messages)
