@@ -10,6 +10,7 @@ from unifiedopt.engines.ops import OpsRunner, Slots, replay
 from unifiedopt.engines.program import trace
 from unifiedopt.engines.runner import add_up
 from unifiedopt.step.batch import Task
+from unifiedopt.step.rows import Masked
 
 from .math import MATH
 
@@ -99,7 +100,7 @@ class ForeachRunner(OpsRunner):
             start, size = span.start, 0
             for place in range(span.start, span.stop):
                 tensor = tensors[place]
-                size += (tensor.values if isinstance(tensor, tuple) else tensor).numel()
+                size += (tensor.values if isinstance(tensor, Masked) else tensor).numel()
                 if size >= VALUES_AT_ONCE or place + 1 == span.stop:
                     yield task, slice(start, place + 1), scalars
                     start, size = place + 1, 0

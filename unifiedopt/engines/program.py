@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from unifiedopt.adapters.math import HOST, NUMBER_TYPES
-from unifiedopt.step.batch import Task
+from unifiedopt.step.batch import Task, cached_by_task
 from unifiedopt.step.recipes import Live
 
 OPERATORS = {
@@ -63,7 +63,7 @@ class Node:
             raise TypeError("a rule cannot branch on this value; use xp.where, or declare the option static")
         return self.truth
 
-    def __neg__(self) -> "Node":
+    def __neg__(self) -> Any:
         return self.tracer.apply("multiply", -1.0, self)
 
 
@@ -106,7 +106,7 @@ class Tracer:
             ):  # one division, then a multiplication for each element
                 op, args[1] = "multiply", self.apply("divide", 1.0, args[1])
             if op == "where" and args[0].level == Level.HOST:
-                args[0] = self._scalar(args[0]) != 0
+                args[0] = self.apply("not_equal", self._scalar(args[0]), 0)
             args = [self._scalar(arg) for arg in args]
         return self.node(op, tuple(args), detail, level)
 
@@ -183,7 +183,7 @@ def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node:
     return [found[index] for index in sorted(found)]
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_task
 def trace(task: Task) -> Program:
     tracer = Tracer()
     values = dict(task.structure)

@@ -1,9 +1,10 @@
 """Weights that get the same arithmetic with the same numbers, so that one kernel call serves them all."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.step.recipes import Recipe
@@ -13,6 +14,8 @@ from unifiedopt.weights.checks import WORKING_DTYPES
 
 if TYPE_CHECKING:
     from unifiedopt.optimizer import Optimizer
+
+Result = TypeVar("Result")
 
 
 class Task(NamedTuple):
@@ -39,6 +42,10 @@ class Task(NamedTuple):
             for name in ("rule", "stored_dtype", "dtype", "shape", "form", "averages")
         }
         return Hyper(**values, **fixed, lr=lr, t=t, step=step, gate=gate if self.gated else None)
+
+
+def cached_by_task(function: Callable[[Task], Result]) -> Callable[[Task], Result]:
+    return functools.lru_cache(maxsize=1024)(function)  # type: ignore[return-value]
 
 
 @dataclass(eq=False)

@@ -33,8 +33,8 @@ class Job:
         words = np.zeros(len(JOB), np.int64)
         self._words, self._address = words.data, words.ctypes.data
         self._words[_WORD["weight_count"]] = len(shapes)
-        self._table = self._point("table", np.zeros((len(self.arrays), len(shapes)), np.int64))
-        self._scalars = self._point("scalars", np.zeros(len(self.program.scalar_nodes) + 1))
+        self._table = self._point("table", np.zeros((len(self.arrays), len(shapes)), np.int64)).data
+        self._scalars = self._point("scalars", np.zeros(len(self.program.scalar_nodes) + 1)).data
         self._finished = self._point("finished", np.zeros(len(shapes), np.int64))
         self._pack_addresses = struct.Struct(f"{len(shapes)}q").pack_into
         self._pack_scalars = struct.Struct(f"{len(self._scalars)}d").pack_into

@@ -1,10 +1,9 @@
 """Splitting a program into as few passes over memory as its sums allow."""
 
-import functools
 from dataclasses import dataclass
 
 from unifiedopt.engines.program import Level, Node, ancestors, trace
-from unifiedopt.step.batch import Task
+from unifiedopt.step.batch import Task, cached_by_task
 
 Axes = frozenset[str]
 """Which of a weight's last two axes a value runs along. Without sums along an axis, that is always both."""
@@ -38,7 +37,7 @@ def needed(roots: list[Node], stored: dict[int, str]) -> list[Node]:
     return ancestors(roots, stop=lambda node: node.op in (*SUMS, "scalar") or node.index in stored)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_task
 def split(task: Task) -> Passes | None:
     """None if the program does more than a loop over the weight's elements can."""
     program = trace(task)

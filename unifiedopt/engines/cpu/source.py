@@ -6,13 +6,12 @@ for their weight's previous pass. Chunks depend only on the weight's size, and t
 order, so the result is the same for any number of threads.
 """
 
-import functools
 import re
 from dataclasses import dataclass
 
 from unifiedopt.engines.cpu.passes import BOTH, COLUMN, ROW, SUMS, Axes, Pass, Passes, split
 from unifiedopt.engines.program import OPERATORS, Level, Node, trace
-from unifiedopt.step.batch import Task
+from unifiedopt.step.batch import Task, cached_by_task
 
 JOB = (
     "next_item", "item_count", "items", "table", "weight_count", "scalars", "partials", "finished",
@@ -53,7 +52,7 @@ class Source:
     """Sums over a whole weight. The last is the output, if the program has one that is not an array."""
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_task
 def source_of(task: Task) -> Source | None:
     passes = split(task)
     known = {*EXPRESSIONS, *SUMS, "input", "scalar"}
