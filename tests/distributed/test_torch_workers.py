@@ -105,10 +105,11 @@ def test_a_step_that_would_part_the_workers_is_refused_on_both(workers, scenario
         assert cause in message
 
 
-def test_on_an_accelerator_drift_is_caught_at_the_next_of_the_spaced_checks(workers):
-    for message, call in workers["on_an_accelerator"]:
-        assert "weight 'table' is not the same" in message
-        assert call == 64
+@pytest.mark.parametrize(("on_host", "cause", "caught_at"), [(True, "the gradient of", 20), (False, "weight '", 64)])
+def test_late_drift_is_caught_at_once_or_on_an_accelerator_at_the_next_full_check(workers, on_host, cause, caught_at):
+    for message, call in workers["late drift", on_host]:
+        assert f"drift apart: {cause}" in message
+        assert call == caught_at
 
 
 def test_workers_may_differ_by_rounding_or_on_purpose(workers):

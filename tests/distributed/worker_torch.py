@@ -177,13 +177,13 @@ def drift(how, make=ddp):
     )
 
 
-def on_an_accelerator():
+def late_drift(on_host):
     """The number of the call that is refused, when call 20 had gradients that were not reduced."""
     model, opt = ddp(), uo.SGD(0.01, engine="ops")
-    with mock.patch.object(TorchBackend, "is_on_host", lambda self, tensor: False):
+    with mock.patch.object(TorchBackend, "is_on_host", lambda self, tensor: on_host):
         train(model, None, range(19), opt)
-        train(model.module, None, range(1), opt)
-        return refusal(lambda: train(model, None, range(100), opt)), opt.step_count + 1
+        message = refusal(lambda: [train(model.module, None, range(1), opt), train(model, None, range(100), opt)])
+    return message, opt.step_count + 1
 
 
 def meant_to_differ():
@@ -416,13 +416,13 @@ serve(
         ("refused", what): call(refused, what)
         for what in ("lazy", "sparse", "plain gradient", "unreduced", "temporaries", "partial", "ShardedTensor")
     }
+    | {("late drift", on_host): call(late_drift, on_host) for on_host in (False, True)}
     | {("fsdp1", original): call(first_fsdp, original) for original in (False, True)}
     | {("collectives", case): call(collectives, case) for case in ("adamw", "global_clip", "lars")}
     | {
         scenario.__name__: scenario
         for scenario in (
             *(
-                on_an_accelerator,
                 kept_gradients,
                 meant_to_differ,
                 uneven_inputs,

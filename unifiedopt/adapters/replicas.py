@@ -29,7 +29,9 @@ SWITCH = "UNIFIEDOPT_CHECK_REPLICAS"
 SAMPLE_SIZE = 1024
 LISTS_KEPT = 64
 FIRST_CALLS, INTERVAL = 16, 64
-"""A check waits for the device, so on an accelerator only the first calls have one, and then one in `INTERVAL`."""
+"""The first calls get the full check, and then one in `INTERVAL`."""
+SPOT_CHECKED = 4
+"""Weights that the other calls sample, in turn. Those are not checked on an accelerator, which would have to wait."""
 ROUNDING = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-5, "float64": 1e-10}
 """Workers on unlike hardware can differ by this share of a tensor's largest value without being at fault."""
 
@@ -112,16 +114,20 @@ class _Run:
 
     def problems(self, stepper: "Stepper", gradients: list[Any]) -> list[str]:
         self._calls += 1
+        full = self._calls <= FIRST_CALLS or self._calls % INTERVAL == 0
         found: list[str] = []
-        for team in self._teams if self._on_host or self._calls <= FIRST_CALLS or self._calls % INTERVAL == 0 else ():
-            own = self._account(team, stepper, gradients)
+        for team in self._teams if full or self._on_host else ():
+            sampled = [position for position, alike in team.members.items() if alike]
+            if not full and (used := [position for position in sampled if gradients[position] is not None]):
+                sampled = [used[(self._calls * SPOT_CHECKED + turn) % len(used)] for turn in range(SPOT_CHECKED)]
+            own = self._account(team, stepper, gradients, sampled)
             digest = zlib.crc32(b"".join([repr(own.facts).encode(), *map(np.ndarray.tobytes, own.samples.values())]))
             if len(set(team.exchange_number(digest))) > 1:
                 first, *others = team.exchange(own)
                 found += [problem for other in others for problem in _differences(first, other)]
         return found
 
-    def _account(self, team: Team, stepper: "Stepper", gradients: list[Any]) -> Account:
+    def _account(self, team: Team, stepper: "Stepper", gradients: list[Any], sampled: list[int]) -> Account:
         backend, names = self._backend, self._names
         facts = {
             "the number of weights": len(team.members),
@@ -131,7 +137,7 @@ class _Run:
             "which gradients are None": [names[position] for position in team.members if gradients[position] is None],
         }
         tensors = {}
-        for position in filter(team.members.get, team.members):
+        for position in sampled:
             name, sparse = repr(names[position]), as_sparse(backend, gradients[position])
             if isinstance(sparse, SparseRows):
                 tensors[f"the choice of rows in the gradient of {name}"] = sparse.indices
