@@ -30,6 +30,7 @@ from unifiedopt.weights.sparse import DenseRows, SparseRows
 from unifiedopt.weights.tree import Tree
 
 from . import distributed
+from .bridge import bridge  # now, so that Keras can load a model that has one
 from .clock import VariableClock
 from .compiled import XlaRunner
 from .math import MATH
@@ -266,8 +267,6 @@ class TensorFlowBackend(Backend):
         return snapshot(handover)
 
     def bridge(self, optimizer: "Optimizer", weights: Any) -> Any:
-        from .bridge import bridge
-
         return bridge(optimizer)
 
 

@@ -9,7 +9,9 @@ import tensorflow as tf
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.link import claim, follows_rate, scale_to
 from unifiedopt.adapters.math import Tensor
+from unifiedopt.engines import choose
 from unifiedopt.errors import InvalidTypeError, UnsupportedError
+from unifiedopt.groups import Group
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.rates import check_rate_value
 from unifiedopt.step.clock import Clock
@@ -38,23 +40,32 @@ class DialledClock(VariableClock):
         if isinstance(host, VariableClock):  # steps that are already traced go on counting in these
             self.variables, self._rates = host.variables, host._rates
         optimizer = recipes.optimizer
-        self._recipes, self._dial, self._source = recipes, dial, optimizer.learning_rate
+        self._dial, self._source, self._followers = dial, optimizer.learning_rate, _followers(optimizer)
         self._neutral = counter(_neutral(optimizer))
 
+    @property
+    def overrides_rates(self) -> bool:  # type: ignore[override]
+        return bool(self._dial.numpy() != self._neutral.numpy())
+
     def rate(self, recipe: Recipe) -> Tensor:
-        optimizer, dial = self._recipes.optimizer, self._dial.read_value()
-        groups, group = optimizer.groups, recipe.choice.group
-        if not callable(self._source) and (group == len(groups) or follows_rate(groups[group], optimizer)):
+        dial = self._dial.read_value()
+        if recipe.choice.group in self._followers:
             return dial * recipe.rate.multiplier
         # A group with a rate of its own moves in proportion.
         return super().rate(recipe) * self.xp.where(self._neutral > 0, dial / self._neutral, 1.0)
 
+    def count(self, entries: Sequence[Entry]) -> Tensor:
+        """Weights that are in step when they are traced together read one count: XLA compiles that much sooner."""
+        with tf.init_scope():
+            in_step = len({float(entry.count) for entry in entries}) == 1
+        return super().count(entries[:1] if in_step else entries)
+
     def settings_changed(self, option: str, recipes: Recipes) -> None:
         source = recipes.optimizer.learning_rate
         if source != self._source and (callable(source) or callable(self._source)):
-            raise UnsupportedError("a Keras optimizer that is built keeps its kind of rate; call as_keras again")
-        if option == "groups":
-            raise UnsupportedError("a Keras optimizer that is built keeps its groups; use a new optimizer")
+            raise UnsupportedError("a Keras optimizer that is built can change its rate only from a number to a number")
+        if _followers(recipes.optimizer) != self._followers:
+            raise UnsupportedError("in a Keras optimizer that is built, only a group's own learning_rate can change")
         super().settings_changed(option, recipes)
         if not callable(source) and (option == "learning_rate" or source != self._source):
             self._source = source
@@ -111,6 +122,7 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
                 self._build_state(trained)
         super().build(variables)
         if trained:
+            self._compile_steps()
             self._offer_averages(variables)
 
     def _build_state(self, weights: list[Tensor]) -> None:
@@ -124,8 +136,9 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         specs = {entry: check_weight(backend, entry.name, entry.weight) for entry in recipes}
         for recipe in set(recipes.values()):
             recipe.rate.at(clock.xp, clock.step)  # refuses a Python function
+        choose.check_engine(optimizer.engine, traced=True)
 
-        stepper.clock = clock
+        stepper.clock = self._clock = clock
         stepper.forget_plans()
         stepper.state.keep(backend, entries)
         clock.enrol(list(recipes))
@@ -142,7 +155,22 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
                         entry.weight, initial, WORKING_DTYPES[dtype], own_shape or shape
                     )
                 self._adopt(entry.slots[slot], f"{entry.name}/{slot}")
-        self._eager_step = tf.function(self._step, autograph=False, reduce_retracing=True)
+
+    def _compile_steps(self) -> None:
+        """On the CPU Keras runs its graph one operation at a time, so the step is handed to XLA on its own."""
+        stepper = self.unified._stepper
+        recipes = [stepper.recipes.of(entry.name) for entry in stepper.state.find(self._tree)]
+        # XLA would compile anew for each number of rows. Other sparse gradients act as dense ones anyway.
+        self._by_rows = tuple(
+            position
+            for position, recipe in enumerate(recipes)
+            if recipe and (recipe.choice.lazy or recipe.values["sparse_update"] != "dense")
+        )
+        backend = self._tree.backend()
+        devices = {backend.describe(cell).device for cell in (*self._tree.leaves, self._learning_rate)}
+        self._fuses = self.unified.engine != "ops" and len(devices) == 1
+        self._fused_step = tf.function(self._step, autograph=False, jit_compile=True)
+        self._traced_step = tf.function(self._step, autograph=False, reduce_retracing=True)
 
     def _adopt(self, cell: Tensor, name: str) -> None:
         with keras.name_scope(self.name):
@@ -171,13 +199,17 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             raise UnsupportedError("the weights hold their averages here; train outside opt.averaged(...)")
         given = {self._var_key(variable): gradient for variable, gradient in zip(trainable_variables, grads)}
         gradients = [given.get(self._var_key(weight)) for weight in self._tree.leaves]
-        if tf.executing_eagerly() and not tf.distribute.has_strategy():
-            self._eager_step(gradients)
-        else:
+        if tf.distribute.has_strategy():  # replicas cannot meet inside a nested function
             self._step(gradients)
+        elif self._fuses and not any(isinstance(gradients[p], tf.IndexedSlices) for p in self._by_rows):
+            self._fused_step([None if g is None else tf.convert_to_tensor(g) for g in gradients])
+        else:
+            self._traced_step(gradients)
 
     def _step(self, gradients: list[Any]) -> None:
-        self.unified._stepper.apply(self._tree, gradients)
+        stepper = self.unified._stepper
+        stepper.clock = self._clock  # a later bridge over these weights shares its counters, but not its dial
+        stepper.apply(self._tree, gradients)
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         raise UnsupportedError("give the unifiedopt optimizer exclude_from_weight_decay=[patterns] instead")
@@ -204,6 +236,12 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
 def _neutral(optimizer: Optimizer) -> float:
     """The value of the dial at which the rates are as the user gave them."""
     return 1.0 if callable(optimizer.learning_rate) else optimizer.learning_rate
+
+
+def _followers(optimizer: Optimizer) -> dict[int, float]:
+    """The multiplier of each group whose rate is the dial itself."""
+    groups = () if callable(optimizer.learning_rate) else enumerate([*optimizer.groups, Group("")])
+    return {index: group.learning_rate_multiplier for index, group in groups if follows_rate(group, optimizer)}
 
 
 def bridge(optimizer: Optimizer) -> UnifiedOptimizer:

@@ -126,6 +126,8 @@ def test_an_eager_loop_where_a_rate_set_by_hand_scales_schedule_and_groups():
             loss = loss_of(model, *batch)
         bridge.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
     assert_same(model, train_directly(settings(2, engine="reference"), 1))
+    with pytest.warns(uo.UnifiedOptWarning, match="callback"):
+        bridge.unified.state_dict()
 
 
 def test_every_way_to_set_a_constant_rate():
@@ -141,6 +143,32 @@ def test_every_way_to_set_a_constant_rate():
         weight.assign(0)
         bridge.apply([tf.constant(np.float64(1))], [weight])
         assert -weight.numpy() == float(bridge.learning_rate) == rate
+
+
+def test_a_layer_that_is_unfrozen_starts_its_own_count():
+    settings, direct, model, expected = uo.Adam(0.1), uo.Adam(0.1, engine="reference"), network(), network()
+    for trainable in False, True:
+        model.layers[0].trainable = expected.layers[0].trainable = trainable
+        model.compile(settings.as_keras(), "mse")
+        fit(model, 1)
+        for batch in BATCHES:
+            direct.apply_gradients(direct.gradient(loss_of, expected, *batch))
+    assert_same(model, expected)
+
+
+def test_a_tensorflow_checkpoint_carries_the_state(tmp_path):
+    def start():
+        weight, bridge = tf.Variable([1.0, 2.0]), uo.Adam(0.1, engine="ops").as_keras()
+        bridge.build([weight])
+        return weight, bridge, tf.train.Checkpoint(weight=weight, optimizer=bridge)
+
+    (weight, bridge, checkpoint), (twin, twin_bridge, twin_checkpoint) = start(), start()
+    bridge.learning_rate = 0.3
+    bridge.apply([tf.constant([3.0, -1.0])])
+    twin_checkpoint.restore(checkpoint.save(str(tmp_path / "run"))).assert_consumed()
+    for optimizer in bridge, twin_bridge:
+        optimizer.apply([tf.constant([-1.0, 0.5])])
+    np.testing.assert_array_equal(twin, weight)
 
 
 def test_averages_for_evaluation():

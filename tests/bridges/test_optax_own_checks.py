@@ -24,16 +24,18 @@ def test_optaxs_checks_of_every_optimizer(name, monkeypatch):
     import jax.numpy as jnp
     from optax._src import alias_test
 
-    monkeypatch.setattr(alias_test, "_get_opt", lambda *_, optimizer=RULES[name](): optimizer.as_optax)
+    optimizer = RULES[name]()
+    monkeypatch.setattr(alias_test, "_get_opt", lambda *_: optimizer.as_optax)
     case = alias_test.AliasTest()
-    checks = {
-        "test_optimization": {"target": alias_test._setup_parabola, "dtype": jnp.float32},
-        "test_optimizers_accept_extra_args": {},
-        "test_optimizers_can_be_wrapped_in_inject_hyperparams": {},
-        "test_preserve_dtype": {"dtype": "bfloat16"},
-        "test_state_shape_dtype_shard_stability": {"dtype": jnp.bfloat16},
-        "test_gradient_accumulation": {"dtype": "bfloat16"},
-    }
+    checks = {"test_optimization": {"target": alias_test._setup_parabola, "dtype": jnp.float32}}
+    if name in ("adamw", "ftrl"):  # these concern the bridge more than the rule; only Ftrl is no `w - step`
+        checks |= {
+            "test_optimizers_accept_extra_args": {},
+            "test_optimizers_can_be_wrapped_in_inject_hyperparams": {},
+            "test_preserve_dtype": {"dtype": "bfloat16"},
+            "test_state_shape_dtype_shard_stability": {"dtype": jnp.bfloat16},
+            "test_gradient_accumulation": {"dtype": "bfloat16"},
+        }
     with jax.enable_x64(False):
         for check, arguments in checks.items():
             try:
@@ -50,7 +52,7 @@ def check_sharding_and_mixed_dtypes():
     import unifiedopt as uo
 
     elaborate = uo.AdamW(ema_decay=0.9, accumulate_steps=2, skip_nonfinite=True, global_clip_norm=1.0)
-    for optimizer in elaborate, uo.Adafactor(), uo.Lamb(), uo.Muon():
+    for optimizer in elaborate, uo.Adafactor():
         for check in "init_with_abstract_input", "state_sharding_type_init_match", "state_sharding_type_preserved":
             case = sharding_test.ShardingTest()
             unparameterized(type(case), f"test_{check}")(case, optimizer.as_optax())

@@ -108,8 +108,9 @@ def test_grad_scaler_skips_an_overflow(method, monkeypatch):
     # Paddle turns its scaler off on the CPU, though it has the kernels.
     tracer = SimpleNamespace(_expected_place=SimpleNamespace(is_gpu_place=lambda: True))
     monkeypatch.setattr(paddle.amp.grad_scaler, "_dygraph_tracer", lambda: tracer)
+    monkeypatch.setattr(paddle.amp.grad_scaler.amp_global_state(), "amp_dtype", "float16")
     ours, theirs, settings = network(), network(), uo.Adam(0.1)
-    bridge, scaler = settings.as_paddle(ours), paddle.amp.GradScaler()
+    bridge, scaler = settings.as_paddle(ours), paddle.amp.GradScaler(decr_every_n_nan_or_inf=2)
     for step in range(4):
         (scaled := scaler.scale(loss_of(ours) * (np.inf if step == 1 else 1))).backward()
         if method == "step":

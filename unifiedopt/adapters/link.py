@@ -44,13 +44,12 @@ def warn_of_trainer_settings(optimizer: Optimizer) -> None:
         rate = recipe.rate
         return recipe.values, (rate.source, rate.multiplier) if callable(rate.source) else rate.at(HOST, 0)
 
-    for entry in optimizer._stepper.state.entries.values():
-        if settings(recipes, entry.name) != settings(plain, entry.name):
-            warn(
-                f"a scheduler or a param group changes the settings of {entry.name!r}, and this checkpoint does not "
-                "hold that; save the bridge's state_dict() too, or use uo.schedules and uo.Group"
-            )
-            return
+    names = [entry.name for entry in optimizer._stepper.state.entries.values()] if recipes.overlay else []
+    if optimizer._stepper.clock.overrides_rates or any(settings(recipes, n) != settings(plain, n) for n in names):
+        warn(
+            "a scheduler, callback or param group has changed settings, and this checkpoint does not hold those "
+            "changes; save the trainer's checkpoint too, or use uo.schedules and uo.Group"
+        )
 
 
 def follows_rate(group: Group, optimizer: Optimizer) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from unifiedopt.adapters.base import Array, Backend
+from unifiedopt.adapters.link import warn_of_trainer_settings
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.checkpoint import settings
 from unifiedopt.checkpoint.contents import Contents
@@ -29,6 +30,7 @@ def capture(optimizer: Optimizer, weights: Any, copies: bool) -> Snapshot:
     norm = math.nan if clock.global_norm is None else float(clock.global_norm)
     progress = Progress(int(clock.step), int(clock.pending), int(clock.skipped), norm if math.isfinite(norm) else None)
     config, functions = settings.stored(optimizer)
+    warn_of_trainer_settings(optimizer)
     reader = _Reader(optimizer, copies, accumulating=progress.pending > 0)
     if weights is None:
         return Snapshot(config, functions, progress, reader.state_alone(), None)

@@ -13,6 +13,8 @@ class Clock:
     """Counts on the host. A *gate* says whether something happens: here a bool, under a trace a tensor."""
 
     traced = False
+    overrides_rates = False
+    """Whether a trainer has made the rates differ from the optimizer's settings."""
     xp: Namespace = HOST
     step: Any = 0
     """Updates applied."""
