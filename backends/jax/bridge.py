@@ -145,7 +145,7 @@ class _Pure:
             global_norm=jnp.full((), math.nan, jnp.result_type(float)) if stepper.measures else None,
         )
 
-    @functools.partial(jax.jit, static_argnums=0, inline=True)  # type: ignore[untyped-decorator]
+    @functools.partial(jax.jit, static_argnums=0, inline=True)
     def update(self, gradients: Any, state: UnifiedState, params: Any, rate: Tensor) -> tuple[Any, UnifiedState]:
         names, weights, layout = _flatten(gradients if params is None else params)
         if not weights:

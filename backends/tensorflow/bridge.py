@@ -1,6 +1,7 @@
 """`as_keras`: a Keras optimizer whose step is ours. Importing this module lets Keras load models that have one."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -78,10 +79,10 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     def __init__(self, optimizer: Optimizer, name: str | None = None, loss_scale_factor: float | None = None) -> None:
         if keras.backend.backend() != "tensorflow":
             raise UnsupportedError(f"as_keras needs Keras on TensorFlow, and it runs on {keras.backend.backend()}")
-        super().__init__(0.0, name=name, loss_scale_factor=loss_scale_factor)
+        # Given a number, Keras would make a float32 variable, which rounds the rate.
+        super().__init__(lambda: 0.0, name=name, loss_scale_factor=loss_scale_factor)
         self.unified = optimizer
         """The unifiedopt optimizer that makes the steps and holds the state."""
-        self._untrack_variable(self._learning_rate)  # Keras's is float32, which would round the rate
         self._learning_rate = self.add_variable((), "zeros", "float64", "only_first_replica", name="learning_rate")
         self._learning_rate.assign(_neutral(optimizer))
         self._rate_at_start = optimizer.learning_rate
@@ -143,7 +144,8 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         stepper.state.keep(backend, entries)
         clock.enrol(list(recipes))
         for name, cell in clock.variables.items():
-            self._adopt(cell, name)
+            if name != "global_norm" or stepper.measures:
+                self._adopt(cell, name)
         for entry, recipe in recipes.items():
             shape, dtype, _ = specs[entry]
             follow_weight(backend, entry, entry.weight, specs[entry])
@@ -169,8 +171,10 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         backend = self._tree.backend()
         devices = {backend.describe(cell).device for cell in (*self._tree.leaves, self._learning_rate)}
         self._fuses = self.unified.engine != "ops" and len(devices) == 1
-        self._fused_step = tf.function(self._step, autograph=False, jit_compile=True)
-        self._traced_step = tf.function(self._step, autograph=False, reduce_retracing=True)
+        self._steps = SimpleNamespace(  # as attributes they would be exported with the model
+            fused=tf.function(self._step, autograph=False, jit_compile=True),
+            traced=tf.function(self._step, autograph=False, reduce_retracing=True),
+        )
 
     def _adopt(self, cell: Tensor, name: str) -> None:
         with keras.name_scope(self.name):
@@ -202,9 +206,9 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         if tf.distribute.has_strategy():  # replicas cannot meet inside a nested function
             self._step(gradients)
         elif self._fuses and not any(isinstance(gradients[p], tf.IndexedSlices) for p in self._by_rows):
-            self._fused_step([None if g is None else tf.convert_to_tensor(g) for g in gradients])
+            self._steps.fused([None if g is None else tf.convert_to_tensor(g) for g in gradients])
         else:
-            self._traced_step(gradients)
+            self._steps.traced(gradients)
 
     def _step(self, gradients: list[Any]) -> None:
         stepper = self.unified._stepper

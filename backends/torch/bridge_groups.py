@@ -57,7 +57,7 @@ class Base(NamedTuple):
             if group.get(key):
                 raise UnsupportedError(f"a param group has {key}={group[key]!r}; {advice}")
         spellings = {name: key for key, names in self.keys.items() for name in names} | {"learning_rate": "lr"}
-        options = {}
+        options: dict[str, Any] = {}
         for key, value in group.items():
             if spellings.get(key, key) != key:
                 raise InvalidTypeError(f"in a param group, {key} is written {spellings[key]}")

@@ -218,7 +218,7 @@ class Link:
                     f"{type(self.optimizer).__name__} with these options keeps no {name!r} for weight "
                     f"{entry.name!r}; to go on from a framework's own optimizer, use uo.from_native"
                 )
-            shape = tuple(value.shape) if isinstance(value, backend.tensor_types) else None
+            shape = backend.describe(value).shape if isinstance(value, backend.tensor_types) else None
             wanted = shape if shapes is None else shapes[name]
             if shape is None or shape != wanted:
                 raise InvalidValueError(
