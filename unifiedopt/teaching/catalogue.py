@@ -108,9 +108,10 @@ _PROBLEMS = (
         name="digits",
         title="A small network on handwritten digits",
         lesson="Once each rate is tuned, the rules end close together.",
-        batch_size=32,
-        steps=200,
-        decades=(-4, 1),
+        batch_size=64,
+        steps=100,
+        frames=20,
+        decades=(-3, 1),
         suggested=("sgd", "momentum", "adam"),
     ),
     DigitsNetwork(

@@ -179,7 +179,7 @@ class Picture:
 
     def _scale_loss(self, axes: Any, limits: Range) -> None:
         axes.set(yscale="log" if self.scene.log_loss else "linear", ylim=limits)
-        if self.scene.log_loss and limits[1] < 30 * limits[0]:
+        if self.scene.log_loss and limits[1] < 100 * limits[0]:
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter(_PlainTicks(minor_thresholds=(2, 0.4)))
 

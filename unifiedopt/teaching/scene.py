@@ -101,7 +101,7 @@ def _styles(results: Sequence[Result], twins: list[int]) -> list[Style]:
     return [
         Style(
             colour=COLOURS[index % len(COLOURS)],
-            marker=MARKERS[index % len(MARKERS)],
+            marker=MARKERS[(index + index // len(COLOURS)) % len(MARKERS)],
             dash=DASHES[index // len(COLOURS)],
             weight=1 + 1.5 * min(twins[index + 1 :].count(twin), 5),
             layer=order.index(index),

@@ -1,5 +1,6 @@
 """Running competitors at several rates and seeds, side by side."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -121,8 +122,8 @@ def _record(problem: Problem, learners: list[_Learner], frame: int) -> list[_Lea
     """Write down one frame; gives the learners that have not diverged."""
     rows = problem.observe([learner.weights for learner in learners])
     alive = []
-    for learner, row, finite in zip(learners, rows, np.isfinite(rows).all(axis=1).tolist()):
-        run = learner.run
+    for learner, row in zip(learners, rows.tolist()):
+        run, finite = learner.run, all(map(math.isfinite, row))
         if not finite or (frame and abs(row[0]) > BLOW_UP * max(1.0, abs(run.losses[learner.seed, 0]))):
             if run.diverged_at is None:
                 run.diverged_at = int(run.steps[frame])
