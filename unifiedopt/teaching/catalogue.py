@@ -107,7 +107,7 @@ _PROBLEMS = (
     DigitsNetwork(
         name="digits",
         title="A small network on handwritten digits",
-        lesson="Once each rate is tuned, the rules end close together.",
+        lesson="Once each rate is tuned, the rules reach nearly the same accuracy.",
         batch_size=64,
         steps=100,
         frames=20,
