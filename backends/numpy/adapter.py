@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import autograd.numpy as anp
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 from autograd.core import make_vjp
 from autograd.extend import defvjp, primitive
@@ -40,9 +39,7 @@ class NumpyMath(Math):
 
 class NumpyMemory(Memory):
     def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
-        if type(tensor) not in (np.ndarray, np.memmap) or not (
-            tensor.flags.aligned and tensor.dtype.isnative
-        ):
+        if type(tensor) not in (np.ndarray, np.memmap) or not (tensor.flags.aligned and tensor.dtype.isnative):
             return None
         if any(stride % tensor.itemsize for stride in tensor.strides):
             return None
@@ -77,9 +74,7 @@ class NumpyBackend(Backend):
 
     def describe(self, tensor: Tensor) -> Spec:
         dtype = tensor.dtype
-        return Spec(
-            tensor.shape, _DTYPE_NAMES.get(dtype) or _DTYPE_NAMES.setdefault(dtype, dtype.name), "cpu"
-        )
+        return Spec(tensor.shape, _DTYPE_NAMES.get(dtype) or _DTYPE_NAMES.setdefault(dtype, dtype.name), "cpu")
 
     def scalar(self, value: float | Tensor, dtype: str, like: Tensor) -> Tensor:
         return np.dtype(dtype).type(value)
@@ -92,9 +87,7 @@ class NumpyBackend(Backend):
     def watch(self, tensors: Sequence[Tensor]) -> Watch:
         return watch_attributes(tensors, _SIGNATURE)
 
-    def new_slot(
-        self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]
-    ) -> Tensor:
+    def new_slot(self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]) -> Tensor:
         return np.full_like(weight, weight if initial is None else initial, dtype, subok=False, shape=shape)
 
     def write(self, cell: Tensor, value: Tensor) -> Tensor:
@@ -129,9 +122,7 @@ def _attached(anchor: Tensor, weight: Array, gradients: dict[int, Tensor]) -> Ar
     return weight
 
 
-def _collect(
-    result: Array, anchor: Tensor, weight: Array, gradients: dict[int, Tensor]
-) -> Callable[[Any], float]:
+def _collect(result: Array, anchor: Tensor, weight: Array, gradients: dict[int, Tensor]) -> Callable[[Any], float]:
     def backward(gradient: Any) -> float:
         gradients[id(weight)] = np.asarray(gradient, weight.dtype)
         return 0.0

@@ -4,7 +4,6 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
 import numpy as np
 import paddle
 
@@ -17,6 +16,7 @@ from unifiedopt.adapters.base import (
     Objective,
     Spec,
     Watch,
+    bfloat16,
     watch_attributes,
 )
 from unifiedopt.adapters.layout import Part
@@ -70,7 +70,7 @@ class PaddleBackend(Backend):
 
     def tensor(self, array: Array, like: Tensor = None) -> Tensor:
         array = np.array(array, order="C", copy=None)
-        if array.dtype == ml_dtypes.bfloat16:
+        if array.dtype.name == "bfloat16":
             array = array.view(np.uint16)  # Paddle's name for bfloat16
         return paddle.to_tensor(array, place=None if like is None else like.place)
 
@@ -79,7 +79,7 @@ class PaddleBackend(Backend):
 
     def to_numpy(self, tensor: Tensor) -> Array:
         array: Array = _row_major(tensor).numpy()
-        return array.view(ml_dtypes.bfloat16) if tensor.dtype == paddle.bfloat16 else array
+        return array.view(bfloat16()) if tensor.dtype == paddle.bfloat16 else array
 
     def peek(self, tensor: Tensor) -> Array:
         if tensor.dtype in (paddle.float32, paddle.float64) and self.memory.strides(tensor) and tensor.size:
@@ -126,24 +126,16 @@ class PaddleBackend(Backend):
 
     def why_read_only(self, weight: Tensor) -> str | None:
         distributed.check_weight(weight)
-        return (
-            None if weight.is_leaf else "it is computed from other tensors; pass the leaf that it comes from"
-        )
+        return None if weight.is_leaf else "it is computed from other tensors; pass the leaf that it comes from"
 
     def watch(self, tensors: Sequence[Tensor]) -> Watch:
         readers = [paddle.Tensor.is_dense, paddle.Tensor.is_contiguous, operator.attrgetter("shape", "dtype")]
         return watch_attributes(tensors, *readers, *([] if _ONLY_CPU else [lambda tensor: str(tensor.place)]))
 
-    def new_slot(
-        self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]
-    ) -> Tensor:
+    def new_slot(self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]) -> Tensor:
         if isinstance(initial, float):
             return paddle._C_ops.full(list(shape), initial, getattr(paddle, dtype), weight.place)
-        return (
-            self.copy(weight).astype(dtype)
-            if initial is None
-            else super().new_slot(weight, initial, dtype, shape)
-        )
+        return self.copy(weight).astype(dtype) if initial is None else super().new_slot(weight, initial, dtype, shape)
 
     def read(self, cell: Tensor) -> Tensor:
         return cell.detach()  # always a new handle: some operations rearrange a strided argument in place
@@ -207,9 +199,7 @@ class PaddleBackend(Backend):
 
     def run_step(self, stepper: "Stepper", tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
         if not paddle.in_dynamic_mode():
-            raise UnsupportedError(
-                "the step cannot be part of a static Paddle graph; call it outside to_static"
-            )
+            raise UnsupportedError("the step cannot be part of a static Paddle graph; call it outside to_static")
         if _has_process_group():
             distributed.check_replicas(stepper, tree, gradients)
         return stepper.step(tree, gradients)
@@ -239,6 +229,4 @@ def _row_major(tensor: Tensor) -> Tensor:
 
 
 def _lacks_row_kernels(cell: Tensor) -> bool:
-    return (
-        cell.dtype in (paddle.float16, paddle.bfloat16) and cell.place.is_cpu_place() and cell.is_contiguous()
-    )
+    return cell.dtype in (paddle.float16, paddle.bfloat16) and cell.place.is_cpu_place() and cell.is_contiguous()

@@ -4,11 +4,10 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
 import numpy as np
 import torch
 
-from unifiedopt.adapters.base import Array, Backend, Derivative, GradOwners, Members, Objective, Spec, Watch
+from unifiedopt.adapters.base import Array, Backend, Derivative, GradOwners, Members, Objective, Spec, Watch, bfloat16
 from unifiedopt.adapters.layout import Part
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.weights.sparse import DenseRows, SparseRows
@@ -51,7 +50,7 @@ class TorchBackend(Backend):
     def to_numpy(self, tensor: Tensor) -> Array:
         copy = shards.whole(tensor).detach().to("cpu", copy=True)
         if copy.dtype is torch.bfloat16:
-            return copy.view(torch.int16).numpy().view(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
+            return copy.view(torch.int16).numpy().view(bfloat16())  # type: ignore[no-any-return]
         return copy.numpy(force=True)  # type: ignore[no-any-return]
 
     def peek(self, tensor: Tensor) -> Array:
@@ -59,7 +58,7 @@ class TorchBackend(Backend):
             return self.to_numpy(tensor)
         # Unlike .numpy(), this leaves the storage resizable.
         bits = tensor.detach().view(getattr(torch, f"int{8 * tensor.itemsize}"))
-        return np.from_dlpack(bits).view(self.describe(tensor).dtype)
+        return np.from_dlpack(bits).view(bfloat16() if tensor.dtype is torch.bfloat16 else self.describe(tensor).dtype)
 
     def describe(self, tensor: Tensor) -> Spec:
         device = "cpu" if tensor.is_cpu else str(tensor.device)
@@ -122,15 +121,11 @@ class TorchBackend(Backend):
             same, specs = self.watch(list(map(shards.local, tensors))), list(map(shards.spec, tensors))
             return lambda values: list(map(shards.spec, values)) == specs and same(list(map(shards.local, values)))
         # What torch.compile checks its inputs with: type, dispatch keys, dtype, device, sizes and strides.
-        guards = torch._C._dynamo.guards.TensorGuards(
-            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-        )
+        guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         check, count = guards.check, len(tensors)
         return lambda values: len(values) == count and check(*values)
 
-    def new_slot(
-        self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]
-    ) -> Tensor:
+    def new_slot(self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]) -> Tensor:
         weight, kind = weight.detach(), getattr(torch, dtype)
         with torch.inference_mode(False):
             if shards.is_sharded(weight):
@@ -225,7 +220,7 @@ class TorchBackend(Backend):
 
 
 def _sharing(array: Array) -> Tensor:
-    if array.dtype == ml_dtypes.bfloat16:
+    if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

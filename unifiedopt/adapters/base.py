@@ -36,6 +36,13 @@ Derivative: TypeAlias = tuple[Tensor, Any, list[Tensor | None]]
 Watch: TypeAlias = Callable[[Sequence[Tensor]], bool]
 
 
+def bfloat16() -> np.dtype[Any]:
+    """NumPy learns this dtype from a package that is slow to import, so that waits until it is needed."""
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
 class Spec(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
@@ -180,9 +187,7 @@ class Backend(ABC):
 
     # Cells
 
-    def new_slot(
-        self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]
-    ) -> Tensor:
+    def new_slot(self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]) -> Tensor:
         """A cell beside `weight` that holds `initial`, or the weight's value if that is None."""
         value = self.to_numpy(weight) if initial is None else initial
         return self.tensor(np.full(shape, value, dtype), weight)

@@ -11,12 +11,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, the name "bfloat16")
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from unifiedopt.adapters.base import Array
+from unifiedopt.adapters.base import Array, bfloat16
 from unifiedopt.checkpoint.snapshot import FORMAT, VERSION, check_version
 from unifiedopt.errors import FileAccessError, InvalidTypeError, InvalidValueError, MissingFileError
 from unifiedopt.weights.checks import WORKING_DTYPES
@@ -102,6 +101,8 @@ def _run(path: Path, metadata: dict[str, str]) -> Any:
 def _arrays(path: Path, file: Any, expected: dict[str, Any]) -> dict[str, Array]:
     if odd := sorted(expected.keys() ^ set(file.keys())):
         raise InvalidValueError(f"{path} was altered or damaged: {listed(odd)} had not been saved, or is missing")
+    if any(file.get_slice(key).get_dtype() == "BF16" for key in expected):
+        bfloat16()  # safetensors asks NumPy for it by name
     arrays, fingerprints = {}, {}
     with ThreadPoolExecutor() as pool:  # one array is checked while the next is read
         for key in expected:
