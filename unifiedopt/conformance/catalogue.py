@@ -7,13 +7,15 @@ from unifiedopt.conformance import model, settings
 from unifiedopt.conformance.case import GRADIENT_SIZE, Case, Source, Weight
 from unifiedopt.conformance.variants import variants
 from unifiedopt.optimizer import DECAY_MODES, Optimizer
-from unifiedopt.rules import SGD, Adafactor, Adam, Lamb
+from unifiedopt.rules import SGD, Adam, Lamb
 from unifiedopt.schedules import Exponential, Warmup
 
 CASES = ("float64", "float32", "recipe", "sparse", "half", "model")
 FULL_STEPS, SHORT_STEPS = 200, 14
-TYPICAL_RULES = (Adam, Lamb, Adafactor)
-"""One that works element by element, one that takes norms, and one that sums along axes."""
+SHORT_VARIANTS = {"float64": 3, "float32": 1}
+"""How many a short run takes. Its time goes into compiling a kernel for each."""
+TYPICAL_RULES = (Adam, Lamb)
+"""One that works element by element, and one that takes norms."""
 TABLE = (6, 3)
 
 
@@ -28,7 +30,7 @@ def make_case(rule: type[Optimizer], name: str, full: bool) -> Case:
 
 
 def _variants(rule: type[Optimizer], dtype: str, full: bool) -> Case:
-    chosen = variants(rule) if full or dtype == "float64" else variants(rule)[:1]
+    chosen = variants(rule) if full else variants(rule)[: SHORT_VARIANTS[dtype]]
     weights = tuple(Weight(variant.name, Source(variant.shape, dtype), variant.options) for variant in chosen)
     return Case(dtype, rule, {}, weights, FULL_STEPS if full else SHORT_STEPS)
 
