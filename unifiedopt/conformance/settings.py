@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,13 @@ BY_WORD = {"epsilon": 1e-3, "accumulator": 1e-3, "trust_coefficient": 0.2}
 """For the options whose names hold these words, values on the scale of the cases' gradients."""
 DECAY_PER_STEP = 0.01
 FIRST_STEPS, FIRST_DISPLACEMENT = 4, 0.2 * WEIGHT_SIZE
+
+T = TypeVar("T")
+
+
+def once_a_rule(function: Callable[[type[Optimizer]], T]) -> Callable[[type[Optimizer]], T]:
+    """`functools.cache`, whose own signature mypy does not accept a class for."""
+    return functools.cache(function)
 
 
 def own_options(rule: type[Optimizer]) -> dict[str, Option]:
@@ -51,7 +58,7 @@ def changing(rate: float) -> Schedule:
     return Product([CosineRestarts(rate, 5, final_fraction=0.3), ManualSteps([5, 6, 9, 10], [1, 8, 1, 0, 1])])
 
 
-@functools.cache
+@once_a_rule
 def telling_rate(rule: type[Optimizer]) -> float:
     """A rate that soon moves a weight by a fair part of its size, so that rounding stays small beside the move."""
     trial_rate = 2.0**-7

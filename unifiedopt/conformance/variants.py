@@ -5,7 +5,6 @@ then as few more as it takes to try every value of every option *where it makes 
 measured, since one option often hides another: `nesterov` does nothing without `momentum`.
 """
 
-import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -35,7 +34,7 @@ class Variant:
     shape: tuple[int, ...]
 
 
-@functools.cache
+@settings.once_a_rule
 def variants(rule: type[Optimizer]) -> tuple[Variant, ...]:
     """The plain formula comes first."""
     space = _Space(rule)
@@ -82,7 +81,7 @@ def _zero_is_special(rule: type[Optimizer], name: str, numbers: dict[str, float]
 class _Space:
     def __init__(self, rule: type[Optimizer]) -> None:
         self.rule, self._option_axes = rule, axes(rule)
-        self.axes = self._option_axes | {
+        self.axes: dict[str, list[Any]] = self._option_axes | {
             "shape": list(SHAPES if rule.uses_shape else SHAPES[:1]),
             "decays": [True, False],
         }
