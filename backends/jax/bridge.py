@@ -14,7 +14,7 @@ from unifiedopt.adapters import registry
 from unifiedopt.adapters.math import Mixed, Tensor
 from unifiedopt.engines import choose
 from unifiedopt.engines.program import trace
-from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, warn
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.rates import check_rate_value
 from unifiedopt.schedules import Schedule
@@ -195,6 +195,8 @@ class _Pure:
 
 
 def bridge(optimizer: Optimizer, learning_rate: Any = None) -> Any:
+    if optimizer.step_count:
+        warn(f"the pure form starts afresh: it does not take over this optimizer's {optimizer.step_count} updates")
     schedule = rate = None
     if isinstance(learning_rate, Schedule):
         optimizer, learning_rate = type(optimizer)(**optimizer.given | {"learning_rate": learning_rate}), None

@@ -29,12 +29,13 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
         weights, self._names, self._group_options = _read(params)
         self._link = Link(optimizer, registry.load("paddle"))
         registry.load("paddle").resolve(weights)
-        self._link.enrol(weights, self._names)
         self._source: Any = None
         self._dial: Any = None
         """What Paddle sets: a scheduler, a rate or, under one of our schedules, a factor on it."""
         self._weights = weights
-        self._lay_over()
+        with self._link.enrolling():
+            self._link.enrol(weights, self._names)
+            self._lay_over()
         dial = self._dial
         super().__init__(self.get_lr(), weights)
         self._dial = dial

@@ -107,9 +107,10 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         groups = self.param_groups
         weights = [weight for group in groups for weight in group["params"]]
         try:
-            self._link.enrol(weights, [self._names.get(id(w), str(position)) for position, w in enumerate(weights)])
-            groups[start:] = [piece for group in groups[start:] for piece in self._split(group)]
-            self._sync()
+            with self._link.enrolling():
+                self._link.enrol(weights, [self._names.get(id(w), str(place)) for place, w in enumerate(weights)])
+                groups[start:] = [piece for group in groups[start:] for piece in self._split(group)]
+                self._sync()
         except Exception:
             del groups[start:]
             raise

@@ -142,6 +142,18 @@ def test_settings_are_those_at_the_call_and_buffers_can_be_donated():
         assert_close(step(params, transformation.init(params), params)[0], {"w": np.full(3, -rate)})
 
 
+def test_frozen_integers_and_an_optimizer_that_has_trained():
+    params, optimizer = {"w": jnp.ones(2), "ids": jnp.arange(2)}, uo.SGD(0.5, groups=[uo.Group("ids", frozen=True)])
+    gradients = jax.grad(lambda p: jnp.sum(p["w"] * p["ids"]), allow_int=True)(params)
+    updates, _ = optimizer.as_optax().update(gradients, optimizer.as_optax().init(params), params)
+    assert_close(optax.apply_updates(params, updates), {"w": np.array([1, 0.5]), "ids": np.arange(2)})
+
+    trained = uo.SGD(engine="reference")
+    trained.apply_gradients(np.ones(1), np.ones(1))
+    with pytest.warns(uo.UnifiedOptWarning, match="starts afresh"):
+        trained.as_optax()
+
+
 def test_refusals():
     params, ours = {"w": jnp.ones(3)}, uo.Adam().as_optax()
     state = ours.init(params)

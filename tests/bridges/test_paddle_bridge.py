@@ -1,5 +1,6 @@
 """`as_paddle` beside Paddle's own optimizers, in a plain loop and in `paddle.Model.fit`."""
 
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -84,6 +85,12 @@ def test_our_schedules_groups_patterns_and_averages(params):
     assert_same(train(ours, bridge, 6), expected, 0)
     np.testing.assert_equal(uo.to_numpy(settings.averages()), uo.to_numpy(direct.averages()))
     assert bridge.get_lr() == direct.learning_rate_at(6)
+
+
+def test_chained_named_parameters_that_repeat_names_are_all_trained():
+    ours, theirs = network(), network()
+    bridge = uo.SGD(0.1).as_paddle(itertools.chain(ours[0].named_parameters(), ours[2].named_parameters()))
+    assert_same(train(ours, bridge, 2), train(theirs, paddle.optimizer.SGD(0.1, theirs.parameters()), 2))
 
 
 def test_a_rate_set_by_hand_scales_our_schedule_and_groups():

@@ -303,6 +303,26 @@ def test_a_bad_param_group_is_refused_whole(keys, message):
     assert_same(model, expected)
 
 
+def test_a_refused_bridge_claims_nothing():
+    settings = uo.Adam()
+    with pytest.raises(uo.InvalidValueError, match="lr must be"):
+        settings.as_torch([{"params": network(), "lr": -1.0}])
+    assert settings.as_torch(network()).unified is settings
+
+
+def test_state_that_waits_for_its_weights_reaches_several_param_groups():
+    def named_groups(model):
+        named = list(model.named_parameters())
+        return [{"params": named[:2]}, {"params": named[2:]}]
+
+    direct, loaded = uo.Adam(0.1), uo.Adam()
+    expected = train_directly(network(), direct, range(2))
+    model = copy.deepcopy(expected)
+    loaded.load_state_dict(direct.state_dict())
+    bridge = loaded.as_torch(named_groups(model))
+    assert_same(train(model, bridge, range(2, 4)), train_directly(expected, direct, range(2, 4)), 0)
+
+
 def test_two_models_do_not_share_a_schedule_or_names():
     settings, models = uo.Adam(uo.schedules.Exponential(0.1, 1, 0.5)), [network(), network()]
     bridges = [settings.as_torch(model) for model in models]

@@ -1,5 +1,6 @@
 """What the bridges to the frameworks' trainers share: whose state they use, their groups, and saving by weight."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -106,6 +107,17 @@ class Link:
                 taken.add(entry.name)
         state.keep(self.backend, entries)
         return entries
+
+    @contextlib.contextmanager
+    def enrolling(self) -> Iterator[None]:
+        """Weights that are enrolled in a block that fails are forgotten, so a refused bridge claims nothing."""
+        state = self.optimizer._stepper.state
+        before = {"entries": dict(state.entries), "backend": state.backend, "waiting": state.waiting}
+        try:
+            yield
+        except Exception:
+            vars(state).update(before)
+            raise
 
     def entry(self, weight: Tensor) -> Entry | None:
         return self.optimizer._stepper.state.entries.get(id(weight))

@@ -74,7 +74,8 @@ def flatten(weights: Any) -> Tree:
         if weights and all(
             type(item) is tuple and len(item) == 2 and type(item[0]) is str for item in weights
         ):
-            weights = dict(weights)  # model.named_parameters()
+            # model.named_parameters(). Those of several models, chained, repeat names.
+            weights = dict(zip(distinct(name for name, _ in weights), (weight for _, weight in weights)))
     leaves: list[Tensor] = []
     structure = _flatten(weights, leaves, ())
     if not leaves:
