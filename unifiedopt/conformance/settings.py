@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 def once_a_rule(function: Callable[[type[Optimizer]], T]) -> Callable[[type[Optimizer]], T]:
     """`functools.cache`, whose own signature mypy does not accept a class for."""
-    return functools.cache(function)
+    return functools.cache(function)  # type: ignore[return-value]
 
 
 def own_options(rule: type[Optimizer]) -> dict[str, Option]:
