@@ -292,6 +292,8 @@ class Optimizer(Configurable):
         else:
             tree, flat = split_pairs(gradients, self._differentiate.recent, self._stepper.state)
         updated = self._stepper.apply(tree, flat)
+        if backend := self._stepper.state.backend:
+            backend.constrain(self._stepper, tree, flat)
         self._differentiate.recent = None
         return tree.source if updated is None else tree.rebuild(updated)
 

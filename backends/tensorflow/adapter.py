@@ -46,6 +46,11 @@ if TYPE_CHECKING:
 
 _EAGER_SIGNATURE = operator.methodcaller("_shape_tuple"), operator.methodcaller("_datatype_enum")
 
+
+def _constraint(weight: Tensor) -> Any:
+    return getattr(weight, "constraint", None)
+
+
 # AutoGraph rewrites whatever a traced function calls. This library has no use for that, and it takes seconds.
 autograph_config.CONVERSION_RULES = (
     *map(autograph_config.DoNotConvert, ("unifiedopt", "unifiedopt_backends")),
@@ -251,6 +256,14 @@ class TensorFlowBackend(Backend):
                         stepper.forget_plans()
                     raise
         return stepper.step(tree, gradients)
+
+    def constrain(self, stepper: "Stepper", tree: Tree, gradients: list[Any]) -> None:
+        if not any(map(_constraint, tree.leaves)):
+            return
+        trained = {entry: w for entry, w, g in zip(stepper.state.find(tree), tree.leaves, gradients) if g is not None}
+        for entry, weight in trained.items():
+            if _constraint(weight) and stepper.recipes.of(entry.name):
+                weight.assign(weight.constraint(self.read(weight)))
 
     def native(self, h: "Hyper", weights: list[Tensor]) -> "NativeKernel | None":
         from .native import find_kernel

@@ -69,8 +69,6 @@ def snapshot(handover: Handover) -> Snapshot | None:
 
 def _check_plain(weight: Tensor) -> None:
     name = repr(getattr(weight, "path", weight.name))
-    if weight.constraint is not None:
-        raise cannot_carry(f"the constraint of {name}", "remove it, and apply it after apply_gradients")
     if getattr(weight, "overwrite_with_gradient", False):
         raise cannot_carry(name, "it is overwritten with its gradient")
 

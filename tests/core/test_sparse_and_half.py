@@ -199,3 +199,12 @@ def test_mixed_dtypes_share_one_global_norm(backend):
     with opt.averaged(weights) as averaged:
         assert_same(averaged, dict.fromkeys(start, [0.75]))
         assert [w.dtype.name for w in uo.to_numpy(averaged).values()] == list(start)
+
+
+@pytest.mark.parametrize("engine", ["auto", "reference"])
+@pytest.mark.parametrize("strength", [0.0, 0.5])
+@pytest.mark.parametrize("rule", [uo.Adam, uo.AdamW, uo.Lamb, uo.LARS])
+def test_a_lazy_decay_spares_the_rows_without_a_gradient(rule, strength, engine):
+    table = TABLE.copy()
+    rule(0.1, weight_decay=strength, sparse_update="lazy_decay", engine=engine).apply_gradients(rows(1), table)
+    assert np.flatnonzero((table != TABLE).any(axis=1)).tolist() == [1]

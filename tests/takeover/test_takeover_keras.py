@@ -168,6 +168,13 @@ def test_what_would_be_lost_is_refused(keras):
     with pytest.raises(uo.UnsupportedError, match="product of momenta"):
         uo.from_native(nadam)
 
-    weights[0].constraint = keras.constraints.NonNeg()
-    with pytest.raises(uo.UnsupportedError, match="constraint"):
-        uo.from_native(o.Adam(), weights)
+
+def test_a_constraint_holds_as_under_keras(keras):
+    theirs, ours = (keras.Variable(np.ones((2, 2))) for _ in range(2))
+    theirs.constraint = ours.constraint = keras.constraints.MinMaxNorm(0.1, 0.5, rate=0.5)
+    native = keras.optimizers.SGD(0.25)
+    opt = uo.from_native(native, [ours])
+    for gradient in map(keras.ops.convert_to_tensor, np.arange(8.0).reshape(2, 2, 2)):
+        native.apply([gradient], [theirs])
+        opt.apply_gradients([gradient], [ours])
+    np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-12)

@@ -264,6 +264,9 @@ class Backend(ABC):
         """Call `stepper.step`. Override it to deal with traces and replicas."""
         return stepper.step(tree, gradients)
 
+    def constrain(self, stepper: "Stepper", tree: "Tree", gradients: list[Any]) -> None:  # noqa: B027
+        """After a direct call: apply the constraints that weights carry, as the framework's optimizers do."""
+
     def native(self, h: "Hyper", weights: list[Tensor]) -> "NativeKernel | None":
         """The framework's own optimizer for these weights, if it computes exactly the rule and decay of `h`."""
         return None

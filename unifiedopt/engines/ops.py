@@ -159,7 +159,7 @@ class OpsRunner(Runner):
             arrays = {name: backend.read(cells[name]) for name in names if name in cells}
         if "gradient" in names:
             arrays["gradient"] = backend.read(gradient if task.form == "dense" else gradient.values)
-        if "present" in names:
+        if isinstance(gradient, Masked):
             arrays["present"] = gradient.present
         return arrays
 

@@ -55,7 +55,7 @@ class Lamb(Layerwise):
         c1, c2 = moments(xp, g, s, h)
         u = s.m / c1 / (xp.sqrt(s.v / c2) + h.epsilon)
         if h.weight_decay and h.weight_decay_mode == "direction":
-            u = u + h.weight_decay * w
+            u = u + h.weight_decay * h.decaying_weight
         if not h.adapts:
             return w - h.lr * u
         weight_norm, step_norm = xp.norm(w), xp.norm(u)

@@ -24,6 +24,7 @@ class Hyper(SimpleNamespace):
     shape, dtype           the weight's shape (if the rule `uses_shape`), and the dtype of the arithmetic
     adapts                 whether the weight gets a trust ratio
     weight_before_decay, gradient_before_decay
+    decaying_weight        the weight, with 0 in the rows that a lazy decay spares
 
     A rule may branch on words, flags, integers, options declared `static`, and on whether a number is 0.
     Stages also read: rule, step (updates done), stored_dtype, form, averages, and gate (None, or "do it").
@@ -47,6 +48,7 @@ def update(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
     state = SimpleNamespace(**{name: seen[name] for name in slots})
     h.weight_before_decay, h.gradient_before_decay = seen["weight"], _clipped(xp, arrays, h)
     weight, gradient = _decayed(xp, h.weight_before_decay, h.gradient_before_decay, arrays, h)
+    h.decaying_weight = _decaying(xp, h.weight_before_decay, arrays, h)
     new = {"weight": h.rule.update(xp, weight, gradient, state, h)} | vars(state)
 
     if h.form == "masked":
@@ -100,11 +102,15 @@ def _clipped(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
     return h.global_clip_norm / xp.maximum(arrays["global_norm"], h.global_clip_norm) * g
 
 
+def _decaying(xp: Namespace, w: Tensor, arrays: Arrays, h: Hyper) -> Tensor:
+    return xp.where(arrays["present"], w, 0.0) if h.form == "masked_decay" else w
+
+
 def _decayed(xp: Namespace, w: Tensor, g: Tensor, arrays: Arrays, h: Hyper) -> tuple[Tensor, Tensor]:
     strength = h.rule.decay_strength(h)
     if not strength or h.weight_decay_mode == "direction":
         return w, g
-    decaying = xp.where(arrays["present"], w, 0.0) if h.form == "masked_decay" else w
+    decaying = _decaying(xp, w, arrays, h)
     if h.weight_decay_mode == "l2":
         return w, g + strength * decaying
     # Not (1 − ηλ)w: float32 rounds that factor so coarsely that a weak decay would be lost.
