@@ -44,9 +44,7 @@ def main() -> None:
                 cells.append(f"no peer, {duration(times['ours'])}")
         row([case, *cells])
     if ratios:
-        print(
-            f"\nGeometric mean over the optimizers: {statistics.geometric_mean(ratios):.1f}×. Worst: {min(ratios):.2f}×."
-        )
+        print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.1f}×. Worst: {min(ratios):.2f}×.")
 
 
 if __name__ == "__main__":

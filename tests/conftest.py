@@ -50,9 +50,7 @@ def pytest_collection_modifyitems(config, items):
     items[:] = kept
 
 
-@pytest.fixture(
-    params=[pytest.param(name, marks=pytest.mark.backend(name)) for name in ALL_BACKENDS.split(",")]
-)
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.backend(name)) for name in ALL_BACKENDS.split(",")])
 def backend(request):
     """The name of each backend in turn, selected for the length of the test."""
     uo.set_backend(request.param)

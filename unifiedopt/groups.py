@@ -40,9 +40,7 @@ class Group:
         if optimizer is not None and not isinstance(optimizer, Configurable):
             raise InvalidTypeError(f"a group's optimizer must be one such as uo.Adam(), got {optimizer!r}")
         if self.frozen and (optimizer or options or self.learning_rate_multiplier != 1):
-            raise InvalidValueError(
-                "a frozen group is not trained, so it takes no optimizer, rate or options"
-            )
+            raise InvalidValueError("a frozen group is not trained, so it takes no optimizer, rate or options")
         self.optimizer = optimizer and type(optimizer)(**optimizer.given)
 
     def replace(self, **changes: Any) -> "Group":
@@ -79,9 +77,7 @@ class Group:
         return isinstance(other, Group) and self._identity() == other._identity()
 
     def _identity(self) -> dict[str, Any]:
-        return self.arguments() | {
-            "optimizer": self.optimizer and (type(self.optimizer), self.optimizer.settings())
-        }
+        return self.arguments() | {"optimizer": self.optimizer and (type(self.optimizer), self.optimizer.settings())}
 
     def __repr__(self) -> str:
         return f"Group({', '.join(f'{name}={value!r}' for name, value in self.arguments().items())})"

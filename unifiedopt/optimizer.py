@@ -61,20 +61,14 @@ class Slot:
 
 
 def _check_lazy(name: str, value: Any) -> Any:
-    return (
-        value
-        if isinstance(value, bool)
-        else check_patterns(name, flag(name, value) if value is None else value)
-    )
+    return value if isinstance(value, bool) else check_patterns(name, flag(name, value) if value is None else value)
 
 
 class Optimizer(Configurable):
     """Base of every optimizer. A subclass declares its options, `slots` and `update`, and nothing else."""
 
     learning_rate: LearningRate = option(
-        check_learning_rate,
-        "A number, a schedule, or a function of (step) or of (weight name, step).",
-        default=0.001,
+        check_learning_rate, "A number, a schedule, or a function of (step) or of (weight name, step).", default=0.001
     )
     like: str | None = option(
         optional(one_of(*FRAMEWORK_CONVENTIONS)), "Take this framework's formula and defaults.",
@@ -265,15 +259,11 @@ class Optimizer(Configurable):
         return copy.deepcopy(self, {id(entry.weight): entry.weight for entry in self._stepper.state.entries.values()})
 
     def __repr__(self) -> str:
-        return (
-            f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._given.items())})"
-        )
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._given.items())})"
 
     # Training
 
-    def gradient(
-        self, loss: Callable[..., Any] | Tensor, weights: Any, *args: Any, has_aux: bool = False
-    ) -> Pairs:
+    def gradient(self, loss: Callable[..., Any] | Tensor, weights: Any, *args: Any, has_aux: bool = False) -> Pairs:
         """The (weight, gradient) pairs of `loss(weights, *args)`, or of a loss that is already computed.
 
         With `has_aux`, the callable returns `(loss, aux)`, and `aux` is kept as `pairs.aux`.

@@ -79,9 +79,7 @@ class Choice:
 
     def __call__(self, name: str, value: Any) -> str:
         if not isinstance(value, str) or value not in self.words:
-            raise InvalidValueError(
-                f"{name} must be one of {', '.join(map(repr, self.words))}, got {value!r}"
-            )
+            raise InvalidValueError(f"{name} must be one of {', '.join(map(repr, self.words))}, got {value!r}")
         return value
 
 
@@ -133,13 +131,7 @@ class Option:
 
 
 def option(
-    check: Check,
-    doc: str,
-    *,
-    default: Any,
-    kw_only: bool = False,
-    static: bool = False,
-    spans_groups: bool = False,
+    check: Check, doc: str, *, default: Any, kw_only: bool = False, static: bool = False, spans_groups: bool = False
 ) -> Any:
     """Declare an option in a class body."""
     return Option(default, check, doc, kw_only, static, spans_groups)

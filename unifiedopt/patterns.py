@@ -37,6 +37,4 @@ def _check_pattern(name: str, pattern: Any) -> Pattern:
 
 
 def matches(patterns: Sequence[Pattern], name: str) -> bool:
-    return any(
-        re.search(pattern, name) if isinstance(pattern, str) else pattern(name) for pattern in patterns
-    )
+    return any(re.search(pattern, name) if isinstance(pattern, str) else pattern(name) for pattern in patterns)

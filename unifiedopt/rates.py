@@ -21,9 +21,7 @@ def check_learning_rate(name: str, value: Any) -> Any:
     if isinstance(value, type):
         raise InvalidTypeError(f"{name} got the class {value.__name__}; call it to make a schedule")
     if not isinstance(value, Schedule) and not (_accepts(value, 1) or _accepts(value, 2)):
-        raise InvalidTypeError(
-            f"{name} must be a function of (step) or of (weight name, step), got {value!r}"
-        )
+        raise InvalidTypeError(f"{name} must be a function of (step) or of (weight name, step), got {value!r}")
     return value
 
 

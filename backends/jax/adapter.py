@@ -12,16 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax._src.core import trace_state_clean  # its public counterparts differ between the supported versions
 
-from unifiedopt.adapters.base import (
-    Array,
-    Backend,
-    Derivative,
-    Members,
-    Objective,
-    Spec,
-    Watch,
-    watch_attributes,
-)
+from unifiedopt.adapters.base import Array, Backend, Derivative, Members, Objective, Spec, Watch, watch_attributes
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from unifiedopt.weights.tree import Tree
@@ -60,9 +51,7 @@ class JaxBackend(Backend):
         copy = np.array(array, narrow)  # device_put may use this memory as it is
         if narrow != array.dtype and (array.dtype.kind not in "iu" or not np.array_equal(copy, array)):
             error = InvalidValueError if array.dtype.kind in "iu" else InvalidTypeError
-            raise error(
-                f"JAX would narrow this {array.dtype} data to {narrow}; convert it, or set JAX_ENABLE_X64=1"
-            )
+            raise error(f"JAX would narrow this {array.dtype} data to {narrow}; convert it, or set JAX_ENABLE_X64=1")
         if not _is_committed(like):
             return jax.device_put(copy)
         if like.shape == copy.shape or len(like.devices()) == 1:
@@ -110,9 +99,7 @@ class JaxBackend(Backend):
             return lambda values: False
         return watch_attributes(tensors, _PLACEMENT)
 
-    def new_slot(
-        self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]
-    ) -> Tensor:
+    def new_slot(self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]) -> Tensor:
         if trace_state_clean():
             if _is_committed(weight) and len(weight.devices()) > 1 and shape == weight.shape:
                 if initial is None:  # made on the devices, since the whole of it may not fit the host
@@ -123,9 +110,7 @@ class JaxBackend(Backend):
         return jnp.full_like(weight, weight if initial is None else initial, dtype, shape)
 
     def read(self, cell: Tensor) -> Tensor:
-        return (
-            jnp.array(cell) if type(cell) is np.ndarray else cell
-        )  # a Numba kernel may write to that one again
+        return jnp.array(cell) if type(cell) is np.ndarray else cell  # a Numba kernel may write to that one again
 
     def copy(self, cell: Tensor) -> Tensor:
         return jnp.array(cell)  # the slot itself may be donated

@@ -18,11 +18,7 @@ class _Shape:
         self.runner = OpsRunner.__new__(OpsRunner)  # it must not keep the state alive in JAX's cache
         spans = runner.spans
         vars(self.runner).update(
-            backend=runner.backend,
-            xp=runner.xp,
-            spans=spans,
-            updating=runner.updating,
-            measuring=runner.measuring,
+            backend=runner.backend, xp=runner.xp, spans=spans, updating=runner.updating, measuring=runner.measuring
         )
         self._key = tuple(runner.updating), tuple(span.stop for span in spans)
         self._hash = hash(self._key)
@@ -39,20 +35,13 @@ def _squared_norm(shape: _Shape, gradients: list[Any], numbers: list[Tensor]) ->
 
 
 def _apply(
-    shape: _Shape,
-    weights: list[Tensor],
-    gradients: list[Any],
-    slots: list[Slots],
-    numbers: list[Tensor],
-    norm: Tensor,
+    shape: _Shape, weights: list[Tensor], gradients: list[Any], slots: list[Slots], numbers: list[Tensor], norm: Tensor
 ) -> tuple[list[Tensor], list[Slots]]:
     return shape.runner.apply(weights, gradients, slots, [list(vector) for vector in numbers], norm), slots
 
 
 _compiled_squared_norm = jax.jit(_squared_norm, static_argnums=0)
-_compiled_apply = jax.jit(
-    _apply, static_argnums=0, donate_argnums=3
-)  # the slots; the caller's arrays stay valid
+_compiled_apply = jax.jit(_apply, static_argnums=0, donate_argnums=3)  # the slots; the caller's arrays stay valid
 
 
 class JitRunner(OpsRunner):
@@ -74,12 +63,7 @@ class JitRunner(OpsRunner):
         return _compiled_squared_norm(self._shape, gradients, numbers)
 
     def apply(
-        self,
-        weights: list[Tensor],
-        gradients: list[Any],
-        slots: list[Slots],
-        numbers: list[Any],
-        norm: Tensor,
+        self, weights: list[Tensor], gradients: list[Any], slots: list[Slots], numbers: list[Any], norm: Tensor
     ) -> list[Tensor]:
         own = [{name: state[name] for name in names} for state, names in zip(slots, self._written)]
         updated, own = _compiled_apply(self._shape, weights, gradients, own, numbers, norm)

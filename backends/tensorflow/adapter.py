@@ -13,16 +13,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.autograph.core import config as autograph_config
 
-from unifiedopt.adapters.base import (
-    Array,
-    Backend,
-    Derivative,
-    Members,
-    Objective,
-    Spec,
-    Watch,
-    watch_attributes,
-)
+from unifiedopt.adapters.base import Array, Backend, Derivative, Members, Objective, Spec, Watch, watch_attributes
 from unifiedopt.adapters.layout import Part
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidValueError
@@ -151,9 +142,7 @@ class TensorFlowBackend(Backend):
             return watch_attributes(tensors, *_EAGER_SIGNATURE)
         return super().watch(tensors)
 
-    def new_slot(
-        self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]
-    ) -> Tensor:
+    def new_slot(self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]) -> Tensor:
         with tf.init_scope(), tf.device(distributed.mirrors(unwrapped(weight))[0].device):
             value = tf.cast(self.read(weight), dtype) if initial is None else np.full(shape, initial, dtype)
             return distributed.plain_variable(value)
@@ -170,9 +159,7 @@ class TensorFlowBackend(Backend):
     def sparse_rows(self, gradient: Tensor) -> SparseRows | DenseRows | None:
         if isinstance(gradient, tf.IndexedSlices):
             shape = None if gradient.dense_shape is None else tf.get_static_value(gradient.dense_shape)
-            return SparseRows(
-                gradient.indices, gradient.values, height=None if shape is None else int(shape[0])
-            )
+            return SparseRows(gradient.indices, gradient.values, height=None if shape is None else int(shape[0]))
         if isinstance(gradient, tf.SparseTensor):
             return DenseRows(tf.scatter_nd(gradient.indices, gradient.values, gradient.dense_shape))
         return None

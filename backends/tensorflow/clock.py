@@ -29,9 +29,7 @@ def _held_in_variable(name: str) -> Any:
 
 
 class VariableClock(TracedClock):
-    step, pending, skipped, global_norm = map(
-        _held_in_variable, ("step", "pending", "skipped", "global_norm")
-    )
+    step, pending, skipped, global_norm = map(_held_in_variable, ("step", "pending", "skipped", "global_norm"))
 
     def __init__(self, backend: Backend, host: Clock, recipes: Recipes) -> None:
         super().__init__(backend, Mixed(backend.math, lambda value: tf.constant(value, tf.float64)))
@@ -80,10 +78,6 @@ def _fixed_by_a_trace(recipes: Recipes) -> Any:
     groups = [group.arguments() for group in optimizer.groups]
     settings = [optimizer.settings() | {"groups": None}, *groups]
     return [
-        {
-            name: repr(value) if name == "optimizer" else value
-            for name, value in values.items()
-            if name not in rates
-        }
+        {name: repr(value) if name == "optimizer" else value for name, value in values.items() if name not in rates}
         for values in settings
     ]

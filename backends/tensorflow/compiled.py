@@ -13,9 +13,7 @@ from unifiedopt.step.batch import Task
 from unifiedopt.step.rows import Masked
 
 
-def concrete(
-    function: Callable[..., Any], examples: list[Tensor], jit_compile: bool
-) -> Callable[[list[Tensor]], Any]:
+def concrete(function: Callable[..., Any], examples: list[Tensor], jit_compile: bool) -> Callable[[list[Tensor]], Any]:
     """`function(*tensors)`, traced for tensors like `examples`. A call skips argument matching."""
     specs = [tf.TensorSpec(example.shape, example.dtype) for example in examples]
     traced = tf.function(function, jit_compile=jit_compile, autograph=False).get_concrete_function(*specs)
@@ -45,9 +43,7 @@ class XlaRunner(OpsRunner):
         self._masked = [batch.task.form != "dense" for batch in self.batches for _ in batch.positions]
 
     def numbers(self, tasks: list[Task]) -> list[Any]:
-        return [
-            tf.constant(np.array(scalars, task.dtype)) for task, scalars in zip(tasks, super().numbers(tasks))
-        ]
+        return [tf.constant(np.array(scalars, task.dtype)) for task, scalars in zip(tasks, super().numbers(tasks))]
 
     def squared_norm(self, gradients: list[Any], numbers: list[Any]) -> Tensor:
         tensors = self._flat(gradients) + numbers
@@ -57,12 +53,7 @@ class XlaRunner(OpsRunner):
         return self._measure(tensors)
 
     def apply(
-        self,
-        weights: list[Tensor],
-        gradients: list[Any],
-        slots: list[Slots],
-        numbers: list[Any],
-        norm: Tensor,
+        self, weights: list[Tensor], gradients: list[Any], slots: list[Slots], numbers: list[Any], norm: Tensor
     ) -> list[Tensor]:
         tensors = self._flat(gradients) + numbers + ([] if norm is None else [norm])
         if self._update is None:
@@ -87,7 +78,5 @@ class XlaRunner(OpsRunner):
 
     def _nested(self, flat: tuple[Tensor, ...]) -> tuple[list[Any], list[Any]]:
         tensors = iter(flat if self.reads_gradients else (*[None] * len(self._masked), *flat))
-        gradients = [
-            Masked(next(tensors), next(tensors)) if masked else next(tensors) for masked in self._masked
-        ]
+        gradients = [Masked(next(tensors), next(tensors)) if masked else next(tensors) for masked in self._masked]
         return gradients, [tf.unstack(next(tensors)) for _ in self.batches]

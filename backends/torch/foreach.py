@@ -41,14 +41,11 @@ class ListMath:
             if type(args[0]) is list:
                 if op in UNARY:
                     return list(getattr(torch, f"_foreach_{UNARY[op]}")(args[0]))
-                if op in BINARY and (
-                    type(args[1]) in (list, float) or (op == "multiply" and not args[1].ndim)
-                ):
+                if op in BINARY and (type(args[1]) in (list, float) or (op == "multiply" and not args[1].ndim)):
                     return list(getattr(torch, f"_foreach_{BINARY[op]}")(*args))
             single = getattr(MATH, op)
             args = tuple(
-                torch.scalar_tensor(a, dtype=self._dtype, device="cpu") if type(a) is float else a
-                for a in args
+                torch.scalar_tensor(a, dtype=self._dtype, device="cpu") if type(a) is float else a for a in args
             )
             count = next((len(arg) for arg in args if type(arg) is list), None)
             if count is None:
@@ -84,9 +81,7 @@ class ForeachRunner(OpsRunner):
         for task, part, scalars in self._slices(self.updating, weights, numbers):
             names = trace(task).inputs
             cells = [state | {"weight": weight} for state, weight in zip(slots[part], weights[part])]
-            arrays = [
-                self.arrays(names, own, gradient, task) for own, gradient in zip(cells, gradients[part])
-            ]
+            arrays = [self.arrays(names, own, gradient, task) for own, gradient in zip(cells, gradients[part])]
             shared = self.shared(task, norm, weights[part.start])
             with torch.no_grad():
                 for name, values in evaluate_lists(task, arrays, shared, scalars, self.math(task)).items():
@@ -110,6 +105,4 @@ def evaluate_lists(
     task: Task, arrays: list[Slots], shared: Slots, scalars: Sequence[Any], math: ListMath | None = None
 ) -> dict[str, Any]:
     lists = {name: [own[name] for own in arrays] for name in arrays[0]}
-    return replay(trace(task))(
-        math or ListMath(getattr(torch, task.dtype)), lists | shared, list(map(float, scalars))
-    )
+    return replay(trace(task))(math or ListMath(getattr(torch, task.dtype)), lists | shared, list(map(float, scalars)))

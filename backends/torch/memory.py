@@ -29,11 +29,7 @@ class TorchMemory(Memory):
         return list(map(torch.Tensor.data_ptr, tensors))
 
     def arranged(self, tensor: Tensor, like: Tensor | None) -> Tensor:
-        copy = (
-            torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            if like is None
-            else torch.empty_like(like)
-        )
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") if like is None else torch.empty_like(like)
         return copy.copy_(tensor.detach())
 
     def team(self) -> Callable[[int, int, int], None] | None:
@@ -53,8 +49,5 @@ def _openmp_team() -> Callable[[int, int, int], None] | None:
     if bundled is None:
         return None
     parallel = ctypes.CDLL(str(bundled)).GOMP_parallel
-    parallel.argtypes, parallel.restype = (
-        [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint],
-        None,
-    )
+    parallel.argtypes, parallel.restype = ([ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None)
     return lambda function, argument, threads: parallel(function, argument, threads, 0)

@@ -40,7 +40,8 @@ def bfloat16() -> np.dtype[Any]:
     """NumPy learns this dtype from a package that is slow to import, so that waits until it is needed."""
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 class Spec(NamedTuple):

@@ -40,9 +40,7 @@ class Math:
     framework spells, or computes, differently. Arguments are tensors; `Mixed` adds Python numbers.
     """
 
-    add, subtract, multiply, divide = map(
-        staticmethod, (operator.add, operator.sub, operator.mul, operator.truediv)
-    )
+    add, subtract, multiply, divide = map(staticmethod, (operator.add, operator.sub, operator.mul, operator.truediv))
 
     def __init__(self, module: Any) -> None:
         self.module = module

@@ -36,7 +36,5 @@ def installed_version(name: str) -> str | None:
         return None
     # Builds go under several names, such as tensorflow-cpu and paddlepaddle-gpu.
     stem = "paddlepaddle" if name == "paddle" else name
-    builds = (
-        found for suffix in ("", "-cpu", "-gpu") for found in metadata.distributions(name=stem + suffix)
-    )
+    builds = (found for suffix in ("", "-cpu", "-gpu") for found in metadata.distributions(name=stem + suffix))
     return next((build.version for build in builds), "?")

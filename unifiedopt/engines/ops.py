@@ -21,9 +21,7 @@ Evaluate: TypeAlias = Callable[[int, Mapping[str, Tensor]], dict[str, Tensor]]
 
 
 @functools.lru_cache(maxsize=1024)
-def replay(
-    program: Program,
-) -> Callable[[Namespace, Mapping[str, Tensor], Sequence[Tensor]], dict[str, Tensor]]:
+def replay(program: Program) -> Callable[[Namespace, Mapping[str, Tensor], Sequence[Tensor]], dict[str, Tensor]]:
     """The program as a function of a namespace, the inputs and the scalars. It frees each value after its last use."""
     last_use = {arg.index: node.index for node in program.nodes for arg in node.args if node.op != "scalar"}
     results = {node.index for node in program.outputs.values()}
@@ -38,15 +36,11 @@ def replay(
         elif node.op == "sum":
             expression = f"xp.sum({args[0]}, axis={node.detail}, keepdims=True)"
         else:
-            expression = (
-                f"xp.{node.op}({', '.join(args if node.detail is None else [*args, repr(node.detail)])})"
-            )
+            expression = f"xp.{node.op}({', '.join(args if node.detail is None else [*args, repr(node.detail)])})"
         lines.append(f"    n{node.index} = {expression}")
         spent = {arg.index for arg in node.args if last_use.get(arg.index) == node.index} - results
         lines += [f"    del n{index}" for index in sorted(spent)]
-    lines.append(
-        f"    return {{{', '.join(f'{name!r}: n{node.index}' for name, node in program.outputs.items())}}}"
-    )
+    lines.append(f"    return {{{', '.join(f'{name!r}: n{node.index}' for name, node in program.outputs.items())}}}")
     scope: dict[str, Any] = {}
     exec("\n".join(lines), scope)
     return scope["run"]  # type: ignore[no-any-return]
@@ -58,12 +52,7 @@ class OpsRunner(Runner):
     kernel = "ops"
 
     def __init__(
-        self,
-        backend: Backend,
-        batches: list[Batch],
-        weights: list[Tensor],
-        gradients: list[Any],
-        xp: Namespace,
+        self, backend: Backend, batches: list[Batch], weights: list[Tensor], gradients: list[Any], xp: Namespace
     ) -> None:
         super().__init__(backend, batches, weights, gradients, xp)
         self.updating = [batch.task for batch in batches]
@@ -82,7 +71,9 @@ class OpsRunner(Runner):
     @np.errstate(all="ignore")  # both arms of a `where` are computed, and the unused one may divide by 0
     def update(self, weights: list[Tensor], gradients: list[Any], norm: Tensor) -> None:
         own_weights = self.own(weights)
-        own_gradients = self.unshared(self.own(gradients), weights) if self.reads_gradients else [None] * len(self.slots)
+        own_gradients = (
+            self.unshared(self.own(gradients), weights) if self.reads_gradients else [None] * len(self.slots)
+        )
         updated = self.apply(own_weights, own_gradients, self.slots, self.numbers(self.updating), norm)
         for position, weight in zip(self.positions, updated):
             weights[position] = weight
@@ -103,19 +94,14 @@ class OpsRunner(Runner):
         if id(tasks) not in self._programs:
             self._programs[id(tasks)] = list(map(trace, tasks))
         programs = self._programs[id(tasks)]
-        return [
-            p.scalars(self.xp, batch.recipe.values, *batch.numbers)
-            for p, batch in zip(programs, self.batches)
-        ]
+        return [p.scalars(self.xp, batch.recipe.values, *batch.numbers) for p, batch in zip(programs, self.batches)]
 
     def squared_norm(self, gradients: list[Any], numbers: list[Sequence[Any]]) -> Tensor:
         terms = []
         for task, span, scalars in zip(self.measuring, self.spans, numbers):
             values = [g.values if isinstance(g, Rows | Masked) else g for g in gradients[span]]
             evaluate = self.evaluator(task, scalars, values[0], len(values))
-            terms += [
-                evaluate(i, {"gradient": self.backend.read(g)})["squared_norm"] for i, g in enumerate(values)
-            ]
+            terms += [evaluate(i, {"gradient": self.backend.read(g)})["squared_norm"] for i, g in enumerate(values)]
         return add_up(self.backend, terms)
 
     def apply(
@@ -132,9 +118,7 @@ class OpsRunner(Runner):
             like, names = weights[span.start], trace(task).inputs
             evaluate = self.evaluator(task, scalars, like, span.stop - span.start)
             shared = self.shared(task, norm, like)
-            for place, (weight, gradient, state) in enumerate(
-                zip(weights[span], gradients[span], slots[span])
-            ):
+            for place, (weight, gradient, state) in enumerate(zip(weights[span], gradients[span], slots[span])):
                 cells = state | {"weight": weight}
                 arrays = shared | self.arrays(names, cells, gradient, task)
                 for name, value in evaluate(place, arrays).items():

@@ -18,19 +18,7 @@ OPERATORS = {
     "add": "+", "subtract": "-", "multiply": "*", "divide": "/",
     "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "==", "not_equal": "!=",
 }  # fmt: skip
-FUNCTIONS = (
-    "sqrt",
-    "abs",
-    "sign",
-    "maximum",
-    "minimum",
-    "power",
-    "exp",
-    "expm1",
-    "log",
-    "identical",
-    "matmul",
-)
+FUNCTIONS = ("sqrt", "abs", "sign", "maximum", "minimum", "power", "exp", "expm1", "log", "identical", "matmul")
 STEP_NUMBERS = ("lr", "t", "step", "gate")
 
 
@@ -48,9 +36,7 @@ class Node:
 
     __slots__ = ("args", "detail", "index", "level", "op", "tracer", "truth")
 
-    def __init__(
-        self, tracer: "Tracer", op: str, args: tuple["Node", ...], detail: Any, level: Level
-    ) -> None:
+    def __init__(self, tracer: "Tracer", op: str, args: tuple["Node", ...], detail: Any, level: Level) -> None:
         self.tracer, self.op, self.args, self.detail, self.level = tracer, op, args, detail, level
         self.index = len(tracer.nodes)
         self.truth: bool | None = None
@@ -101,9 +87,7 @@ class Tracer:
         args = [v if isinstance(v, Node) else self.node("constant", (), float(v), Level.HOST) for v in values]
         level = max(arg.level for arg in args)
         if level > Level.HOST:
-            if (
-                op == "divide" and args[1].level < level
-            ):  # one division, then a multiplication for each element
+            if op == "divide" and args[1].level < level:  # one division, then a multiplication for each element
                 op, args[1] = "multiply", self.apply("divide", 1.0, args[1])
             if op == "where" and args[0].level == Level.HOST:
                 args[0] = self.apply("not_equal", self._scalar(args[0]), 0)
@@ -207,11 +191,7 @@ def _host_function(results: list[Node]) -> Callable[..., tuple[Any, ...]]:
         if node.op in OPERATORS:
             expression = f" {OPERATORS[node.op]} ".join(args)
         else:
-            leaves = {
-                "constant": repr(node.detail),
-                "number": node.detail,
-                "option": f"values[{node.detail!r}]",
-            }
+            leaves = {"constant": repr(node.detail), "number": node.detail, "option": f"values[{node.detail!r}]"}
             expression = leaves.get(node.op, f"xp.{node.op}({', '.join(args)})")
         lines.append(f"    n{node.index} = {expression}")
     lines.append(f"    return ({''.join(f'n{node.index}, ' for node in results)})")

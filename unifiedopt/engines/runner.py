@@ -18,12 +18,7 @@ class Runner(ABC):
     """A native kernel may take them as float32, whatever the weights are."""
 
     def __init__(
-        self,
-        backend: Backend,
-        batches: list[Batch],
-        weights: list[Tensor],
-        gradients: list[Any],
-        xp: Namespace,
+        self, backend: Backend, batches: list[Batch], weights: list[Tensor], gradients: list[Any], xp: Namespace
     ) -> None:
         self.backend, self.batches = backend, batches
         self.xp = xp
@@ -44,7 +39,5 @@ def add_up(backend: Backend, terms: Sequence[Tensor]) -> Tensor:
     if not tensors or len(terms) == 1:
         return tensors[0] if tensors else float(sum(terms))
     dtype = max(backend.describe(tensor).dtype for tensor in tensors)
-    total = backend.math.sum(
-        backend.math.stack([backend.scalar(term, dtype, tensors[0]) for term in tensors])
-    )
+    total = backend.math.sum(backend.math.stack([backend.scalar(term, dtype, tensors[0]) for term in tensors]))
     return total if len(tensors) == len(terms) else total + sum(term for term in terms if type(term) is float)

@@ -40,9 +40,7 @@ class Adafactor(DecoupledDecay):
     )
     relative_step: bool = option(flag, "Cap the rate at 1/√t.", default=True, kw_only=True)
     size_after_decay: bool = option(flag, "Take rms(w) after the weight decay.", default=False, kw_only=True)
-    factored_axes: str = option(
-        one_of("last", "largest"), "Which two axes are factored.", default="last", kw_only=True
-    )
+    factored_axes: str = option(one_of("last", "largest"), "Which two axes are factored.", default="last", kw_only=True)
     min_dim_size_to_factor: int = option(
         COUNT, "Factor only if both axes are at least this long.", default=0, kw_only=True
     )

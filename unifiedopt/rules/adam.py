@@ -169,9 +169,7 @@ class Nadam(TwoMoments):
         mu = mu_next = h.beta_1
         product = xp.power(h.beta_1, h.t)
         if h.momentum_warmup:
-            mu, mu_next = (
-                h.beta_1 * (1 - 0.5 * xp.power(0.96, h.momentum_decay * t)) for t in (h.t, h.t + 1)
-            )
+            mu, mu_next = (h.beta_1 * (1 - 0.5 * xp.power(0.96, h.momentum_decay * t)) for t in (h.t, h.t + 1))
             product = product * xp.exp(log_momentum_warmup(xp, h.momentum_decay, h.t))
         step = h.lr * mu_next / (1 - product * mu_next) * s.m + h.lr * (1 - mu) / (1 - product) * g
         return w - step / (xp.sqrt(s.v / c2) + h.epsilon)

@@ -91,9 +91,7 @@ class RMSprop(Optimizer):
     rate_in_buffer: bool = option(
         flag, "The buffer holds the rate, so a new rate takes effect gradually.", default=True, kw_only=True
     )
-    initial_accumulator_value: float = option(
-        NON_NEGATIVE, "What the average starts from.", default=0.0, kw_only=True
-    )
+    initial_accumulator_value: float = option(NON_NEGATIVE, "What the average starts from.", default=0.0, kw_only=True)
 
     equation = "a ← ρa + (1 − ρ)g²\nw ← w − ηg / √(a + ε)"
     paper = "Tieleman and Hinton (2012), Neural Networks for Machine Learning, lecture 6.5"
@@ -115,9 +113,7 @@ class RMSprop(Optimizer):
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:
         optional = {"mean": h.centered, "b": h.momentum}
-        return {"a": Slot(h.initial_accumulator_value)} | {
-            name: Slot() for name, on in optional.items() if on
-        }
+        return {"a": Slot(h.initial_accumulator_value)} | {name: Slot() for name, on in optional.items() if on}
 
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:

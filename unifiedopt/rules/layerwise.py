@@ -70,10 +70,7 @@ class LARS(Layerwise):
     epsilon: float = option(NON_NEGATIVE, "ε, added to the gradient's norm.", default=0.0)
     nesterov: bool = option(flag, "Look one momentum step ahead.", default=False)
     norm_mode: str = option(
-        one_of("sum_of_norms", "norm_of_sum"),
-        "‖g‖ + λ‖w‖, or ‖g + λw‖.",
-        default="sum_of_norms",
-        kw_only=True,
+        one_of("sum_of_norms", "norm_of_sum"), "‖g‖ + λ‖w‖, or ‖g + λw‖.", default="sum_of_norms", kw_only=True
     )
     classic_momentum: bool = option(
         flag, "False: the trust ratio scales the buffer's output, not its input.", default=True, kw_only=True
@@ -81,10 +78,7 @@ class LARS(Layerwise):
 
     equation = "r = κ‖w‖ / (‖g‖ + λ‖w‖ + ε)\nb ← μb + ηr(g + λw)\nw ← w − b"
     paper = "You, Gitman and Ginsburg (2017), Large Batch Training of Convolutional Networks"
-    conventions = {
-        "paddle": {"weight_decay": 5e-4, "always_adapt": False},
-        "optax": {"norm_mode": "norm_of_sum"},
-    }
+    conventions = {"paddle": {"weight_decay": 5e-4, "always_adapt": False}, "optax": {"norm_mode": "norm_of_sum"}}
 
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:

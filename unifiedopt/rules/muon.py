@@ -54,10 +54,7 @@ class Muon(DecoupledDecay):
         one_of("average", "sum", "corrected_average"), "What the buffer is.", default="average", kw_only=True
     )
     epsilon_mode: str = option(
-        one_of("floor", "added"),
-        "ε is a floor under the norm, or added to it.",
-        default="floor",
-        kw_only=True,
+        one_of("floor", "added"), "ε is a floor under the norm, or added to it.", default="floor", kw_only=True
     )
     step_scale: str = option(
         one_of(*STEP_SCALES),

@@ -24,9 +24,7 @@ def bias_correction(xp: Namespace, beta: float, t: Tensor) -> Tensor:
     return -xp.expm1(t * xp.log(beta)) if beta else 1.0
 
 
-def momentum_step(
-    direction: Tensor, rate: Tensor, s: Any, momentum: float, nesterov: bool, inside: bool
-) -> Tensor:
+def momentum_step(direction: Tensor, rate: Tensor, s: Any, momentum: float, nesterov: bool, inside: bool) -> Tensor:
     """The step after `direction` has passed through the buffer `s.b`, with the rate inside or outside it."""
     if not momentum:
         return rate * direction

@@ -74,9 +74,7 @@ class Accumulator:
         for entry in means:
             cell = entry.slots["accumulated"]
             value = backend.read(cell)
-            entry.slots["accumulated"] = backend.write(
-                cell, clock.xp.where(due, backend.math.zeros_like(value), value)
-            )
+            entry.slots["accumulated"] = backend.write(cell, clock.xp.where(due, backend.math.zeros_like(value), value))
             if not clock.traced:
                 entry.accumulated_kind = None
         return updated
@@ -139,8 +137,4 @@ class Accumulator:
         if not isinstance(values, backend.tensor_types) or backend.describe(values).dtype != half:
             return gradient
         values = backend.math.cast(backend.read(values), "float32")
-        return (
-            SparseRows(sparse.indices, values, height=sparse.height)
-            if isinstance(sparse, SparseRows)
-            else values
-        )
+        return SparseRows(sparse.indices, values, height=sparse.height) if isinstance(sparse, SparseRows) else values

@@ -35,9 +35,7 @@ def swapped_in(stepper: "Stepper", tree: Tree) -> Iterator[Any]:
     backend.resolve(tree.leaves)
     entries = stepper.state.find(tree)
     if stepper.state.entries and set(stepper.state.entries.values()).isdisjoint(entries):
-        raise InvalidValueError(
-            "this optimizer has trained none of these weights, so it has no averages of them"
-        )
+        raise InvalidValueError("this optimizer has trained none of these weights, so it has no averages of them")
     weights = list(tree.leaves)
     with contextlib.ExitStack() as restore:  # unwinds in reverse, so a tied weight ends as it began
         restore.callback(setattr, stepper, "averages_are_in", stepper.averages_are_in)
@@ -46,9 +44,7 @@ def swapped_in(stepper: "Stepper", tree: Tree) -> Iterator[Any]:
             if "average" in entry.slots:
                 if backend.in_place:
                     restore.callback(backend.write, weight, backend.copy(weight))
-                average = backend.math.cast(
-                    backend.copy(entry.slots["average"]), backend.describe(weight).dtype
-                )
+                average = backend.math.cast(backend.copy(entry.slots["average"]), backend.describe(weight).dtype)
                 weights[position] = backend.write(weight, average)
         yield tree.source if backend.in_place else tree.rebuild(weights)
 

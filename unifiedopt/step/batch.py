@@ -37,10 +37,7 @@ class Task(NamedTuple):
         return WORKING_DTYPES[self.stored_dtype]
 
     def hyper(self, values: dict[str, Any], lr: Tensor, t: Tensor, step: Tensor, gate: Tensor) -> Hyper:
-        fixed = {
-            name: getattr(self, name)
-            for name in ("rule", "stored_dtype", "dtype", "shape", "form", "averages")
-        }
+        fixed = {name: getattr(self, name) for name in ("rule", "stored_dtype", "dtype", "shape", "form", "averages")}
         return Hyper(**values, **fixed, lr=lr, t=t, step=step, gate=gate if self.gated else None)
 
 
@@ -71,8 +68,4 @@ def picker(positions: Sequence[int], total: int | None = None) -> Callable[[Sequ
     """A fast way to take these positions out of a list."""
     if total is not None and list(positions) == list(range(total)):
         return lambda values: values
-    return (
-        operator.itemgetter(*positions)
-        if len(positions) > 1
-        else lambda values: [values[p] for p in positions]
-    )
+    return operator.itemgetter(*positions) if len(positions) > 1 else lambda values: [values[p] for p in positions]

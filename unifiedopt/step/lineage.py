@@ -40,9 +40,7 @@ class Lineage:
                 "would share theirs; give each its own optimizer, or its own key in a dict"
             )
         if record and not self._warned:
-            changed = [
-                (old(), new(), leaf) for old, new, leaf in zip(record.inputs, record.outputs, tree.leaves)
-            ]
+            changed = [(old(), new(), leaf) for old, new, leaf in zip(record.inputs, record.outputs, tree.leaves)]
             if any(new is None for _, new, _ in changed) and all(old is leaf for old, _, leaf in changed):
                 self._warned = True
                 warn(
@@ -80,9 +78,7 @@ class Lineage:
             earlier = latest.get(id(leaf), name)
             if here.get(earlier) is not leaf:
                 problem = f"was {earlier!r} in an earlier call"
-            elif (
-                positional and not (same_names or tree.given_names) and name in used and id(leaf) not in known
-            ):
+            elif positional and not (same_names or tree.given_names) and name in used and id(leaf) not in known:
                 problem = "is in a list that has changed its length, so it may not be the weight that it was"
             else:
                 continue

@@ -25,9 +25,7 @@ from unifiedopt.weights.tree import Tree
 class Plan:
     """Making a plan, `prepare` and `read_rates` may refuse a call, and change nothing. `commit` comes after."""
 
-    def __init__(
-        self, tree: Tree, gradients: list[Any], recipes: Recipes, state: State, clock: Clock
-    ) -> None:
+    def __init__(self, tree: Tree, gradients: list[Any], recipes: Recipes, state: State, clock: Clock) -> None:
         self.backend = backend = tree.backend()
         self.runners: list[Runner] = []
         self.batches: list[Batch] = []
@@ -79,9 +77,7 @@ class Plan:
             self._same_weights = backend.watch(self._pick_weights(tree.leaves))
             self._same_gradients = backend.watch(self._pick_dense(gradients))
 
-    def _place(
-        self, batches: dict[Any, Batch], position: int, recipe: Recipe, weight: Tensor, gradient: Any
-    ) -> None:
+    def _place(self, batches: dict[Any, Batch], position: int, recipe: Recipe, weight: Tensor, gradient: Any) -> None:
         backend, entry, values = self.backend, self._entries[position], recipe.values
         spec = self._specs[position] = check_weight(backend, entry.name, weight)
         check_same_shape(entry, spec)
@@ -91,9 +87,7 @@ class Plan:
         else:
             check_gradient(backend, entry.name, gradient, spec)
 
-        lazy = bool(spec.shape) and (
-            recipe.choice.lazy or (bool(sparse) and values["sparse_update"] == "lazy")
-        )
+        lazy = bool(spec.shape) and (recipe.choice.lazy or (bool(sparse) and values["sparse_update"] == "lazy"))
         by_axis = lazy or recipe.rule.uses_shape
         in_memory = not self._traced and choose.in_memory(backend, values["engine"], weight, spec, by_axis)
         if lazy:
@@ -111,9 +105,7 @@ class Plan:
         key = recipe, spec.dtype, spec.device, shape, form, in_memory, count
         if key not in batches:
             averages = values["ema_decay"] is not None
-            task = Task(
-                update.update, recipe.rule, recipe.structure, spec.dtype, shape, form, averages, self._gated
-            )
+            task = Task(update.update, recipe.rule, recipe.structure, spec.dtype, shape, form, averages, self._gated)
             batches[key] = Batch(task, recipe, spec.device, in_memory, [], [], [0.0, 1.0, 0.0, True])
         batches[key].positions.append(position)
         batches[key].entries.append(entry)
@@ -188,9 +180,7 @@ class Plan:
         total = add_up(self.backend, [runner.measure(weights, gradients) for runner in self.runners])
         return math.sqrt(total) if type(total) is float else self.backend.math.sqrt(total)
 
-    def run(
-        self, weights: list[Tensor], gradients: list[Any], norm: Tensor, gate: Tensor, clock: Clock
-    ) -> None:
+    def run(self, weights: list[Tensor], gradients: list[Any], norm: Tensor, gate: Tensor, clock: Clock) -> None:
         """Update. Where arrays are immutable, `weights` is filled with the new ones."""
         step = clock.step
         for batch in self.batches:

@@ -20,12 +20,7 @@ if TYPE_CHECKING:
 
 Shape: TypeAlias = tuple[int, ...] | None
 
-PATTERN_OPTIONS = (
-    "include_in_weight_decay",
-    "exclude_from_weight_decay",
-    "exclude_from_layer_adaptation",
-    "lazy",
-)
+PATTERN_OPTIONS = ("include_in_weight_decay", "exclude_from_weight_decay", "exclude_from_layer_adaptation", "lazy")
 RESOLVED_HERE = frozenset({*PATTERN_OPTIONS, "learning_rate", "schedule_origin", "like", "groups"})
 
 
@@ -143,13 +138,9 @@ class Recipes:
             [rate.by_name for rate in rates],
         )
         fresh = (
-            {choice: self._make(choice, rates) for choice in self._recipes}
-            if selection == self._selection
-            else None
+            {choice: self._make(choice, rates) for choice in self._recipes} if selection == self._selection else None
         )
-        if fresh is None or any(
-            fresh[choice].structure != old.structure for choice, old in self._recipes.items()
-        ):
+        if fresh is None or any(fresh[choice].structure != old.structure for choice, old in self._recipes.items()):
             self._selection, self.rates, self._recipes = selection, rates, {}
             return False
         for old_rate, rate in zip(self.rates, rates):

@@ -110,10 +110,7 @@ class RowConverter:
         if spec.dtype != WORKING_DTYPES[spec.dtype]:  # repeats would lose digits if summed in half precision
             values = backend.math.cast(values, WORKING_DTYPES[spec.dtype])
         if len(shape) != 1:
-            indices, values = (
-                owner.math.reshape(indices, (-1,)),
-                backend.math.reshape(values, (-1, *spec.shape[1:])),
-            )
+            indices, values = (owner.math.reshape(indices, (-1,)), backend.math.reshape(values, (-1, *spec.shape[1:])))
         return (indices.astype(np.int64, copy=False) if isinstance(indices, np.ndarray) else indices), values
 
     def _nonzero_rows(self, dense: Tensor) -> Tensor:

@@ -160,9 +160,7 @@ def check_slot_shape(weight: str, slot: str, shape: tuple[int, ...], wanted: tup
 def follow_weight(backend: Backend, entry: Entry, weight: Tensor, spec: Spec) -> None:
     """Convert and move the slots if the weight has been converted or moved."""
     old, dtype = entry.spec, WORKING_DTYPES[spec.dtype]
-    if old and (
-        WORKING_DTYPES[old.dtype] != dtype or (old.device != spec.device and old.device and spec.device)
-    ):
+    if old and (WORKING_DTYPES[old.dtype] != dtype or (old.device != spec.device and old.device and spec.device)):
         values = {name: backend.to_numpy(cell) for name, cell in entry.slots.items()}
         entry.slots.update({name: backend.new_slot(weight, v, dtype, v.shape) for name, v in values.items()})
     if spec.dtype == dtype:

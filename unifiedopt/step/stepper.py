@@ -62,18 +62,14 @@ class Stepper:
     def apply(self, tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
         """Returns the new weights where arrays are immutable and an update was made, and None otherwise."""
         if self.averages_are_in:
-            raise UnsupportedError(
-                "the weights hold their averages here; apply gradients outside opt.averaged(...)"
-            )
+            raise UnsupportedError("the weights hold their averages here; apply gradients outside opt.averaged(...)")
         return tree.backend().run_step(self, tree, gradients)
 
     def step(self, tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
         if self._window == 1:
             return self.update(tree, gradients, True)
         if self._accumulator is None:
-            from unifiedopt.step.accumulation import (
-                Accumulator,
-            )  # it defines an optimizer, which needs this module
+            from unifiedopt.step.accumulation import Accumulator  # it defines an optimizer, which needs this module
 
             self._accumulator = Accumulator(self, self._window)
         return self._accumulator.step(tree, gradients)

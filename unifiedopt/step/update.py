@@ -68,9 +68,7 @@ def prepare(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
 
 def average(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
     """The moving average alone, after a native kernel or an update of some rows."""
-    return _gated(
-        xp, {"average": _averaged(xp, arrays["average"], _full_precision(xp, arrays, h), h)}, arrays, h
-    )
+    return _gated(xp, {"average": _averaged(xp, arrays["average"], _full_precision(xp, arrays, h), h)}, arrays, h)
 
 
 def _full_precision(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:

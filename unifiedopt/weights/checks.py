@@ -49,17 +49,13 @@ def check_gradient(backend: Backend, name: str, gradient: Tensor, weight: Spec) 
 
 def check_loss(backend: Backend, loss: Any) -> None:
     if isinstance(loss, tuple):
-        raise InvalidTypeError(
-            "the loss must be a scalar, got a tuple; to return (loss, aux), pass has_aux=True"
-        )
+        raise InvalidTypeError("the loss must be a scalar, got a tuple; to return (loss, aux), pass has_aux=True")
     if isinstance(loss, int | float) and not isinstance(loss, backend.tensor_types):
         raise unrelated_loss()
     check_owner(backend, "the loss", loss)
     shape, dtype, _ = backend.describe(loss)
     if None in shape or math.prod(shape) != 1:
-        raise InvalidValueError(
-            f"the loss must be a scalar, got shape {shape}; reduce it, as with uo.ops.mean"
-        )
+        raise InvalidValueError(f"the loss must be a scalar, got shape {shape}; reduce it, as with uo.ops.mean")
     if dtype not in WORKING_DTYPES:
         raise InvalidTypeError(f"the loss must be a floating-point scalar, got {dtype}")
 

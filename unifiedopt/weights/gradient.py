@@ -30,9 +30,7 @@ class Differentiator:
         if callable(loss):
             value, aux, gradients = _differentiate(backend, loss, tree, args, has_aux)
         elif args or has_aux:
-            raise InvalidTypeError(
-                "extra arguments and has_aux are for a loss function; this loss is computed"
-            )
+            raise InvalidTypeError("extra arguments and has_aux are for a loss function; this loss is computed")
         else:
             check_loss(backend, loss)
             value, aux, gradients = loss, None, backend.differentiate_value(loss, tree.leaves)
@@ -53,16 +51,12 @@ def _check_weights(backend: Backend, tree: Tree) -> None:
             check_weight(backend, name, weight)
 
 
-def _differentiate(
-    backend: Backend, loss: Any, tree: Tree, args: tuple[Any, ...], has_aux: bool
-) -> Derivative:
+def _differentiate(backend: Backend, loss: Any, tree: Tree, args: tuple[Any, ...], has_aux: bool) -> Derivative:
     def derivative(weights: list[Tensor], args: tuple[Any, ...]) -> Derivative:
         def objective(leaves: list[Tensor]) -> tuple[Tensor, Any]:
             result = function(tree.source if leaves is tree.leaves else tree.rebuild(leaves), *args)
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-                raise InvalidTypeError(
-                    f"with has_aux the loss must return (loss, aux), got {type(result).__name__}"
-                )
+                raise InvalidTypeError(f"with has_aux the loss must return (loss, aux), got {type(result).__name__}")
             value, aux = result if has_aux else (result, None)
             check_loss(backend, value)
             return value, aux

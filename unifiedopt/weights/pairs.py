@@ -98,9 +98,7 @@ def split_pairs(pairs: Any, differentiated: Tree | None, state: "State") -> tupl
         if (first_is := is_weight(a) or is_gradient(b)) != (is_weight(b) or is_gradient(a))
     }
     if len(weight_first) != 1:
-        problem = (
-            "the pairs are not all in one order" if weight_first else "either member could be the weight"
-        )
+        problem = "the pairs are not all in one order" if weight_first else "either member could be the weight"
         raise InvalidValueError(f"cannot tell weights from gradients, as {problem}; {TWO_ARGUMENTS}")
     weights, gradients = (firsts, seconds) if weight_first.pop() else (seconds, firsts)
     known = all(id(weight) in names for weight in weights)
@@ -109,17 +107,11 @@ def split_pairs(pairs: Any, differentiated: Tree | None, state: "State") -> tupl
 
 def _columns(pairs: Any) -> tuple[list[Any], list[Any]]:
     is_collection = isinstance(pairs, Iterable) and not isinstance(pairs, Mapping | str)
-    items = (
-        list(pairs) if is_collection and (type(pairs) in (list, zip) or not registry.owner(pairs)) else [None]
-    )
+    items = list(pairs) if is_collection and (type(pairs) in (list, zip) or not registry.owner(pairs)) else [None]
     if not items:
-        raise InvalidValueError(
-            "there are no pairs to apply; an iterator such as zip(...) can be used only once"
-        )
+        raise InvalidValueError("there are no pairs to apply; an iterator such as zip(...) can be used only once")
     if not {tuple, list}.issuperset(map(type, items)) or set(map(len, items)) != {2}:  # type: ignore[arg-type]
-        raise InvalidTypeError(
-            f"one argument must be (weight, gradient) pairs; for gradients alone, {TWO_ARGUMENTS}"
-        )
+        raise InvalidTypeError(f"one argument must be (weight, gradient) pairs; for gradients alone, {TWO_ARGUMENTS}")
     firsts, seconds = map(list, zip(*items))
     return firsts, seconds
 

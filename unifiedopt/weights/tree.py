@@ -24,9 +24,7 @@ _CONTAINER_OWNERS: dict[type, Backend] = {}
 class Tree:
     """The weights of one call."""
 
-    def __init__(
-        self, source: Any, leaves: list[Tensor], structure: Structure, names: Sequence[str] | None = None
-    ):
+    def __init__(self, source: Any, leaves: list[Tensor], structure: Structure, names: Sequence[str] | None = None):
         self.source, self.leaves, self.structure = source, leaves, structure
         self.given_names = None if names is None else tuple(names)
 
@@ -71,9 +69,7 @@ class Tree:
 def flatten(weights: Any) -> Tree:
     if type(weights) is not list and isinstance(weights, Iterator):
         weights = list(weights)
-        if weights and all(
-            type(item) is tuple and len(item) == 2 and type(item[0]) is str for item in weights
-        ):
+        if weights and all(type(item) is tuple and len(item) == 2 and type(item[0]) is str for item in weights):
             # model.named_parameters(). Those of several models, chained, repeat names.
             weights = dict(zip(distinct(name for name, _ in weights), (weight for _, weight in weights)))
     leaves: list[Tensor] = []

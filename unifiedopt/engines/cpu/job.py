@@ -64,9 +64,7 @@ class Job:
             self._rows = len(indices)
             self._divide([self._rows], self._words[_WORD["width"]])
 
-    def run(
-        self, scalars: Sequence[float], norm: float, thread_count: int, team: threads.Team | None
-    ) -> None:
+    def run(self, scalars: Sequence[float], norm: float, thread_count: int, team: threads.Team | None) -> None:
         self._pack_scalars(self._scalars, 0, *scalars, norm)
         self._words[0] = 0
         if self._source.passes > 1:

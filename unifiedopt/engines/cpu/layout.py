@@ -19,6 +19,4 @@ def fills_its_memory(shape: tuple[int, ...], strides: Strides, row_major: bool) 
 
 
 def same_order(shape: tuple[int, ...], a: Strides, b: Strides) -> bool:
-    return (
-        a is not None and b is not None and (a == b or all(x == y or n == 1 for x, y, n in zip(a, b, shape)))
-    )
+    return a is not None and b is not None and (a == b or all(x == y or n == 1 for x, y, n in zip(a, b, shape)))

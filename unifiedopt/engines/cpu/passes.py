@@ -56,13 +56,9 @@ def split(task: Task) -> Passes | None:
     passes = []
     for level in range(max(depth.values()) + 1):
         for along in (frozenset({ROW}), frozenset({COLUMN}), BOTH):
-            now = [
-                node for node in sums if depth[node.index] == level + 1 and axes[node.args[0].index] == along
-            ]
+            now = [node for node in sums if depth[node.index] == level + 1 and axes[node.args[0].index] == along]
             sums = [node for node in sums if node.index not in {done.index for done in now}]
-            ready = {
-                name: n for name, n in stores.items() if depth[n.index] <= level and axes[n.index] == along
-            }
+            ready = {name: n for name, n in stores.items() if depth[n.index] <= level and axes[n.index] == along}
             ready = _safe_to_store(ready, stores, sums, stored)
             if now or ready:
                 passes.append(Pass(along, now, ready, dict(stored)))
@@ -76,13 +72,9 @@ def _safe_to_store(
 ) -> dict[str, Node]:
     """Those of `ready` whose old value no later pass reads."""
     while True:
-        later = [node.args[0] for node in later_sums] + [
-            node for name, node in stores.items() if name not in ready
-        ]
+        later = [node.args[0] for node in later_sums] + [node for name, node in stores.items() if name not in ready]
         loaded = stored | {node.index: name for name, node in ready.items()}
-        read = {
-            node.detail for node in needed(later, loaded) if node.op == "input" and node.index not in loaded
-        }
+        read = {node.detail for node in needed(later, loaded) if node.op == "input" and node.index not in loaded}
         if read.isdisjoint(ready):
             return ready
         ready = {name: node for name, node in ready.items() if name not in read}
@@ -95,9 +87,7 @@ def _axes(task: Task) -> tuple[dict[int, Axes], dict[str, Axes]] | None:
     if "sum" in program.operations:
         if 1 in shape[-2:] or any(node.op == "sum" and node.detail not in names for node in program.nodes):
             return None
-        h = task.hyper(
-            {name: getattr(value, "value", value) for name, value in task.structure}, 0, 0, 0, None
-        )
+        h = task.hyper({name: getattr(value, "value", value) for name, value in task.structure}, 0, 0, 0, None)
         for name, slot in task.rule.slots(h).items():
             input_axes[name] = frozenset(names[axis] for axis in names if (slot.shape or shape)[axis] != 1)
     axes: dict[int, Axes] = {}

@@ -143,7 +143,5 @@ def compile_kernel(text: str, dtype: str, machine: Any) -> tuple[str, bytes]:
     passes.add_simplify_cfg_pass()
     passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
     if "@numba_" in str(module.get_function(compiled.native_name)):
-        raise UnsupportedError(
-            f"Numba {numba.__version__} compiles kernels that cannot be cached; use engine='ops'"
-        )
+        raise UnsupportedError(f"Numba {numba.__version__} compiles kernels that cannot be cached; use engine='ops'")
     return compiled.native_name, machine.emit_object(module)

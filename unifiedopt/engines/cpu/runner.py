@@ -35,12 +35,7 @@ class CpuRunner(Runner):
         return task.form in ("dense", "rows") and source_of(task) is not None
 
     def __init__(
-        self,
-        backend: Backend,
-        batches: list[Batch],
-        weights: list[Tensor],
-        gradients: list[Any],
-        xp: Namespace,
+        self, backend: Backend, batches: list[Batch], weights: list[Tensor], gradients: list[Any], xp: Namespace
     ) -> None:
         super().__init__(backend, batches, weights, gradients, xp)
         assert backend.memory is not None
@@ -161,13 +156,9 @@ class _Part:
             own = list(own)
             for place in self._doubtful:
                 if not self._is_arranged(place, own[place]):
-                    own[place] = memory.arranged(
-                        own[place], None if rows else weights[self.batch.positions[place]]
-                    )
+                    own[place] = memory.arranged(own[place], None if rows else weights[self.batch.positions[place]])
         addresses = memory.addresses(own)
-        if occupied and not occupied.isdisjoint(
-            addresses
-        ):  # a gradient that is a weight would change under us
+        if occupied and not occupied.isdisjoint(addresses):  # a gradient that is a weight would change under us
             own = [memory.arranged(g, g) if address in occupied else g for g, address in zip(own, addresses)]
             addresses = memory.addresses(own)
         if job.size:

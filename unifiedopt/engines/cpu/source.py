@@ -80,18 +80,13 @@ class _Writer:
         body = ["number = add_atomically(job)", "if number >= item_count:", "    break"]
         body += [f"item = words(items, number * {len(ITEM)})"]
         body += [f"{name} = item[{place}]" for place, name in enumerate(ITEM)]
-        body += [
-            f"at_{name} = words(table, {k} * weight_count)[weight]" for k, name in enumerate(self.arrays)
-        ]
+        body += [f"at_{name} = words(table, {k} * weight_count)[weight]" for k, name in enumerate(self.arrays)]
         if len(self.passes) == 1:
             body += self.one_pass(self.passes[0])
         else:
             body += ["while load_atomically(words(finished, weight)) < first_pass * chunks:", "    pass"]
             for number, one in enumerate(self.passes):
-                body += [
-                    f"if (first_pass <= {number}) & ({number} <= last_pass):",
-                    *_indent(self.one_pass(one)),
-                ]
+                body += [f"if (first_pass <= {number}) & ({number} <= last_pass):", *_indent(self.one_pass(one))]
             body += ["add_atomically(words(finished, weight))"]
         lines = ["def kernel(job):", *_indent([*head, "while True:", *_indent(body)])]
         text = _renumbered("\n".join(lines) + "\n")
@@ -108,26 +103,18 @@ class _Writer:
 
         def statement(node: Node) -> str:
             if node.index in loads:
-                return (
-                    f"n{node.index} = p_{loads[node.index]}[{'i' if inner in self.axes[node.index] else 0}]"
-                )
+                return f"n{node.index} = p_{loads[node.index]}[{'i' if inner in self.axes[node.index] else 0}]"
             if node.op == "sum_of_squares":
-                start = (
-                    f"doubles(partials, first_chunk * {len(self.totals)} + {self.totals.index(node.index)})"
-                )
+                start = f"doubles(partials, first_chunk * {len(self.totals)} + {self.totals.index(node.index)})"
                 return f"n{node.index} = real(add_strided({start}, chunks, {len(self.totals)}))"
             return f"n{node.index} = {EXPRESSIONS[node.op].format(*(f'n{arg.index}' for arg in node.args))}"
 
         element = [statement(node) for node in nodes if inner in self.axes[node.index]]
         element += [f"p_{name}[i] = n{node.index}" for name, node in one.stores.items()]
-        element += [
-            f"p_sum{n.index}[i] = select(r > 0, p_sum{n.index}[i], zero) + n{n.args[0].index}" for n in across
-        ]
+        element += [f"p_sum{n.index}[i] = select(r > 0, p_sum{n.index}[i], zero) + n{n.args[0].index}" for n in across]
         for k, node in enumerate(along):
             term = f"n{node.args[0].index}"
-            element.append(
-                f"lanes{k}[lane] += {term}" + (f" * {term}" if node.op == "sum_of_squares" else "")
-            )
+            element.append(f"lanes{k}[lane] += {term}" + (f" * {term}" if node.op == "sum_of_squares" else ""))
 
         loops, length = self.loops(one.axes)
         segment = [f"p_{name} = reals(at_{name}, {self.offset(name)})" for name in used]
@@ -136,10 +123,7 @@ class _Writer:
             segment += [f"prefetch(reals(at_{name}, {ahead}), width)" for name in used if name != "gradient"]
         segment += [statement(n) for n in nodes if n.level == Level.ARRAY and inner not in self.axes[n.index]]
         if along:
-            lanes = [
-                f"for lane in range(min({LANES}, {length} - block)):",
-                *_indent(["i = block + lane", *element]),
-            ]
+            lanes = [f"for lane in range(min({LANES}, {length} - block)):", *_indent(["i = block + lane", *element])]
             segment += [f"for block in range(0, {length}, {LANES}):", *_indent(lanes)]
         else:
             segment += [f"for i in range({length}):", *_indent(element)]
