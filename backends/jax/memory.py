@@ -3,22 +3,21 @@ else has them, and keep their slots in NumPy arrays."""
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src.array import ArrayImpl
 
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.adapters.memory import Memory, aligned_empty
+from unifiedopt.adapters.memory import Memory, Successors, aligned_empty
 
 ADOPTED_FROM_BYTES = 1 << 19
 """XLA allocates many arrays in one call, but clears them. From this size that costs more than adopting NumPy's."""
 
-_READY = operator.methodcaller("block_until_ready")
-_ADDRESS = operator.methodcaller("unsafe_buffer_pointer")
+_READY, _ADDRESS = ArrayImpl.block_until_ready, ArrayImpl.unsafe_buffer_pointer
 
 
 class JaxMemory(Memory):
@@ -30,8 +29,8 @@ class JaxMemory(Memory):
         return _row_major(tensor.shape) if plain else None
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
-        if np.ndarray in map(type, tensors):
-            return [x.ctypes.data if type(x) is np.ndarray else _ADDRESS(_READY(x)) for x in tensors]
+        if type(tensors[0]) is np.ndarray:
+            return [slot.ctypes.data for slot in tensors]
         return list(map(_ADDRESS, map(_READY, tensors)))  # JAX computes in the background
 
     def arranged(self, tensor: Tensor, like: Tensor | None) -> Tensor:
@@ -40,20 +39,23 @@ class JaxMemory(Memory):
     def is_private(self, slot: Tensor) -> bool:
         return type(slot) is np.ndarray
 
-    def successors(self, weights: Sequence[Tensor], copied: set[int]) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    def successors(self, weights: Sequence[Tensor], copied: set[int]) -> Successors:
         sharding = weights[0].sharding if weights[0].committed else None
         specs = [(weight.shape, weight.dtype) for weight in weights]
         apart = [i for i, weight in enumerate(weights) if i in copied or weight.nbytes >= ADOPTED_FROM_BYTES]
         together = sorted(set(range(len(specs))).difference(apart))
         allocate = _allocator(tuple(specs[i] for i in together), sharding)
 
-        def make(weights: Sequence[Tensor]) -> list[Tensor]:
+        def make(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
             arrays = allocate()
+            one_of_them = arrays[:1]  # the results of a call are ready together
             if apart:
                 adopted = iter(jax.device_put([aligned_empty(*specs[i]) for i in apart if i not in copied], sharding))
                 for i in apart:
-                    arrays.insert(i, jnp.copy(weights[i]) if i in copied else next(adopted))
-            return arrays
+                    arrays.insert(i, _READY(jnp.copy(weights[i]) if i in copied else next(adopted)))
+            for array in one_of_them:
+                _READY(array)
+            return arrays, list(map(_ADDRESS, arrays))
 
         return make
 

@@ -72,12 +72,14 @@ class Members:
 
 def watch_attributes(tensors: Sequence[Tensor], *readers: Callable[[Tensor], Any]) -> Watch:
     """A test that other tensors have the types of these, and give the same answers to each reader."""
-    expected = [(reader, list(map(reader, tensors))) for reader in (type, *readers)]
+    expected = {reader: list(map(reader, tensors)) for reader in (type, *readers)}
 
     def unchanged(values: Sequence[Tensor]) -> bool:
-        for reader, answers in expected:  # noqa: SIM110  (a generator would cost more than a small step)
-            if list(map(reader, values)) != answers:
+        for reader, before in expected.items():
+            answers = list(map(reader, values))
+            if answers != before:
                 return False
+            expected[reader] = answers  # likely the very objects that come next, and those compare at once
         return True
 
     return unchanged

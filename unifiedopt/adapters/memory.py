@@ -13,6 +13,9 @@ from unifiedopt.adapters.math import Tensor
 THREAD_LIMITS = ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS")
 CACHE_LINE = 64
 
+Successors = Callable[[Sequence[Tensor]], tuple[list[Tensor], list[int]]]
+"""From weights to their successors and the addresses of those."""
+
 
 def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> Tensor:
     """A NumPy array that starts on a cache line, which a framework can adopt without a copy."""
@@ -33,8 +36,8 @@ class Memory(ABC):
     def arranged(self, tensor: Tensor, like: Tensor | None) -> Tensor:
         """A plain copy of `tensor` in the memory order of `like`, or in row-major order."""
 
-    def successors(self, weights: Sequence[Tensor], copied: set[int]) -> Callable[[Sequence[Tensor]], list[Tensor]]:
-        """Where arrays are immutable: a function that makes new, private arrays for a kernel to fill.
+    def successors(self, weights: Sequence[Tensor], copied: set[int]) -> Successors:
+        """Where arrays are immutable: a function that gives new, private arrays for a kernel to fill.
 
         Those at the places `copied` start with the values of the weights that the function is given.
         """

@@ -69,7 +69,6 @@ class CpuRunner(Runner):
 
     def update(self, weights: list[Tensor], gradients: list[Any], norm: Tensor) -> None:
         memory, own = self._memory, self._pick(weights)
-        successors = self._successors(own) if self._successors else None
         addresses = memory.addresses(own)
         if addresses != self._addresses:
             self._move_to(addresses)
@@ -77,8 +76,9 @@ class CpuRunner(Runner):
             for part in self._parts:
                 part.load_gradients(part.job, weights, gradients, self._occupied)
             memory.written(own)
-        if successors:
-            addresses = memory.addresses(successors)
+        successors = None
+        if self._successors:
+            successors, addresses = self._successors(own)
             for part in self._parts:
                 part.job.set_addresses(SUCCESSOR, part.pick_own(addresses))
         for part in self._parts:
