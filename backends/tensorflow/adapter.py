@@ -23,7 +23,7 @@ from unifiedopt.weights.tree import Tree
 from . import distributed
 from .bridge import bridge  # now, so that Keras can load a model that has one
 from .clock import VariableClock
-from .compiled import XlaRunner
+from .compiled import NestedXlaRunner, XlaRunner
 from .math import MATH
 from .names import structural_names
 
@@ -260,6 +260,10 @@ class TensorFlowBackend(Backend):
 
     def compiled_runner(self, device: str | None) -> "type[OpsRunner] | None":
         return None if str(device).startswith(distributed.MIRRORED) else XlaRunner  # XLA compiles for one device
+
+    def traced_runner(self, device: str | None) -> "type[OpsRunner] | None":
+        can_nest = not (tf.executing_eagerly() or tf.distribute.has_strategy()) and self.compiled_runner(device)
+        return NestedXlaRunner if can_nest else None
 
     def take_over(self, handover: "Handover") -> "Snapshot | None":
         from .takeover import snapshot

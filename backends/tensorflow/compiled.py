@@ -80,3 +80,14 @@ class XlaRunner(OpsRunner):
         tensors = iter(flat if self.reads_gradients else (*[None] * len(self._masked), *flat))
         gradients = [Masked(next(tensors), next(tensors)) if masked else next(tensors) for masked in self._masked]
         return gradients, [tf.unstack(next(tensors)) for _ in self.batches]
+
+
+class NestedXlaRunner(OpsRunner):
+    """Inside the user's `tf.function`, which would otherwise make a pass over memory for every operation."""
+
+    kernel = "xla"
+
+    def apply(self, weights: list[Tensor], *others: Any) -> list[Tensor]:  # type: ignore[override]
+        apply = super().apply
+        tf.function(lambda: apply(weights, *others) and None, jit_compile=True, autograph=False)()
+        return weights

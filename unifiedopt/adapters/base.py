@@ -290,6 +290,10 @@ class Backend(ABC):
         """The settings and state of one of the framework's own optimizers. None for anything else."""
         return None
 
+    def traced_runner(self, device: str | None) -> "type[OpsRunner] | None":
+        """The same, for a step inside the user's own trace."""
+        return None
+
     def bridge(self, optimizer: "Optimizer", argument: Any, /) -> Any:
         """`optimizer` as one of the framework's own. `argument` is that of the `as_…` method."""
         raise UnsupportedError(f"the {self.name} backend has no optimizer interface to plug into")

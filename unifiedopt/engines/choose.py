@@ -75,6 +75,6 @@ def _runner_type(backend: Backend, batch: Batch, traced: bool) -> type[Runner]:
         return ChosenOpsRunner
     if batch.in_memory and CpuRunner.supports(batch.task):
         return CpuRunner
-    if traced or batch.task.form == "rows":  # compiled forms need fixed shapes
+    if batch.task.form == "rows":  # compiled forms need fixed shapes
         return OpsRunner
-    return backend.compiled_runner(batch.device) or OpsRunner
+    return (backend.traced_runner if traced else backend.compiled_runner)(batch.device) or OpsRunner
