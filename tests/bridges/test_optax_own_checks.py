@@ -1,5 +1,6 @@
 """`as_optax` put through the tests that optax installs for its own optimizers."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -19,11 +20,13 @@ def unparameterized(case, name):
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_optaxs_checks_of_every_optimizer(name, monkeypatch):
+def test_optaxs_checks_of_every_optimizer(name, monkeypatch, request):
     import jax
     import jax.numpy as jnp
     from optax._src import alias_test
 
+    # One check writes back the mode that it finds, which would leave the whole process in 32 bits.
+    request.addfinalizer(functools.partial(jax.config.update, "jax_enable_x64", jax.config.jax_enable_x64))
     optimizer = RULES[name]()
     monkeypatch.setattr(alias_test, "_get_opt", lambda *_: optimizer.as_optax)
     case = alias_test.AliasTest()
