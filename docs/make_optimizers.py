@@ -3,8 +3,9 @@
 import inspect
 from pathlib import Path
 
-from unifiedopt.optimizer import FRAMEWORK_CONVENTIONS, RULES, Optimizer
+from unifiedopt.optimizer import RULES, Optimizer
 from unifiedopt.options import Choice
+from unifiedopt.shared_options import FRAMEWORK_CONVENTIONS
 
 INTRODUCTION = """# Optimizers
 

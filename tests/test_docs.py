@@ -1,10 +1,13 @@
-"""The manual's code runs, its links lead somewhere, and its generated page is current."""
+"""The manual's code runs, its links lead somewhere, and its reference pages are current."""
 
+import inspect
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+
+import unifiedopt as uo
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -53,3 +56,33 @@ def test_the_readme_lists_every_page():
 def test_the_page_of_optimizers_is_current():
     page = runpy.run_path(str(ROOT / "docs" / "make_optimizers.py"))["page"]()
     assert page == (ROOT / "docs" / "optimizers.md").read_text("utf-8"), "run python docs/make_optimizers.py"
+
+
+def call_of(value):
+    """The arguments as the API page writes them. Empty for what it only names."""
+    is_class = isinstance(value, type)
+    if not callable(value) or value in (uo.Optimizer, uo.Pairs, uo.schedules.Schedule):
+        return ""
+    if is_class and (issubclass(value, Exception) or value.__name__.endswith("Config")):
+        return ""
+    shown = [
+        parameter.replace(annotation=parameter.empty)
+        for name, parameter in inspect.signature(value).parameters.items()
+        if name != "self" and not (is_class and issubclass(value, uo.Optimizer) and value.options[name].kw_only)
+    ]
+    return str(inspect.Signature(shown)).replace("'", '"')
+
+
+def test_the_api_page_has_every_public_name_with_its_signature():
+    page = " ".join((ROOT / "docs" / "api.md").read_text("utf-8").split())
+    wanted = [
+        rf"\b{prefix}\.{name}\b{re.escape(call_of(getattr(module, name)))}"
+        for prefix, module in {"uo": uo, "ops": uo.ops, "schedules": uo.schedules}.items()
+        for name in module.__all__
+    ]
+    wanted += [
+        rf"`(opt\.|Optimizer\.)?{name}{re.escape(call_of(getattr(uo.Optimizer, name)))}`"
+        for name in dir(uo.Optimizer)
+        if not name.startswith("_")
+    ]
+    assert [pattern for pattern in wanted if not re.search(pattern, page)] == []

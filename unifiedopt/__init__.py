@@ -7,9 +7,11 @@ from unifiedopt import ops, schedules
 from unifiedopt.adapters.registry import backend, set_backend, use_backend
 from unifiedopt.data import tensor, to_numpy, variables
 from unifiedopt.errors import (
+    FileAccessError,
     InvalidTypeError,
     InvalidValueError,
     MissingDependencyError,
+    MissingFileError,
     RowIndexError,
     UnifiedOptError,
     UnifiedOptWarning,
@@ -56,9 +58,10 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LARS", "SGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamConfig", "AdamW", "AdamWeightDecayConfig",
-    "Adamax", "Ftrl", "Group", "InvalidTypeError", "InvalidValueError", "LAMBConfig", "Lamb", "Lion",
-    "MissingDependencyError", "Momentum", "Muon", "Nadam", "Optimizer", "Pairs", "RAdam", "RMSPropConfig", "RMSprop",
-    "RowIndexError", "SGDConfig", "SparseRows", "UnifiedOptError", "UnifiedOptWarning", "UnsupportedError",
+    "Adamax", "FileAccessError", "Ftrl", "Group", "InvalidTypeError", "InvalidValueError", "LAMBConfig", "Lamb",
+    "Lion", "MissingDependencyError", "MissingFileError", "Momentum", "Muon", "Nadam", "Optimizer", "Pairs", "RAdam",
+    "RMSPropConfig", "RMSprop", "RowIndexError", "SGDConfig", "SparseRows", "UnifiedOptError", "UnifiedOptWarning",
+    "UnsupportedError",
     "backend", "compare", "diff", "from_config", "from_native", "load", "ops", "save", "schedules", "set_backend",
     "tensor", "to_numpy", "use_backend", "variables",
 ]  # fmt: skip

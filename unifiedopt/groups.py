@@ -1,11 +1,12 @@
 """Groups: weights, picked by name, that are trained differently from the rest."""
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.options import NON_NEGATIVE, Configurable, flag
-from unifiedopt.patterns import Patterns, check_patterns, matches
+from unifiedopt.patterns import Pattern, Patterns, check_patterns, matches
 
 if TYPE_CHECKING:
     from unifiedopt.optimizer import Optimizer
@@ -22,6 +23,12 @@ class Group:
     that optimizer's settings as they are now. A `frozen` group is left alone.
     """
 
+    match: tuple[Pattern, ...]
+    optimizer: "Optimizer | None"
+    frozen: bool
+    learning_rate_multiplier: float
+    _options: dict[str, Any]
+
     def __init__(
         self,
         match: Patterns,
@@ -31,17 +38,28 @@ class Group:
         learning_rate_multiplier: float = 1.0,
         **options: Any,
     ) -> None:
-        self.match = check_patterns("match", match)
-        self.frozen = flag("frozen", frozen)
-        self.learning_rate_multiplier = NON_NEGATIVE("learning_rate_multiplier", learning_rate_multiplier)
-        self.options = options
+        vars(self).update(
+            match=check_patterns("match", match),
+            frozen=flag("frozen", frozen),
+            learning_rate_multiplier=NON_NEGATIVE("learning_rate_multiplier", learning_rate_multiplier),
+            _options=options,
+        )
         if not self.match:
             raise InvalidValueError("a group needs at least one pattern to match")
         if optimizer is not None and not isinstance(optimizer, Configurable):
             raise InvalidTypeError(f"a group's optimizer must be one such as uo.Adam(), got {optimizer!r}")
         if self.frozen and (optimizer or options or self.learning_rate_multiplier != 1):
             raise InvalidValueError("a frozen group is not trained, so it takes no optimizer, rate or options")
-        self.optimizer = optimizer and type(optimizer)(**optimizer.given)
+        own = vars(self)["optimizer"] = optimizer and type(optimizer)(**optimizer.given)
+        if own:
+            own._in_group = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise edit_in_place(name)
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        return MappingProxyType(self._options)
 
     def replace(self, **changes: Any) -> "Group":
         return Group(**(self.arguments() | changes))
@@ -54,13 +72,13 @@ class Group:
             "learning_rate_multiplier": (self.learning_rate_multiplier, 1.0),
         }
         changed = {name: value for name, (value, default) in own.items() if value != default}
-        return {"match": self.match, **changed, **self.options}
+        return {"match": self.match, **changed, **self._options}
 
     def resolve(self, parent: "Optimizer") -> tuple[type["Optimizer"], dict[str, Any]]:
         """The rule and the value of every option for this group's weights."""
         base = self.optimizer or parent
         rule = type(base)
-        overrides = rule.checked((), self.options)
+        overrides = rule.checked((), self._options)
         own = self.optimizer.given if self.optimizer else {}
         for name, value in (own | overrides).items():
             declared = rule.options[name]
@@ -81,6 +99,11 @@ class Group:
 
     def __repr__(self) -> str:
         return f"Group({', '.join(f'{name}={value!r}' for name, value in self.arguments().items())})"
+
+
+def edit_in_place(name: str) -> InvalidTypeError:
+    """The optimizer that holds the group would not hear of it."""
+    return InvalidTypeError(f"a group cannot be edited in place; use opt.set_group(index, {name}=...)")
 
 
 def first_match(groups: Sequence[Group], name: str) -> int:

@@ -129,6 +129,8 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
 def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     """Without `axes`, reverse them."""
     rank = len(x.shape)
+    if axes is not None and sorted(axis + rank if axis < 0 else axis for axis in axes) != list(range(rank)):
+        raise InvalidValueError(f"axes must list each of the {rank} axes once, got {tuple(axes)}")
     return _math(x).transpose(x, range(rank)[::-1] if axes is None else [axis % rank for axis in axes])
 
 

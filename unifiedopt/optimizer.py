@@ -1,31 +1,19 @@
-"""The interface that every optimizer shares, and the options that all of them take."""
+"""The interface that every optimizer shares."""
 
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptError
-from unifiedopt.groups import Group, check_groups
-from unifiedopt.options import (
-    COUNT,
-    NON_NEGATIVE,
-    POSITIVE,
-    POSITIVE_COUNT,
-    UP_TO_ONE,
-    Configurable,
-    flag,
-    one_of,
-    option,
-    optional,
-)
-from unifiedopt.patterns import Patterns, check_patterns
-from unifiedopt.rates import LearningRate, check_learning_rate
+from unifiedopt.groups import edit_in_place
+from unifiedopt.options import COUNT, flag
+from unifiedopt.shared_options import SharedOptions
 from unifiedopt.step import averaging
 from unifiedopt.step.recipes import Recipes
 from unifiedopt.step.stepper import Stepper
@@ -35,20 +23,6 @@ from unifiedopt.weights.tree import flatten
 
 RULES: dict[str, type["Optimizer"]] = {}
 """Every optimizer by its lower-case name, simplest first. Defining a subclass adds it."""
-
-ENGINES = ("auto", "fused", "native", "ops", "reference")
-DECAY_MODES = ("l2", "decoupled", "unscaled")
-
-FRAMEWORK_CONVENTIONS: dict[str, dict[str, Any]] = {
-    "torch": {},
-    "keras": {"step_counting": "shared", "weight_decay_mode": "decoupled"},
-    "paddle": {},
-    "optax": {"step_counting": "shared"},
-    "tf1": {"step_counting": "shared", "sparse_update": "lazy"},
-    "tf2": {"step_counting": "shared"},
-    "djl": {"step_counting": "shared", "schedule_origin": 1},
-}
-"""What `like=` sets for all of a framework's optimizers. Each class adds its own in `conventions`."""
 
 
 @dataclass(frozen=True)
@@ -60,108 +34,16 @@ class Slot:
     """None: the weight's."""
 
 
-def _check_lazy(name: str, value: Any) -> Any:
-    return value if isinstance(value, bool) else check_patterns(name, flag(name, value) if value is None else value)
-
-
-class Optimizer(Configurable):
+class Optimizer(SharedOptions):
     """Base of every optimizer. A subclass declares its options, `slots` and `update`, and nothing else."""
-
-    learning_rate: LearningRate = option(
-        check_learning_rate, "A number, a schedule, or a function of (step) or of (weight name, step).", default=0.001
-    )
-    like: str | None = option(
-        optional(one_of(*FRAMEWORK_CONVENTIONS)), "Take this framework's formula and defaults.",
-        default=None, kw_only=True,
-    )  # fmt: skip
-    engine: str = option(
-        one_of(*ENGINES), "What runs the update.",
-        default="auto", kw_only=True, spans_groups=True,
-    )  # fmt: skip
-    weight_decay: float = option(NON_NEGATIVE, "λ, the strength of the decay.", default=0.0, kw_only=True)
-    weight_decay_mode: str = option(
-        one_of(*DECAY_MODES), "l2: g ← g + λw. decoupled: w ← (1 − ηλ)w. unscaled: w ← (1 − λ)w.",
-        default="l2", kw_only=True,
-    )  # fmt: skip
-    include_in_weight_decay: Patterns = option(
-        check_patterns, "Weights that decay even if excluded. Given alone: the only ones that decay.",
-        default=(), kw_only=True,
-    )  # fmt: skip
-    exclude_from_weight_decay: Patterns = option(
-        check_patterns, "Weights that do not decay.",
-        default=(), kw_only=True,
-    )  # fmt: skip
-    gradient_scale: float = option(NON_NEGATIVE, "Factor on every gradient.", default=1.0, kw_only=True)
-    clip_value: float | None = option(
-        optional(POSITIVE), "Limit on each gradient value, on both sides.",
-        default=None, kw_only=True,
-    )  # fmt: skip
-    clip_norm: float | None = option(
-        optional(POSITIVE), "Limit on the norm of each gradient.",
-        default=None, kw_only=True,
-    )  # fmt: skip
-    global_clip_norm: float | None = option(
-        optional(POSITIVE), "Limit on the norm of all gradients together.",
-        default=None, kw_only=True, spans_groups=True,
-    )  # fmt: skip
-    track_global_norm: bool = option(
-        flag, "Measure `global_norm` even when no other option needs it.",
-        default=False, kw_only=True, spans_groups=True,
-    )  # fmt: skip
-    accumulate_steps: int = option(
-        POSITIVE_COUNT, "Update once in this many calls, with the mean of their gradients.",
-        default=1, kw_only=True, spans_groups=True,
-    )  # fmt: skip
-    skip_nonfinite: bool = option(
-        flag, "Skip an update whose gradients hold NaN or infinity.",
-        default=False, kw_only=True, spans_groups=True,
-    )  # fmt: skip
-    ema_decay: float | None = option(
-        optional(UP_TO_ONE), "Keep a moving average of the weights, with this decay.",
-        default=None, kw_only=True, spans_groups=True,
-    )  # fmt: skip
-    ema_warmup: bool = option(
-        flag, "Cap the average's decay at (1 + k)/(10 + k), k updates after its start.",
-        default=False, kw_only=True, spans_groups=True,
-    )  # fmt: skip
-    ema_start_step: int = option(
-        COUNT, "Until this many updates are done, the average is the weight itself.",
-        default=0, kw_only=True, spans_groups=True,
-    )  # fmt: skip
-    ema_init: str = option(
-        one_of("weights", "zero"), "What the average starts from.",
-        default="weights", kw_only=True, spans_groups=True,
-    )  # fmt: skip
-    lazy: bool | Patterns = option(
-        _check_lazy, "Weights (True: all) of which only the rows that have a gradient are updated.",
-        default=False, kw_only=True,
-    )  # fmt: skip
-    sparse_update: str = option(
-        one_of("dense", "lazy", "lazy_decay"),
-        "A sparse gradient of a weight that is not `lazy` acts as the dense one, lazily, or decays only its rows.",
-        default="dense", kw_only=True,
-    )  # fmt: skip
-    step_counting: str = option(
-        one_of("per_weight", "shared"), "The t of bias corrections: the weight's own updates, or the optimizer's.",
-        default="per_weight", kw_only=True,
-    )  # fmt: skip
-    schedule_origin: int = option(
-        COUNT, "The step that the learning rate is read at for the first update.",
-        default=0, kw_only=True,
-    )  # fmt: skip
-    groups: list[Group] | tuple[Group, ...] = option(
-        check_groups, "Weights with their own options, rate or optimizer, or frozen.",
-        default=(), kw_only=True, spans_groups=True,
-    )  # fmt: skip
 
     equation: ClassVar[str]
     paper: ClassVar[str]
-    conventions: ClassVar[dict[str, dict[str, Any]]] = {}
-    """For each `like=` that has this optimizer, the options that it changes."""
     uses_shape: ClassVar[bool] = False
     """The rule reads `h.shape` or works along axes, so it cannot be applied to some rows alone."""
     follows_axis_order: ClassVar[bool] = False
     """The rule takes its axes from `rules.parts.axis_order`, so it can go on after a checkpoint turned a weight."""
+    _in_group = False
 
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:
@@ -180,9 +62,6 @@ class Optimizer(Configurable):
 
     def __init_subclass__(cls, enrol: bool = True) -> None:
         super().__init_subclass__()
-        own = vars(cls).get("conventions")
-        if own is not None:
-            cls.conventions = {like: FRAMEWORK_CONVENTIONS[like] | values for like, values in own.items()}
         if enrol:
             RULES.setdefault(cls.__name__.lower(), cls)
 
@@ -196,21 +75,6 @@ class Optimizer(Configurable):
 
     # Settings
 
-    @classmethod
-    def resolved(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Every option's value: the default, unless `like` changes it, unless it is given."""
-        like = given.get("like")
-        if like is not None and like not in cls.conventions:
-            others = ", ".join(map(repr, cls.conventions)) or "none"
-            raise InvalidValueError(f"like={like!r} has no {cls.__name__}; those that have it: {others}")
-        values = {name: declared.default for name, declared in cls.options.items()}
-        values |= cls.conventions[like] if like else {}
-        values |= given
-        for name in ("ema_warmup", "ema_start_step", "ema_init"):
-            if values["ema_decay"] is None and values[name] != cls.options[name].default:
-                raise InvalidValueError(f"{name} needs ema_decay, which turns the moving average on")
-        return values
-
     @property
     def given(self) -> dict[str, Any]:
         """The options that were passed or set explicitly."""
@@ -221,6 +85,8 @@ class Optimizer(Configurable):
         return dict(self._values)
 
     def _set_option(self, name: str, value: Any) -> None:
+        if self._in_group:
+            raise edit_in_place(name)
         given = self._given | {name: value}
         values = self._values | {name: value} if name == "learning_rate" else self.resolved(given)
         self._change_settings(name, given, values)
@@ -235,11 +101,13 @@ class Optimizer(Configurable):
             self._stepper.settings_changed(name)
             raise
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # `opt.lr = 0.1` must not pass for a change of the rate.
-        if name[0] != "_" and not hasattr(type(self), name):
-            raise InvalidTypeError(self.unknown_option(name))
-        object.__setattr__(self, name, value)
+    if not TYPE_CHECKING:  # which would take it to mean that any attribute can be set
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            # `opt.lr = 0.1` must not pass for a change of the rate.
+            if name[0] != "_" and not hasattr(type(self), name):
+                raise InvalidTypeError(self.unknown_option(name))
+            object.__setattr__(self, name, value)
 
     def set_group(self, index: int, **changes: Any) -> None:
         """Change some arguments of one group, such as its `learning_rate`."""
@@ -250,9 +118,12 @@ class Optimizer(Configurable):
         self.groups = groups
 
     def learning_rate_at(self, step: int, name: str | None = None) -> float:
-        """The rate of update number `step`, the first being 0. With `name`: that weight's rate."""
-        name = name and self._stepper.recipes.known_as(name)
-        return float(self._stepper.recipes.rate_of(name).at(HOST, int(COUNT("step", step)), name))
+        """The rate of update number `step`, the first being 0. With `name`: that weight's, or 0 if it is frozen."""
+        recipes, step = self._stepper.recipes, int(COUNT("step", step))
+        if name is None:
+            return float(recipes.rates[-1].at(HOST, step))
+        recipe = recipes.of(name)
+        return float(recipe.rate.at(HOST, step, recipe.choice.rate_name)) if recipe else 0.0
 
     def __copy__(self) -> "Optimizer":
         """An independent optimizer, with a copy of the state, for the same weights."""

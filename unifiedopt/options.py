@@ -44,7 +44,7 @@ OTHER_SPELLINGS = {
     "gradient_accumulation_steps": "accumulate_steps",
     "ema_momentum": "ema_decay",
     "use_ema": "ema_decay",
-    "lazy_mode": "lazy",
+    "lazy_mode": "sparse_update",
     "fused": "engine",
     "foreach": "engine",
 }

@@ -40,4 +40,6 @@ def _accepts(function: Callable[..., Any], arguments: int) -> bool:
         inspect.signature(function).bind(*range(arguments))
     except TypeError:
         return False
+    except ValueError:  # a built-in that does not tell, such as a list's __getitem__
+        return arguments == 1
     return True

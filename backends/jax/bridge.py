@@ -113,18 +113,14 @@ class _Pure:
         settings = recipes.optimizer
         choose.check_engine(settings.engine, traced=True)
         names, weights, layout = _flatten(params)
-        accumulates = settings.accumulate_steps > 1
-        columns: dict[str, list[Any]] = {
-            slot: [ABSENT] * len(weights) for slot in recipes.slot_names() + ["accumulated"] * accumulates
-        }
+        columns: dict[str, list[Any]] = {slot: [ABSENT] * len(weights) for slot in recipes.slot_names()}
         masters, lazy_counts = {}, {}
         for position, (name, weight) in enumerate(zip(names, weights)):
             if (recipe := recipes.of(name)) is None:
                 continue
             weight = jnp.zeros_like(weight) if isinstance(weight, jax.ShapeDtypeStruct) else jnp.asarray(weight)
             shape, stored_dtype, _ = check_weight(BACKEND, name, weight)
-            slots = recipe.slots(shape, stored_dtype) | ({"accumulated": (0.0, None)} if accumulates else {})
-            for slot, (initial, own_shape) in slots.items():
+            for slot, (initial, own_shape) in recipe.slots(shape, stored_dtype).items():
                 cell = _filled(weight, initial, WORKING_DTYPES[stored_dtype], own_shape)
                 if slot == "master":
                     masters[name] = cell
@@ -140,7 +136,7 @@ class _Pure:
             # optax finds out which parts mirror the parameters from an `init` without any. A leaf says: not these.
             masters=masters if weights else _counter(),
             lazy_counts=lazy_counts if weights else _counter(),
-            pending=_counter() if accumulates else None,
+            pending=_counter() if settings.accumulate_steps > 1 else None,
             skipped=_counter() if settings.skip_nonfinite else None,
             global_norm=jnp.full((), math.nan, jnp.result_type(float)) if stepper.measures else None,
         )

@@ -18,7 +18,7 @@ from unifiedopt.weights.tree import flatten, without_wrappers
 
 from .adapter import WRAPPERS
 
-SPELLINGS = {"beta1": "beta_1", "beta2": "beta_2", "use_nesterov": "nesterov", "lazy_mode": "lazy"}
+SPELLINGS = {"beta1": "beta_1", "beta2": "beta_2", "use_nesterov": "nesterov"}
 PLAIN = "unifiedopt"
 """The key of all that is no tensor in a state dict."""
 _gradients_of = paddle.base.core.eager.get_all_grads
@@ -206,9 +206,12 @@ def _options(link: Link, place: int, name: str, weight: Tensor, given: Mapping[s
     group = link.group(place)
     values = group.resolve(link.optimizer)[1]
     options = {SPELLINGS.get(key, key): value for key, value in given.items() if value is not None}
+    if "lazy_mode" in options:  # unlike `lazy`, it leaves dense gradients alone
+        options["sparse_update"] = "lazy" if options.pop("lazy_mode") else "dense"
     own = (getattr(weight, "optimize_attr", None) or {}).get("learning_rate", 1.0)
     multiplier = NON_NEGATIVE("a group's learning_rate", options.pop("learning_rate", own))
-    options["learning_rate_multiplier"] = multiplier * group.learning_rate_multiplier
+    ours = options.get("learning_rate_multiplier", group.learning_rate_multiplier)
+    options["learning_rate_multiplier"] = multiplier * NON_NEGATIVE("learning_rate_multiplier", ours)
 
     regularizer = getattr(weight, "regularizer", None)
     if isinstance(options.get("weight_decay"), paddle.regularizer.WeightDecayRegularizer):

@@ -255,8 +255,7 @@ class TensorFlowBackend(Backend):
     def native(self, h: "Hyper", weights: list[Tensor]) -> "NativeKernel | None":
         from .native import find_kernel
 
-        mirrored = isinstance(unwrapped(weights[0]), tf.distribute.DistributedValues)
-        return None if mirrored else find_kernel(h, weights)  # a kernel would write to one mirror
+        return find_kernel(h, weights)
 
     def compiled_runner(self, device: str | None) -> "type[OpsRunner] | None":
         return None if str(device).startswith(distributed.MIRRORED) else XlaRunner  # XLA compiles for one device

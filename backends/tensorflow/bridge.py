@@ -149,9 +149,8 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         for entry, recipe in recipes.items():
             shape, dtype, _ = specs[entry]
             follow_weight(backend, entry, entry.weight, specs[entry])
-            slots = recipe.slots(shape, dtype) | ({"accumulated": (0.0, None)} if stepper._window > 1 else {})
             self._adopt(entry.count, f"{entry.name}/count")
-            for slot, (initial, own_shape) in slots.items():
+            for slot, (initial, own_shape) in recipe.slots(shape, dtype).items():
                 if slot not in entry.slots:
                     entry.slots[slot] = backend.new_slot(
                         entry.weight, initial, WORKING_DTYPES[dtype], own_shape or shape

@@ -9,7 +9,7 @@ import tensorflow as tf
 from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import Mixed, Tensor
 from unifiedopt.errors import UnsupportedError
-from unifiedopt.step.clock import Clock, TracedClock
+from unifiedopt.step.clock import COUNTERS, Clock, TracedClock
 from unifiedopt.step.recipes import Rate, Recipe, Recipes
 from unifiedopt.step.state import Entry
 
@@ -29,13 +29,13 @@ def _held_in_variable(name: str) -> Any:
 
 
 class VariableClock(TracedClock):
-    step, pending, skipped, global_norm = map(_held_in_variable, ("step", "pending", "skipped", "global_norm"))
+    step, pending, skipped, global_norm = map(_held_in_variable, (*COUNTERS, "global_norm"))
 
     def __init__(self, backend: Backend, host: Clock, recipes: Recipes) -> None:
         super().__init__(backend, Mixed(backend.math, lambda value: tf.constant(value, tf.float64)))
         with tf.init_scope():
             norm = math.nan if host.global_norm is None else float(host.global_norm)
-        self.variables = {name: counter(getattr(host, name)) for name in ("step", "pending", "skipped")}
+        self.variables = {name: counter(getattr(host, name)) for name in COUNTERS}
         self.variables["global_norm"] = counter(norm)
         self._traced_settings = _fixed_by_a_trace(recipes)
         self._rates: dict[int, tuple[Rate, Tensor]] = {}

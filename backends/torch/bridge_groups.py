@@ -31,6 +31,7 @@ REFUSED = {
     "ns_coefficients": "there is no such option",
     "differentiable": "the step is not differentiable",
     "capturable": "the step cannot be captured in a graph",
+    "frozen": "give the optimizer a frozen uo.Group, or leave these weights out",
 }
 WATCHED = frozenset({*REFUSED, "maximize", "decoupled_weight_decay"})
 REFERENCE = "schedule_lr"
@@ -56,7 +57,8 @@ class Base(NamedTuple):
         for key, advice in REFUSED.items():
             if group.get(key):
                 raise UnsupportedError(f"a param group has {key}={group[key]!r}; {advice}")
-        spellings = {name: key for key, names in self.keys.items() for name in names} | {"learning_rate": "lr"}
+        spellings = {name: key for key, names in self.keys.items() for name in names}
+        spellings |= {"learning_rate": "lr", "learning_rate_multiplier": "lr"}
         options: dict[str, Any] = {}
         for key, value in group.items():
             if spellings.get(key, key) != key:

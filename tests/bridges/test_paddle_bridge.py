@@ -205,3 +205,17 @@ def test_refusals_change_nothing():
     native = paddle.optimizer.Adam(0.1, parameters=expected.parameters())
     assert_same(train(model, bridge, 2), train(expected, native, 4))
     assert bridge.unified.step_count == 4
+
+
+def test_lazy_mode_leaves_dense_gradients_alone_and_a_groups_multiplier_counts():
+    def run(make, **rate):
+        weight = paddle.create_parameter([2], "float32", default_initializer=paddle.nn.initializer.Constant(0.0))
+        optimizer = make([{"params": [weight], "lazy_mode": True, **rate}])
+        for gradient in [1.0, 1.0], [1.0, 0.0]:
+            (weight * paddle.to_tensor(gradient)).sum().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+        return weight.numpy()
+
+    ours = run(uo.Adam(0.1).as_paddle, learning_rate_multiplier=0.5)
+    np.testing.assert_allclose(ours, run(lambda g: paddle.optimizer.Adam(0.1, parameters=g), learning_rate=0.5), 1e-4)

@@ -364,3 +364,9 @@ def test_hooks_and_the_profiler_see_each_step_once():
     bridge.step()
     bridge.load_state_dict(bridge.state_dict())
     assert calls == ["global", "step", ("kept", 4), 4]
+
+
+@pytest.mark.parametrize(("key", "value"), [("frozen", True), ("learning_rate_multiplier", 0.0)])
+def test_arguments_that_only_our_groups_have_are_refused(key, value):
+    with pytest.raises(uo.UnifiedOptError, match=key):
+        uo.SGD().as_torch([{"params": [torch.ones(2, requires_grad=True)], key: value}])

@@ -13,9 +13,9 @@ from unifiedopt.conformance.settings import own_options, telling_numbers
 from unifiedopt.conformance.trial import try_case
 from unifiedopt.conformance.variants import axes, variants
 from unifiedopt.engines.cpu.job import CHUNK
-from unifiedopt.optimizer import DECAY_MODES
 from unifiedopt.options import BELOW_ONE, UP_TO_ONE
 from unifiedopt.rules import RULES
+from unifiedopt.shared_options import DECAY_MODES
 
 STEPS = 4
 ENGINES = ["ops", "fused", "native"]

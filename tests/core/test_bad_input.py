@@ -205,3 +205,20 @@ def test_closed_over_weights_and_computed_losses_are_refused(backend):
         opt.gradient(lambda ignored: uo.ops.sum(weights["bias"] ** 2), weights)
     with refused(TypeError, "lambda weights:", opt, weights):
         opt.gradient(uo.ops.sum(weights["bias"] ** 2), weights)
+
+
+def test_a_group_cannot_be_edited_behind_its_optimizer():
+    opt = uo.SGD(groups=[uo.Group("wide", uo.Ftrl(0.1))])
+    (group,) = opt.groups
+    for owner, name in (group, "frozen"), (group, "learning_rate"), (group.optimizer, "learning_rate"):
+        with refused(TypeError, f"set_group.index, {name}=", opt):
+            setattr(owner, name, 1)
+    with pytest.raises(TypeError):
+        group.options["learning_rate"] = 1
+    assert opt.learning_rate_at(0, "wide") == 0.1
+
+
+@pytest.mark.parametrize("axes", [(0, 3), (0, -3), (0, 0), (0,)])
+def test_transpose_does_not_wrap_its_axes(axes):
+    with refused(ValueError, "each of the 2 axes"):
+        uo.ops.transpose(np.ones((2, 3)), axes)

@@ -87,7 +87,7 @@ def test_patterns_choose_what_decays(options, decayed):
 )
 def test_a_pattern_that_matches_nothing_warns_once(options, accumulate_steps):
     opt = uo.Lamb(engine="ops", accumulate_steps=accumulate_steps, **options)
-    with pytest.warns(uo.UnifiedOptWarning, match="'gamma' matches no weight.*kernel, bias") as caught:
+    with pytest.warns(uo.UnifiedOptWarning, match="'gamma' matches no weight.*'kernel', 'bias'") as caught:
         train(opt, START, gradients_like(START, 4))
     assert [warning.filename.endswith("core_support.py") for warning in caught] == [True]
 
@@ -258,3 +258,8 @@ def test_state_that_an_option_no_longer_needs_does_not_come_back(backend):
     opt.momentum, opt.ema_decay = 0.5, 0.5
     assert_same(advance(opt, weight, one), [-3])
     assert_same(opt.averages(), {"weight": [-2.5]})
+
+
+def test_the_rate_of_a_frozen_weight_is_0_and_a_built_in_serves_as_a_rate():
+    opt = uo.SGD([0.5, 0.25].__getitem__, groups=[uo.Group("stem", frozen=True)])
+    assert [opt.learning_rate_at(1, name) for name in (None, "head", "stem")] == [0.25, 0.25, 0]

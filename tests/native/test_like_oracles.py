@@ -116,17 +116,15 @@ def test_optax_factors_the_two_largest_axes_from_128():
 def sparse_cases():
     for like, name in CONVENTIONS:
         for options in harsh_options(like, name) if like in ("tf1", "tf2") else ():
-            # Not reproduced: legacy Nadam ages every row's moments but moves only the rows that have a gradient,
-            # and legacy RMSprop is lazy only when it has momentum.
+            # Not reproduced: legacy Nadam ages every row's moments but moves only the rows that have a gradient.
             if (like, name) != ("tf2", "Nadam"):
-                lazy = (like, name) == ("tf2", "RMSprop") and "momentum" in options
-                yield like, name, options, {"sparse_update": "lazy"} if lazy else {}
+                yield like, name, options
 
 
 @pytest.mark.backend("tensorflow")
-@pytest.mark.parametrize(("like", "name", "options", "ours"), list(sparse_cases()))
-def test_sparse_gradients_move_the_same_rows(like, name, options, ours):
-    assert error(like, name, options, Problem(1e-2, sparse=True, shapes=(("tall", (6, 4)),)), **ours) < 2e-5
+@pytest.mark.parametrize(("like", "name", "options"), list(sparse_cases()))
+def test_sparse_gradients_move_the_same_rows(like, name, options):
+    assert error(like, name, options, Problem(1e-2, sparse=True, shapes=(("tall", (6, 4)),))) < 2e-5
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,11 @@ from unifiedopt.optimizer import Optimizer
 from unifiedopt.options import COUNT
 from unifiedopt.rates import check_rate_value
 from unifiedopt.schedules import Schedule
+from unifiedopt.step.clock import COUNTERS
 from unifiedopt.step.recipes import Rate, Recipes
 from unifiedopt.step.state import Entry
 from unifiedopt.weights.checks import WORKING_DTYPES, check_weight
 from unifiedopt.weights.tree import Tree, flat_tree
-
-COUNTERS = ("step", "pending", "skipped")
 
 
 def claim(optimizer: Optimizer, weights: Sequence[Tensor]) -> Optimizer:
@@ -183,9 +182,9 @@ class Link:
         group, live = self._overlay[index], self.optimizer._stepper.recipes.rates[index]
         if group.frozen:
             return
-        group.learning_rate_multiplier = live.multiplier = multiplier
+        vars(group)["learning_rate_multiplier"] = live.multiplier = multiplier
         if rate is not None:
-            group.options["learning_rate"] = live.source = rate
+            group._options["learning_rate"] = live.source = rate
             if live.by_name:
                 self.optimizer._stepper.settings_changed("groups")
 
@@ -254,8 +253,7 @@ class Link:
         if recipe is None:
             return None
         shape, dtype, _ = self.backend.describe(entry.weight)
-        shapes = {name: own or shape for name, (_, own) in recipe.slots(shape, dtype).items()}
-        return shapes | ({"accumulated": shape} if self.optimizer.accumulate_steps > 1 else {})
+        return {name: own or shape for name, (_, own) in recipe.slots(shape, dtype).items()}
 
 
 def _slots(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -23,6 +23,10 @@ def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> Tensor:
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class Memory(ABC):
     @abstractmethod
     def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
@@ -52,9 +56,8 @@ class Memory(ABC):
 
     def threads(self) -> int:
         """How many threads the user allows."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         limits = (os.environ.get(name, "") for name in THREAD_LIMITS)
-        return max(1, min([cores, *(int(limit) for limit in limits if limit.isdigit())]))
+        return max(1, min([usable_cores(), *(int(limit) for limit in limits if limit.isdigit())]))
 
     def team(self) -> Callable[[int, int, int], None] | None:
         """Runs `function(argument)`, given as two addresses, on that many of the framework's own threads."""

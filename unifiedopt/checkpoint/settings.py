@@ -9,6 +9,7 @@ from unifiedopt.errors import InvalidValueError, UnsupportedError
 from unifiedopt.groups import Group
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.schedules import Schedule
+from unifiedopt.shared_options import overridden
 
 MATCHES_NOTHING = "(?!)"
 
@@ -41,12 +42,10 @@ def restored(snapshot: Snapshot, receiver: Optimizer | None, options: Mapping[st
             f"a checkpoint cannot hold a Python function, and this run had one as {', '.join(missing)}; {remedy}"
         )
     given = _rebuilt(saved, {path: supplied[path] for path in needed}.get).given
-    if options.get("ema_decay", True) is None:
-        given = {name: value for name, value in given.items() if not name.startswith("ema_")}
     if options.get("engine") == rule.options["engine"].default:
         given.pop("engine", None)
         del options["engine"]
-    return rule(**given | options)
+    return rule(**overridden(given, options))
 
 
 def same(one: Optimizer, other: Optimizer) -> bool:

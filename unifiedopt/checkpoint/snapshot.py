@@ -9,6 +9,7 @@ from unifiedopt.adapters.base import Array
 from unifiedopt.adapters.layout import Layout
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.options import COUNT, flag, one_of, optional
+from unifiedopt.step.clock import COUNTERS
 from unifiedopt.step.recipes import Origin
 from unifiedopt.step.restore import Progress
 from unifiedopt.step.state import Saved
@@ -88,7 +89,7 @@ def from_data(data: Any, what: str) -> Snapshot:
         raise InvalidTypeError(f"{what} must be the result of state_dict(), got {type(data).__name__}")
     check_version(what, data.get("format"), data.get("version"))
     try:
-        step, pending, skipped = (int(COUNT(name, data[name])) for name in ("step", "pending", "skipped"))
+        step, pending, skipped = (int(COUNT(name, data[name])) for name in COUNTERS)
         progress = Progress(step, pending, skipped, None if data["global_norm"] is None else float(data["global_norm"]))
         records = {_text("a weight's name", name): _record(name, one) for name, one in data["weights"].items()}
         if data["structure"] is not None and (lost := [n for n, record in records.items() if record.value is None]):

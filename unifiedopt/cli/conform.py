@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from unifiedopt.adapters import registry
+from unifiedopt.adapters.memory import usable_cores
 from unifiedopt.cli.backends import installed_version
 from unifiedopt.conformance import processes, record, reports
 from unifiedopt.conformance.catalogue import CASES, FULL_STEPS
@@ -86,7 +87,7 @@ def _record(args: argparse.Namespace) -> list[record.Record]:
         args.optimizers or (), args.cases or (), args.engines or (), bool(args.full), args.setup or ""
     )
     selection.check()
-    jobs = min(_cores(), MOST_JOBS) if args.jobs is None else int(POSITIVE_COUNT("--jobs", args.jobs))
+    jobs = min(usable_cores(), MOST_JOBS) if args.jobs is None else int(POSITIVE_COUNT("--jobs", args.jobs))
     timeout = TIMEOUT if args.timeout is None else POSITIVE("--timeout", args.timeout)
     backends = _backends(args.backends)
 
@@ -105,10 +106,6 @@ def _record(args: argparse.Namespace) -> list[record.Record]:
                 console.print(f"{name}: {state}", markup=False, highlight=False)
 
         return processes.record_all(backends, selection, jobs, timeout, advance)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _backends(names: tuple[str, ...] | None) -> list[str]:

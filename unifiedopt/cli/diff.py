@@ -4,8 +4,8 @@ import argparse
 
 from unifiedopt.diagnosis import diff
 from unifiedopt.diagnosis.sides import OURS
-from unifiedopt.optimizer import FRAMEWORK_CONVENTIONS
 from unifiedopt.options import parse_assignments
+from unifiedopt.shared_options import FRAMEWORK_CONVENTIONS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from unifiedopt.config.document import Node
-from unifiedopt.config.garden_optimizers import legacy_rmsprop_rows
 from unifiedopt.config.garden_rates import with_time_decay
 from unifiedopt.config.names import EVERY_NAME, tensorflow_patterns
 from unifiedopt.config.proto_messages import DETECTION_TRAINING, chosen, training_section
@@ -52,7 +51,7 @@ def _rule(kind: str, section: Section, builder: str) -> tuple[type[Optimizer], d
         return RMSprop, options | {"rho": section["decay"]}
     section.note("decay", "divides the rate by 1 + decay·step under the TF2 builder, and rho is 0.9")
     options["learning_rate"] = with_time_decay(section, options["learning_rate"])
-    return RMSprop, options | legacy_rmsprop_rows(options["momentum"])
+    return RMSprop, options
 
 
 def _freezing(train: Section, builder: str, request: Request) -> list[Group]:

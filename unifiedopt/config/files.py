@@ -5,15 +5,7 @@ import os
 from pathlib import Path
 
 from unifiedopt.config.document import MAX_BYTES, Node, Place
-from unifiedopt.errors import UnifiedOptError
-
-
-class UnreadableConfigError(UnifiedOptError, OSError):
-    """A config file cannot be opened or read."""
-
-
-class ConfigNotFoundError(UnreadableConfigError, FileNotFoundError):
-    """There is no config file at that path."""
+from unifiedopt.errors import FileAccessError, MissingFileError
 
 
 def read_file(path: str | os.PathLike[str]) -> Node:
@@ -35,7 +27,7 @@ def _text(source: str) -> str:
         with open(source, "rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        kind = ConfigNotFoundError if isinstance(error, FileNotFoundError) else UnreadableConfigError
+        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileAccessError
         raise kind(error.errno, error.strerror, source) from None
     if len(content) > MAX_BYTES:
         raise Place(source).error(f"a config file may be at most {MAX_BYTES // 2**20} MiB")

@@ -40,8 +40,6 @@ NEWER_KERAS = ("sgd_experimental", "adam_experimental", "adamw_experimental", "a
 def read_rule(kind: str, section: Section, supplied: Mapping[str, Any]) -> tuple[type[Optimizer], dict[str, Any]]:
     rule, conventions = RULES[kind]
     options = {OUR_NAMES.get(name, name): section[name] for name in section.schema if name not in READ_ELSEWHERE}
-    if kind == "rmsprop":
-        options |= legacy_rmsprop_rows(options["momentum"])
     if kind == "adafactor_keras" and not section["relative_step"]:
         section.note("relative_step", "has no effect, as in Keras")
     if kind == "adamw":
@@ -49,11 +47,6 @@ def read_rule(kind: str, section: Section, supplied: Mapping[str, Any]) -> tuple
     if kind in ("lamb", "lars"):
         options |= _layerwise_names(kind, section, supplied)
     return rule, options | conventions
-
-
-def legacy_rmsprop_rows(momentum: float) -> dict[str, str]:
-    """With momentum, legacy Keras hands a sparse gradient to a kernel that touches its rows alone."""
-    return {"sparse_update": "lazy"} if momentum else {}
 
 
 def read_clipping(kind: str, section: Section, earlier_limit: float | None) -> dict[str, float]:

@@ -14,6 +14,7 @@ from unifiedopt.config.typed import OptimizerConfig
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, warn
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.options import one_of, optional
+from unifiedopt.shared_options import overridden
 
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | OptimizerConfig
 PATTERN_ARGUMENTS = {
@@ -47,10 +48,8 @@ def read_config(source: Source, like: str | None = None, base: Source | None = N
             raise InvalidValueError(f"{name}= has nothing to act on here; it is for {place}")
     if not options:
         return reading
-    rule, given = type(reading.optimizer), reading.optimizer.given
-    if "ema_decay" in options and options["ema_decay"] is None:
-        given = {name: value for name, value in given.items() if not name.startswith("ema_")}
-    return replace(reading, optimizer=rule(**given | rule.checked((), options)))
+    rule = type(reading.optimizer)
+    return replace(reading, optimizer=rule(**overridden(reading.optimizer.given, rule.checked((), options))))
 
 
 def _tree(source: Any, argument: str) -> Node:

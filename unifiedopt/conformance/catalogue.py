@@ -6,9 +6,10 @@ from typing import Any
 from unifiedopt.conformance import model, settings
 from unifiedopt.conformance.case import GRADIENT_SIZE, Case, Source, Weight
 from unifiedopt.conformance.variants import variants
-from unifiedopt.optimizer import DECAY_MODES, Optimizer
+from unifiedopt.optimizer import Optimizer
 from unifiedopt.rules import SGD, Adam, Lamb
 from unifiedopt.schedules import Exponential, Warmup
+from unifiedopt.shared_options import DECAY_MODES
 
 CASES = ("float64", "float32", "recipe", "sparse", "half", "model")
 FULL_STEPS, SHORT_STEPS = 200, 14

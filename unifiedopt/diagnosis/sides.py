@@ -10,8 +10,9 @@ import numpy as np
 from unifiedopt import takeover
 from unifiedopt.adapters.math import HOST
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
-from unifiedopt.optimizer import FRAMEWORK_CONVENTIONS, Optimizer
+from unifiedopt.optimizer import Optimizer
 from unifiedopt.schedules import Product, Schedule
+from unifiedopt.shared_options import FRAMEWORK_CONVENTIONS
 from unifiedopt.step.recipes import Rate
 from unifiedopt.takeover import assembly
 from unifiedopt.takeover.natives import has_default_rate, natives_of

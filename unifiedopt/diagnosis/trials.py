@@ -12,6 +12,7 @@ from unifiedopt.diagnosis.sides import Side
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.rules import Muon
 from unifiedopt.schedules import Schedule
+from unifiedopt.shared_options import overridden
 
 STEPS = 40
 HALVING_STEPS = 10
@@ -123,9 +124,8 @@ class Bench:
                 halving * step // HALVING_STEPS
             )
 
-        settings = {**side.in_float32().settings, "engine": "reference", "learning_rate": rate}
-        if settings["ema_decay"] is None:
-            settings = {name: value for name, value in settings.items() if not name.startswith("ema_")}
+        changes = {"engine": "reference", "learning_rate": rate, "ema_decay": side.settings["ema_decay"]}
+        settings = overridden(side.in_float32().settings, changes)
         runs = {}
         # Only a global norm ties weights together. Without one, a single optimizer can serve all sizes.
         for sizes in [[size] for size in GRADIENT_SIZES] if settings["global_clip_norm"] else [GRADIENT_SIZES]:

@@ -1,12 +1,13 @@
 """Adam and its close relatives."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from unifiedopt.adapters.math import Namespace, Tensor
-from unifiedopt.optimizer import DECAY_MODES, Optimizer, Slot
+from unifiedopt.optimizer import Optimizer, Slot
 from unifiedopt.options import BELOW_ONE, NON_NEGATIVE, flag, one_of, option
 from unifiedopt.rules.parts import average, bias_correction
+from unifiedopt.shared_options import DECAY_MODES
 
 MOMENTS = "m ← β₁m + (1 − β₁)g\nv ← β₂v + (1 − β₂)g²\n"
 CORRECTED_MOMENTS = MOMENTS + "m̂ = m / (1 − β₁ᵗ),  v̂ = v / (1 − β₂ᵗ)\n"
@@ -77,7 +78,9 @@ class Adam(TwoMoments):
 class AdamW(Adam):
     """Adam with weight decay that does not pass through the moments."""
 
-    weight_decay: float = option(NON_NEGATIVE, Optimizer.options["weight_decay"].doc, default=0.01)
+    weight_decay: float = option(NON_NEGATIVE, Optimizer.options["weight_decay"].doc, default=0.01, kw_only=True)
+    if not TYPE_CHECKING:  # it is the last positional argument, which an editor would show as the second
+        weight_decay.kw_only = False
     weight_decay_mode: str = option(
         one_of(*DECAY_MODES), Optimizer.options["weight_decay_mode"].doc, default="decoupled", kw_only=True
     )

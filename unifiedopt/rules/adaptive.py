@@ -6,6 +6,7 @@ from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.optimizer import Optimizer, Slot
 from unifiedopt.options import NON_NEGATIVE, UP_TO_ONE, flag, one_of, option
 from unifiedopt.rules.parts import average, momentum_step
+from unifiedopt.shared_options import SPARSE_UPDATES
 
 
 def guarded_root(xp: Namespace, x: Tensor, epsilon: float, inside: bool) -> Tensor:
@@ -92,6 +93,12 @@ class RMSprop(Optimizer):
         flag, "The buffer holds the rate, so a new rate takes effect gradually.", default=True, kw_only=True
     )
     initial_accumulator_value: float = option(NON_NEGATIVE, "What the average starts from.", default=0.0, kw_only=True)
+    sparse_update: str = option(
+        one_of(*SPARSE_UPDATES, "lazy_with_momentum"),
+        "As for every optimizer. The last is lazy if there is momentum, and otherwise dense.",
+        default="dense",
+        kw_only=True,
+    )
 
     equation = "a ← ρa + (1 − ρ)g²\nw ← w − ηg / √(a + ε)"
     paper = "Tieleman and Hinton (2012), Neural Networks for Machine Learning, lecture 6.5"
@@ -107,7 +114,12 @@ class RMSprop(Optimizer):
         "paddle": {},
         "optax": {"rho": 0.9, "epsilon": 1e-8},
         "tf1": {"rho": 0.9, "epsilon": 1e-10, "initial_accumulator_value": 1.0},
-        "tf2": {"rho": 0.9, "epsilon": 1e-7, "epsilon_mode": "inside_root_with_momentum"},
+        "tf2": {
+            "rho": 0.9,
+            "epsilon": 1e-7,
+            "epsilon_mode": "inside_root_with_momentum",
+            "sparse_update": "lazy_with_momentum",
+        },
     }
 
     @staticmethod

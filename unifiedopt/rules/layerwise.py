@@ -3,11 +3,12 @@
 from typing import Any
 
 from unifiedopt.adapters.math import Namespace, Tensor
-from unifiedopt.optimizer import DECAY_MODES, Optimizer, Slot
+from unifiedopt.optimizer import Optimizer, Slot
 from unifiedopt.options import BELOW_ONE, NON_NEGATIVE, POSITIVE, UP_TO_ONE, flag, one_of, option
 from unifiedopt.patterns import Patterns, check_patterns
 from unifiedopt.rules.adam import CORRECTED_MOMENTS, TwoMoments, moments
 from unifiedopt.rules.parts import momentum_step
+from unifiedopt.shared_options import DECAY_MODES
 
 
 def unless_zero(xp: Namespace, ratio: Tensor, weight_norm: Tensor, step_norm: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from unifiedopt.options import BELOW_ONE, NON_NEGATIVE, POSITIVE_COUNT, flag, on
 from unifiedopt.rules.adam import EPSILON_MODES, EPSILON_MODES_DOC, Adam, Nadam, TwoMoments
 from unifiedopt.rules.parts import DecoupledDecay, average, axis_order, bias_correction
 
+NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 STEP_SCALES = {
     "rows_over_columns": lambda rows, columns: math.sqrt(max(1, rows / columns)),
     "columns_over_rows": lambda rows, columns: math.sqrt(max(1, columns / rows)),
@@ -23,9 +24,10 @@ def is_matrix(h: Any) -> bool:
 
 def newton_schulz(xp: Namespace, x: Tensor, steps: int) -> Tensor:
     """Push the singular values of a wide matrix of norm 1 towards 1."""
+    a, b, c = NEWTON_SCHULZ
     for _ in range(steps):
         gram = xp.matmul(x, xp.transpose(x, (1, 0)))
-        x = 3.4445 * x + xp.matmul(-4.775 * gram + 2.0315 * xp.matmul(gram, gram), x)
+        x = a * x + xp.matmul(b * gram + c * xp.matmul(gram, gram), x)
     return x
 
 

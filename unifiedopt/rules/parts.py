@@ -3,8 +3,9 @@
 from typing import Any
 
 from unifiedopt.adapters.math import Namespace, Tensor
-from unifiedopt.optimizer import DECAY_MODES, Optimizer
+from unifiedopt.optimizer import Optimizer
 from unifiedopt.options import one_of, option
+from unifiedopt.shared_options import DECAY_MODES
 
 
 class DecoupledDecay(Optimizer, enrol=False):

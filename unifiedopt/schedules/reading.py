@@ -7,28 +7,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.schedules import composers, decay, phases
 from unifiedopt.schedules.base import Schedule
-from unifiedopt.schedules.composers import Join, Offset, Product, Warmup
-from unifiedopt.schedules.decay import (
-    Constant,
-    Cosine,
-    Exponential,
-    InverseTime,
-    Polynomial,
-    Power,
-    Transformer,
-)
-from unifiedopt.schedules.phases import CosineRestarts, CosineSteps, ManualSteps, OneCycle, WarmupStableDecay
 
 MAX_DEPTH = 32
 MAX_SCHEDULES = 10_000
 KINDS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        *(Constant, Cosine, Exponential, InverseTime, Polynomial, Power, Transformer),
-        *(CosineRestarts, CosineSteps, ManualSteps, OneCycle, WarmupStableDecay),
-        *(Join, Offset, Product, Warmup),
-    )
+    name: kind
+    for module in (decay, phases, composers)
+    for name, kind in vars(module).items()
+    if kind in Schedule.__subclasses__()
 }
 
 

@@ -8,6 +8,8 @@ from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.step.recipes import Recipe, Recipes
 from unifiedopt.step.state import Entry
 
+COUNTERS = ("step", "pending", "skipped")
+
 
 class Clock:
     """Counts on the host. A *gate* says whether something happens: here a bool, under a trace a tensor."""
@@ -69,7 +71,7 @@ class TracedClock(Clock):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """No trace reads a copy, so that counts on the host again."""
-        counts = {name: self.report(name, int) for name in ("step", "pending", "skipped")}
+        counts = {name: self.report(name, int) for name in COUNTERS}
         return Clock, (), counts | {"global_norm": self.report("global_norm", float)}
 
     def count(self, entries: Sequence[Entry]) -> Tensor:

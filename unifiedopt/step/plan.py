@@ -164,7 +164,7 @@ class Plan:
             for position, entry in zip(batch.positions, batch.entries):
                 spec = self._specs[position]
                 follow_weight(backend, entry, weights[position], spec)
-                for name in entry.slots.keys() - {*slots, "accumulated"}:  # stale by the time it is wanted again
+                for name in entry.slots.keys() - slots.keys():  # stale by the time it is wanted again
                     del entry.slots[name]
                 for name, (initial, shape) in slots.items():
                     if name not in entry.slots:

@@ -14,6 +14,7 @@ from unifiedopt.rates import LearningRate, check_rate_value, depends_on_name
 from unifiedopt.schedules import Schedule
 from unifiedopt.step.update import Hyper
 from unifiedopt.weights.checks import WORKING_DTYPES
+from unifiedopt.weights.tree import listed
 
 if TYPE_CHECKING:
     from unifiedopt.optimizer import Optimizer
@@ -104,6 +105,8 @@ class Recipe:
             slots["master"] = 0.0, None  # it does not round to the weight, so the first update resets it
         if self.values["ema_decay"] is not None:
             slots["average"] = None if self.values["ema_init"] == "weights" else 0.0, None
+        if self.values["accumulate_steps"] > 1:
+            slots["accumulated"] = 0.0, None
         return slots
 
 
@@ -191,17 +194,13 @@ class Recipes:
         shapes = (1,), (2**20, 2**20)
         return sorted({name for recipe in recipes for shape in shapes for name in recipe.slots(shape, "float32")})
 
-    def rate_of(self, name: str | None) -> Rate:
-        return self.rates[-1 if name is None else first_match(self._groups, name)]
-
     def warn_of_unused_patterns(self, names: Sequence[str]) -> None:
         names = list(map(self.known_as, names))
         for where, pattern in self._patterns():
             if pattern not in self._warned:
                 self._warned.append(pattern)
                 if not any(matches([pattern], name) for name in names):
-                    shown = ", ".join(names[:6]) + (", …" if len(names) > 6 else "")
-                    warn(f"{where}: {pattern!r} matches no weight; their names are {shown}")
+                    warn(f"{where}: {pattern!r} matches no weight; their names are {listed(names)}")
 
     def _patterns(self) -> Iterator[tuple[str, Pattern]]:
         yield from (("groups", pattern) for group in self.optimizer.groups for pattern in group.match)
@@ -217,6 +216,8 @@ class Recipes:
             values |= {name: 0.0 for name in values if name.endswith("weight_decay")}
         if values["gradient_scale"] == 1:
             values["gradient_scale"] = None
+        if values["sparse_update"] == "lazy_with_momentum":
+            values["sparse_update"] = "lazy" if values["momentum"] else "dense"
         values["adapts"] = choice.adapts and (values.get("always_adapt", True) or values["weight_decay"] > 0)
         if choice.axis_order:
             values["axis_order"] = choice.axis_order

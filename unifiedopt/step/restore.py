@@ -2,22 +2,22 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidValueError, UnsupportedError
 from unifiedopt.step.recipes import Recipe
 from unifiedopt.step.state import Entry, Saved, State, check_slot_shape, restored_entry
-from unifiedopt.step.update import Hyper
 from unifiedopt.weights.checks import WORKING_DTYPES
 from unifiedopt.weights.tree import Tree
 
 if TYPE_CHECKING:
-    from unifiedopt.optimizer import Slot
     from unifiedopt.step.stepper import Stepper
 
 WEIGHT_SHAPED = ("master", "average", "accumulated")
+ZEROS = 0.0, None
+"""Stands in for a slot that `Recipe.slots` does not list."""
 
 
 class Progress(NamedTuple):
@@ -53,19 +53,13 @@ def prepare(
     return functools.partial(_commit, stepper, fresh, progress)
 
 
-def _rule_slots(recipe: Recipe | None, shape: tuple[int, ...], dtype: str) -> dict[str, "Slot"]:
-    if recipe is None:
-        return {}
-    return recipe.rule.slots(Hyper(**recipe.values, rule=recipe.rule, shape=shape, dtype=dtype))
-
-
 def _check_slots(name: str, saved: Saved, recipe: Recipe | None) -> None:
     for slot, array in saved.slots.items():
         if array.dtype.name not in WORKING_DTYPES:
             raise InvalidValueError(f"slot {slot!r} of weight {name!r} must hold floats, got {array.dtype}")
-        declared = _rule_slots(recipe, saved.shape, WORKING_DTYPES[array.dtype.name]).get(slot)
-        if declared or slot in WEIGHT_SHAPED:
-            check_slot_shape(name, slot, array.shape, (declared and declared.shape) or saved.shape)
+        declared = recipe.slots(saved.shape, array.dtype.name) if recipe else {}
+        if slot in declared or slot in WEIGHT_SHAPED:
+            check_slot_shape(name, slot, array.shape, declared.get(slot, ZEROS)[1] or saved.shape)
     if saved.accumulated_kind and "accumulated" not in saved.slots:
         raise InvalidValueError(f"weight {name!r} has accumulated gradients, but the slot 'accumulated' is missing")
 
@@ -112,10 +106,6 @@ def _refill(backend: Backend, entry: Entry, new: Entry | None, recipe: Recipe | 
     entry.accumulated_kind = entry.accumulated_kind or new.accumulated_kind
 
 
-def _first_value(slot: str, entry: Entry, recipe: Recipe | None) -> Any:
-    if recipe is None or entry.spec is None:
-        return 0.0
-    if slot == "average":
-        return None if recipe.values["ema_init"] == "weights" else 0.0
-    declared = _rule_slots(recipe, entry.spec.shape, WORKING_DTYPES[entry.spec.dtype]).get(slot)
-    return declared.initial if declared else 0.0
+def _first_value(slot: str, entry: Entry, recipe: Recipe | None) -> float | None:
+    declared = recipe.slots(entry.spec.shape, entry.spec.dtype) if recipe and entry.spec else {}
+    return declared.get(slot, ZEROS)[0]

@@ -1,12 +1,13 @@
 """What an optimizer remembers about each weight. Every engine reads and writes this one form."""
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from unifiedopt.adapters.base import Array, Backend, Spec
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, warn
 from unifiedopt.step.lineage import Lineage
 from unifiedopt.weights.checks import WORKING_DTYPES, check_weight
 from unifiedopt.weights.tree import Tree, distinct, listed
@@ -58,6 +59,7 @@ class State:
         self.lineage = Lineage()
         self.waiting: dict[str, Saved] = {}
         """State that was loaded without weights, by name. The next weights to come must take all of it."""
+        self._warned = False
 
     def __getstate__(self) -> dict[str, Any]:
         entries = [replace(entry, count=int(entry.count)) for entry in self.entries.values()]
@@ -81,10 +83,25 @@ class State:
         if not backend.in_place:
             return [self.entries.get(name) or Entry(name) for name in tree.names]
         new: dict[int, Entry] = {}
-        return [
+        found = [
             self.entries.get(id(weight)) or new.setdefault(id(weight), Entry(name, weight))
             for name, weight in zip(tree.names, tree.leaves)
         ]
+        if new and not self._warned:
+            self._warn_of_replacements(new.values())
+        return found
+
+    def _warn_of_replacements(self, new: Iterable[Entry]) -> None:
+        """Several models may share names. But a weight that only its entry holds can never be passed again."""
+        names, alone = {entry.name for entry in new}, _holders(Entry("", object()))
+        for old in self.entries.values():
+            if old.slots and old.name in names and _holders(old) == alone:
+                self._warned = True
+                warn(
+                    f"weight {old.name!r} is a new object, and starts without the state of the one that it replaces; "
+                    "change weights in place, and copy or pickle an optimizer in one call with its weights"
+                )
+                return
 
     def _claim(self, backend: Backend, tree: Tree) -> None:
         weights = dict(zip(tree.names, tree.leaves))
@@ -125,6 +142,10 @@ class State:
             for name, entry in self.by_name().items()
             if backend and entry.spec
         } | {name: {slot: v.copy() for slot, v in saved.slots.items()} for name, saved in self.waiting.items()}
+
+
+def _holders(entry: Entry) -> int:
+    return sys.getrefcount(entry.weight)
 
 
 def _key(entry: Entry) -> int | str:

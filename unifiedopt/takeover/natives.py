@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from unifiedopt.optimizer import Optimizer
+from unifiedopt.rules.muon import NEWTON_SCHULZ
 from unifiedopt.takeover.spelling import Argument, Native, converted, several, words, zero_if_none
 
-NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 _RATE = ("learning_rate",)
 
 

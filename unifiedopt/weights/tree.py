@@ -42,7 +42,7 @@ class Tree:
         return self.backend().label(self.leaves) if flat else None
 
     def backend(self) -> Backend:
-        """The backend of the first weight. `step.checks` makes sure that the others share it."""
+        """The backend of the first weight. `checks.check_weight` makes sure that the others share it."""
         found = registry.owners[type(self.leaves[0])]
         chosen = registry.selected()
         if chosen is not None and chosen != found.name:
