@@ -291,7 +291,7 @@ class Backend(ABC):
         return None
 
     def traced_runner(self, device: str | None) -> "type[OpsRunner] | None":
-        """The same, for a step inside the user's own trace."""
+        """`compiled_runner` for a step inside the user's own trace."""
         return None
 
     def bridge(self, optimizer: "Optimizer", argument: Any, /) -> Any:
