@@ -3,6 +3,7 @@
 UNIFIEDOPT_TEST_BACKENDS lists them (default: all five). A listed backend that is missing fails its tests.
 """
 
+import gc
 import os
 
 import pytest
@@ -16,6 +17,8 @@ BACKENDS = os.environ.get("UNIFIEDOPT_TEST_BACKENDS", ALL_BACKENDS).split(",")
 os.environ.pop("UNIFIEDOPT_BACKEND", None)
 os.environ.setdefault("JAX_ENABLE_X64", "1")  # tests of the 32-bit mode use jax.enable_x64(False)
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+gc.set_threshold(50_000)  # tracing and compiling make many objects, and each collection walks a whole framework
 
 settings.register_profile(
     "seeded",

@@ -87,7 +87,7 @@ class NestedXlaRunner(OpsRunner):
 
     kernel = "xla"
 
-    def apply(self, weights: list[Tensor], *others: Any) -> list[Tensor]:  # type: ignore[override]
+    def apply(self, weights: list[Tensor], *others: Any) -> list[Tensor]:
         apply = super().apply
         tf.function(lambda: apply(weights, *others) and None, jit_compile=True, autograph=False)()
         return weights
