@@ -1,5 +1,6 @@
 """Paddle tensors, layers and autograd."""
 
+import ctypes
 import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -164,7 +165,7 @@ class PaddleBackend(Backend):
 
     def gather(self, cell: Tensor, indices: Array) -> Tensor:
         if _lacks_row_kernels(cell):
-            return self.tensor(np.from_dlpack(cell.detach().view("int16"))[indices]).view(cell.dtype)
+            return self.tensor(_half_bits(cell)[indices]).view(cell.dtype)
         return super().gather(cell, indices)
 
     def scatter(self, cell: Tensor, indices: Array, rows: Tensor) -> Tensor:
@@ -173,7 +174,7 @@ class PaddleBackend(Backend):
         if not cell.is_contiguous():
             return super().scatter(cell, indices, rows)
         if _lacks_row_kernels(cell):
-            np.from_dlpack(cell.detach().view("int16"))[indices] = rows.view("int16").numpy()
+            _half_bits(cell)[indices] = rows.view("int16").numpy()
         else:
             paddle.scatter_(cell.detach(), self.tensor(indices, cell), rows)
         cell._bump_inplace_version()
@@ -230,3 +231,9 @@ def _row_major(tensor: Tensor) -> Tensor:
 
 def _lacks_row_kernels(cell: Tensor) -> bool:
     return cell.dtype in (paddle.float16, paddle.bfloat16) and cell.place.is_cpu_place() and cell.is_contiguous()
+
+
+def _half_bits(cell: Tensor) -> Array:
+    """A writable view of a contiguous half-precision tensor on the CPU. An older NumPy's DLPack views are read-only."""
+    memory = (ctypes.c_int16 * int(np.prod(cell.shape))).from_address(cell.data_ptr())
+    return np.frombuffer(memory, np.int16).reshape(cell.shape)
