@@ -236,4 +236,5 @@ def _lacks_row_kernels(cell: Tensor) -> bool:
 def _half_bits(cell: Tensor) -> Array:
     """A writable view of a contiguous half-precision tensor on the CPU. An older NumPy's DLPack views are read-only."""
     memory = (ctypes.c_int16 * int(np.prod(cell.shape))).from_address(cell.data_ptr())
-    return np.frombuffer(memory, np.int16).reshape(cell.shape)
+    bits: Array = np.ctypeslib.as_array(memory).reshape(cell.shape)
+    return bits
