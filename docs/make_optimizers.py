@@ -18,6 +18,9 @@ can be read, and set between steps.
 `like=` takes a framework's formula and defaults to any backend. It only fills in the options below, and those
 that you pass win. It reproduces conventions, not defects such as NaN or rounded hyperparameters. `"tf1"` is
 `tf.compat.v1.train`, `"tf2"` is the Keras of TensorFlow up to 2.10, and `"djl"` is the Deep Java Library.
+
+Two conventions are not reproduced. `Nadam(like="tf2")` treats a sparse gradient as the dense one, which the original
+does not. Keras's Muon picks embeddings out by name for AdamW; use `groups` for that.
 """
 
 
