@@ -1,6 +1,5 @@
 """NumPy arrays, differentiated by the autograd package."""
 
-import ctypes
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,14 +11,11 @@ from autograd.extend import defvjp, primitive
 from autograd.numpy.numpy_boxes import ArrayBox
 from autograd.tracer import getval, isbox
 
-from unifiedopt.adapters.base import Array, Backend, Derivative, Objective, Spec, Watch, watch_attributes
+from unifiedopt.adapters.base import Array, Backend, Derivative, Objective, Spec, Watch, dtype_name, watch_attributes
 from unifiedopt.adapters.math import Math, Tensor
-from unifiedopt.adapters.memory import Memory
+from unifiedopt.adapters.memory import Memory, array_addresses
 
-_DATA_OFFSET = object.__basicsize__
-"""NumPy's ABI puts an array's data pointer right after the object header. `.ctypes.data` is ten times slower."""
 _SIGNATURE = operator.attrgetter("shape", "strides", "dtype", "flags.writeable", "flags.aligned")
-_DTYPE_NAMES: dict[np.dtype[Any], str] = {}
 
 
 class NumpyMath(Math):
@@ -38,16 +34,14 @@ class NumpyMath(Math):
 
 
 class NumpyMemory(Memory):
+    addresses = staticmethod(array_addresses)
+
     def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
         if type(tensor) not in (np.ndarray, np.memmap) or not (tensor.flags.aligned and tensor.dtype.isnative):
             return None
         if any(stride % tensor.itemsize for stride in tensor.strides):
             return None
         return tuple(stride // tensor.itemsize for stride in tensor.strides)
-
-    def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
-        read = ctypes.c_ssize_t.from_address
-        return [read(id(array) + _DATA_OFFSET).value for array in tensors]
 
     def arranged(self, tensor: Tensor, like: Tensor | None) -> Tensor:
         dtype = tensor.dtype.newbyteorder("=")
@@ -66,6 +60,9 @@ class NumpyBackend(Backend):
     def tensor(self, array: Array, like: Tensor = None) -> Tensor:
         return np.array(array)
 
+    def adopt_variable(self, array: Array) -> Tensor:
+        return array
+
     def to_numpy(self, tensor: Tensor) -> Array:
         return np.array(getval(tensor))
 
@@ -73,8 +70,7 @@ class NumpyBackend(Backend):
         return np.asarray(getval(tensor))
 
     def describe(self, tensor: Tensor) -> Spec:
-        dtype = tensor.dtype
-        return Spec(tensor.shape, _DTYPE_NAMES.get(dtype) or _DTYPE_NAMES.setdefault(dtype, dtype.name), "cpu")
+        return Spec(tensor.shape, dtype_name(tensor.dtype), "cpu")
 
     def scalar(self, value: float | Tensor, dtype: str, like: Tensor) -> Tensor:
         return np.dtype(dtype).type(value)
@@ -89,6 +85,10 @@ class NumpyBackend(Backend):
 
     def new_slot(self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]) -> Tensor:
         return np.full_like(weight, weight if initial is None else initial, dtype, subok=False, shape=shape)
+
+    def adopt_slot(self, weight: Tensor, array: Array, dtype: str) -> Tensor:
+        fits = (array.dtype, array.shape, array.strides) == (dtype, weight.shape, weight.strides)
+        return array if fits and type(array) is np.ndarray else super().adopt_slot(weight, array, dtype)
 
     def write(self, cell: Tensor, value: Tensor) -> Tensor:
         cell[...] = value

@@ -7,7 +7,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from unifiedopt.adapters.base import Array, Backend, Derivative, GradOwners, Members, Objective, Spec, Watch, bfloat16
+from unifiedopt.adapters.base import (
+    Array,
+    Backend,
+    Derivative,
+    GradOwners,
+    Members,
+    Objective,
+    Spec,
+    Watch,
+    bfloat16,
+    dtype_name,
+)
 from unifiedopt.adapters.layout import Part
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.weights.sparse import DenseRows, SparseRows
@@ -46,6 +57,9 @@ class TorchBackend(Backend):
 
     def variable(self, array: Array) -> Tensor:
         return torch.nn.Parameter(self.tensor(array))
+
+    def adopt_variable(self, array: Array) -> Tensor:
+        return torch.nn.Parameter(_sharing(array).to(torch.get_default_device()))
 
     def to_numpy(self, tensor: Tensor) -> Array:
         copy = shards.whole(tensor).detach().to("cpu", copy=True)
@@ -136,6 +150,14 @@ class TorchBackend(Backend):
                 return slot.fill_(initial)
             return slot.copy_(weight) if initial is None else self.assign(slot, initial)
 
+    def adopt_slot(self, weight: Tensor, array: Array, dtype: str) -> Tensor:
+        if type(array) is np.ndarray and array.dtype == dtype and array.shape == weight.shape:
+            with torch.inference_mode(False):
+                slot = torch.from_numpy(array)
+            if slot.stride() == self.memory.strides(weight):
+                return slot
+        return super().adopt_slot(weight, array, dtype)
+
     def read(self, cell: Tensor) -> Tensor:
         return cell.detach() if cell.requires_grad else cell
 
@@ -220,7 +242,7 @@ class TorchBackend(Backend):
 
 
 def _sharing(array: Array) -> Tensor:
-    if array.dtype.name == "bfloat16":
+    if dtype_name(array.dtype) == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

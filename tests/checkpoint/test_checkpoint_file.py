@@ -7,6 +7,7 @@ import signal
 import stat
 import subprocess
 import sys
+import tracemalloc
 import zlib
 
 import numpy as np
@@ -96,11 +97,24 @@ def test_a_file_that_was_rewritten_is_refused(path, alter, message):
 
 
 def test_damage_to_a_large_array_is_found(tmp_path):
-    uo.save(path := tmp_path / "large.safetensors", uo.SGD(), np.ones(1 << 17))
-    assert uo.load(path)[1].all()
+    table = np.arange(1100 * 1000, dtype="float32").reshape(1100, 1000)  # two pieces, of unequal lengths
+    uo.save(path := tmp_path / "large.safetensors", uo.SGD(), table)
+    assert np.array_equal(uo.load(path)[1], table)
     path.write_bytes(path.read_bytes()[:-1] + b"\0")
     with pytest.raises(uo.InvalidValueError, match="checksum"):
         uo.load(path)
+
+
+def test_a_load_holds_the_arrays_once(tmp_path):
+    opt, weights = uo.Adam(engine="reference"), [np.ones(10_000) for _ in range(10)]
+    uo.save(path := tmp_path / "run.safetensors", opt, opt.apply_gradients(weights, weights))
+    uo.load(path)  # imports what it needs
+    tracemalloc.start()
+    try:
+        uo.load(path)
+        assert 0.9 < tracemalloc.get_traced_memory()[1] / path.stat().st_size < 1.2
+    finally:
+        tracemalloc.stop()
 
 
 def test_other_files_are_refused(path):

@@ -1,6 +1,7 @@
 """The interface of a backend. The abstract methods and a `Math` make one; the rest adds speed or reach."""
 
 import contextlib
+import functools
 import operator
 import weakref
 from abc import ABC, abstractmethod
@@ -42,6 +43,12 @@ def bfloat16() -> np.dtype[Any]:
 
     dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
     return dtype
+
+
+@functools.cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """NumPy works `dtype.name` out anew each time, which takes microseconds."""
+    return dtype.name
 
 
 class Spec(NamedTuple):
@@ -130,6 +137,10 @@ class Backend(ABC):
         """A trainable copy of `array`."""
         return self.tensor(array)
 
+    def adopt_variable(self, array: Array) -> Tensor:
+        """`variable` for a row-major array that nobody else holds, so the result may keep its memory."""
+        return self.variable(array)
+
     @abstractmethod
     def to_numpy(self, tensor: Tensor) -> Array:
         """A copy on the host."""
@@ -194,6 +205,10 @@ class Backend(ABC):
         """A cell beside `weight` that holds `initial`, or the weight's value if that is None."""
         value = self.to_numpy(weight) if initial is None else initial
         return self.tensor(np.full(shape, value, dtype), weight)
+
+    def adopt_slot(self, weight: Tensor, array: Array, dtype: str) -> Tensor:
+        """`new_slot` for an array that nobody else holds, so the cell may keep its memory."""
+        return self.new_slot(weight, array, dtype, array.shape)
 
     def read(self, cell: Tensor) -> Tensor:
         """The value of a cell, outside differentiation. It may share the cell's memory."""

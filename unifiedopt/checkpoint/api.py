@@ -54,6 +54,8 @@ def load(
     if into is None and mapping is not None:
         raise InvalidValueError("mapping pairs saved names with the weights of into=, which is missing")
     snapshot = from_data(read(_path(path)), str(path))
+    for record in snapshot.records.values():
+        record.state.disposable = True
     resumption = Resumption(snapshot, None if optimizer is None else _checked(optimizer), options)
     weights = resumption.new_weights() if into is None else resumption.into(into, mapping)
     return resumption.optimizer, weights

@@ -2,12 +2,13 @@
 
 import contextlib
 import json
+import math
 import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from unifiedopt.adapters.base import Array, bfloat16
+from unifiedopt.adapters.base import Array, bfloat16, dtype_name
+from unifiedopt.adapters.memory import aligned_empty, usable_cores
 from unifiedopt.checkpoint.snapshot import FORMAT, VERSION, check_version
 from unifiedopt.errors import FileAccessError, InvalidTypeError, InvalidValueError, MissingFileError
 from unifiedopt.weights.checks import WORKING_DTYPES
@@ -25,22 +27,22 @@ STORABLE = {*WORKING_DTYPES, "bool", "complex64", *(f"{u}int{bits}" for u in (""
 METADATA = {"format", "version", "run", "run_crc32"}
 WORTH_A_THREAD = 1 << 18
 """Bytes."""
+PIECE = 1 << 20
+"""Values. A larger array is read in pieces, into memory that gets huge pages, as the arrays of a new run do."""
 
 
 def write(path: Path, data: dict[str, Any]) -> None:
     arrays: dict[str, Array] = {}
 
     def set_aside(key: str, array: Array) -> str:
-        if array.dtype.name not in STORABLE:
+        if (dtype := dtype_name(array.dtype)) not in STORABLE:
             raise InvalidTypeError(f"a checkpoint cannot hold {key!r}, whose dtype is {array.dtype}")
         # safetensors takes the memory as it lies, whatever the strides.
-        arrays[key] = np.asarray(array, array.dtype.name, order="C")
+        arrays[key] = np.asarray(array, dtype, order="C")
         return key
 
     data = _map_arrays(data, set_aside)
-    with ThreadPoolExecutor() as pool:
-        fingerprints = {key: _fingerprint(pool, array) for key, array in arrays.items()}
-    run = json.dumps(data | {"tensors": {key: one.result() for key, one in fingerprints.items()}})
+    run = json.dumps(data | {"tensors": _fingerprints(arrays.items())})
     metadata = {"format": FORMAT, "version": str(VERSION), "run": run, "run_crc32": _checksum(run)}
     try:
         _replace(path.resolve(), lambda new: save_file(arrays, new, metadata))
@@ -72,6 +74,7 @@ def _replace(path: Path, fill: Callable[[Path], None]) -> None:
 
 
 def read(path: Path) -> dict[str, Any]:
+    """Each array has memory of its own, apart from the file."""
     if not path.is_file():
         kind, problem = (FileAccessError, "it is not a file") if path.exists() else (MissingFileError, "no such file")
         raise kind(f"cannot read the checkpoint {path}: {problem}")
@@ -79,7 +82,7 @@ def read(path: Path) -> dict[str, Any]:
         with safe_open(path, framework="np") as file:
             data = _run(path, file.metadata() or {})
             arrays = _arrays(path, file, data.pop("tensors"))
-        return _map_arrays(data, lambda _, key: arrays[key])
+        return _map_arrays(data, lambda _, key: arrays.pop(key))
     except InvalidValueError:
         raise
     except OSError as error:
@@ -101,16 +104,26 @@ def _run(path: Path, metadata: dict[str, str]) -> Any:
 def _arrays(path: Path, file: Any, expected: dict[str, Any]) -> dict[str, Array]:
     if odd := sorted(expected.keys() ^ set(file.keys())):
         raise InvalidValueError(f"{path} was altered or damaged: {listed(odd)} had not been saved, or is missing")
-    if any(file.get_slice(key).get_dtype() == "BF16" for key in expected):
-        bfloat16()  # safetensors asks NumPy for it by name
-    arrays, fingerprints = {}, {}
-    with ThreadPoolExecutor() as pool:  # one array is checked while the next is read
-        for key in expected:
-            arrays[key] = file.get_tensor(key)
-            fingerprints[key] = _fingerprint(pool, arrays[key])
-    if changed := [key for key, one in fingerprints.items() if one.result() != expected[key]]:
+    arrays: dict[str, Array] = {}
+    found = _fingerprints((key, arrays.setdefault(key, _array(file, key))) for key in expected)
+    if changed := [key for key in expected if found[key] != expected[key]]:
         raise InvalidValueError(f"{path} was altered or damaged: the checksum fails for {listed(changed)}")
     return arrays
+
+
+def _array(file: Any, key: str) -> Array:
+    stored = file.get_slice(key)
+    if stored.get_dtype() == "BF16":
+        bfloat16()  # safetensors asks NumPy for it by name
+    shape = stored.get_shape()
+    if math.prod(shape) <= PIECE:
+        return file.get_tensor(key)  # type: ignore[no-any-return]
+    array: Array = aligned_empty(shape, stored[:1].dtype)
+    rows = max(1, PIECE // math.prod(shape[1:]))
+    for start in range(0, len(array), rows):
+        piece = slice(start, min(start + rows, len(array)))
+        array[piece] = stored[piece]
+    return array
 
 
 def _diagnosis(path: Path) -> str:
@@ -134,16 +147,18 @@ def _map_arrays(data: dict[str, Any], change: Callable[[str, Any], Any]) -> dict
     return data | {"weights": weights}
 
 
-def _fingerprint(pool: ThreadPoolExecutor, array: Array) -> Future[dict[str, Any]]:
-    def compute() -> dict[str, Any]:
-        crc32 = zlib.crc32(array.reshape(-1).view(np.uint8).data)
-        return {"dtype": array.dtype.name, "shape": list(array.shape), "crc32": crc32}
+def _fingerprints(arrays: Iterable[tuple[str, Array]]) -> dict[str, dict[str, Any]]:
+    """Threads take the large arrays, each while the next is being fetched."""
+    found: dict[str, Any] = {}
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        for key, array in arrays:
+            found[key] = _fingerprint(array) if array.nbytes < WORTH_A_THREAD else pool.submit(_fingerprint, array)
+    return {key: one if type(one) is dict else one.result() for key, one in found.items()}
 
-    if array.nbytes >= WORTH_A_THREAD:
-        return pool.submit(compute)
-    done: Future[dict[str, Any]] = Future()
-    done.set_result(compute())
-    return done
+
+def _fingerprint(array: Array) -> dict[str, Any]:
+    crc32 = zlib.crc32(array.reshape(-1).view(np.uint8).data)
+    return {"dtype": dtype_name(array.dtype), "shape": list(array.shape), "crc32": crc32}
 
 
 def _checksum(text: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from unifiedopt.adapters import registry
-from unifiedopt.adapters.base import Array, Backend
+from unifiedopt.adapters.base import Array, Backend, dtype_name
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.checkpoint import settings
 from unifiedopt.checkpoint.contents import Contents, Item, nested
@@ -73,16 +73,20 @@ class Resumption:
         return tree.rebuild([new.get(position, leaf) for position, leaf in enumerate(tree.leaves)])
 
     def new_weights(self) -> Any:
-        """The saved weights in their nesting, on the selected backend."""
-        backend, saved, made = registry.current(), self._snapshot.records, {}
+        """The saved weights in their nesting, on the selected backend. They take the snapshot's arrays."""
+        backend, saved = registry.current(), self._snapshot.records
+        made: dict[str, Tensor] = {}
 
         def leaf(name: str) -> Tensor:
+            if name in made:
+                if not backend.in_place:
+                    raise UnsupportedError(f"weight {name!r} is listed twice, which {backend.name} would train as two")
+                return made[name]
             if name not in saved or (value := saved[name].value) is None:
                 raise InvalidValueError(f"the checkpoint is damaged: it has no value for {name!r}")
-            if name in made and not backend.in_place:
-                raise UnsupportedError(f"weight {name!r} is listed twice, which {backend.name} would train as two")
-            if name not in made and (value.dtype.name in WORKING_DTYPES or not saved[name].origin.frozen):
-                made[name] = (backend.variable if value.dtype.name in WORKING_DTYPES else backend.tensor)(value)
+            is_float = dtype_name(value.dtype) in WORKING_DTYPES
+            if is_float or not saved[name].origin.frozen:
+                made[name], saved[name].value = (backend.adopt_variable if is_float else backend.tensor)(value), None
             return made.get(name)
 
         weights = nested(self._snapshot.structure, leaf)
@@ -138,7 +142,7 @@ def _origins(optimizer: Optimizer, records: Mapping[str, Record]) -> dict[str, O
     same = all(
         recipes.of(record.origin.name or name) is recipes.of(name)
         for name, record in records.items()
-        if not record.origin.frozen
+        if not record.origin.frozen and record.origin.name != name
     )
     origins = {name: r.origin._replace(name=None) if same else r.origin for name, r in records.items()}
     return {name: origin for name, origin in origins.items() if origin != NO_ORIGIN}
@@ -146,7 +150,7 @@ def _origins(optimizer: Optimizer, records: Mapping[str, Record]) -> dict[str, O
 
 def _check_writable(backend: Backend, item: Item, value: Array) -> None:
     dtype = backend.describe(item.tensor).dtype
-    if dtype != value.dtype.name:
+    if dtype != dtype_name(value.dtype):
         raise InvalidTypeError(f"weight {item.name!r} is {dtype}, but the checkpoint has {value.dtype.name}")
     if backend.in_place and (reason := backend.why_read_only(item.tensor)):
         raise InvalidValueError(f"weight {item.name!r} cannot be loaded into: {reason}")

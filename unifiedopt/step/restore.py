@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from unifiedopt.adapters.base import Backend
+from unifiedopt.adapters.base import Backend, dtype_name
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidValueError, UnsupportedError
 from unifiedopt.step.recipes import Recipe
@@ -55,9 +55,9 @@ def prepare(
 
 def _check_slots(name: str, saved: Saved, recipe: Recipe | None) -> None:
     for slot, array in saved.slots.items():
-        if array.dtype.name not in WORKING_DTYPES:
+        if (dtype := dtype_name(array.dtype)) not in WORKING_DTYPES:
             raise InvalidValueError(f"slot {slot!r} of weight {name!r} must hold floats, got {array.dtype}")
-        declared = recipe.slots(saved.shape, array.dtype.name) if recipe else {}
+        declared = recipe.slots(saved.shape, dtype) if recipe else {}
         if slot in declared or slot in WEIGHT_SHAPED:
             check_slot_shape(name, slot, array.shape, declared.get(slot, ZEROS)[1] or saved.shape)
     if saved.accumulated_kind and "accumulated" not in saved.slots:

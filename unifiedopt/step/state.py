@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from unifiedopt.adapters.base import Array, Backend, Spec
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, warn
@@ -29,12 +31,6 @@ class Entry:
     accumulated_kind: str | None = None
     """"dense" or "sparse" while "accumulated" holds gradients that are not applied yet."""
 
-    def install(self, backend: Backend, weight: Tensor, count: int, slots: Mapping[str, Array]) -> None:
-        """Replace the state with copies of `slots`, beside `weight`. Those left out start afresh at the next step."""
-        self.spec, self.count = backend.describe(weight), count
-        dtype = WORKING_DTYPES[self.spec.dtype]
-        self.slots = {name: backend.new_slot(weight, value, dtype, value.shape) for name, value in slots.items()}
-
 
 @dataclass
 class Saved:
@@ -47,6 +43,8 @@ class Saved:
     accumulated_kind: str | None = None
     framework: str | None = None
     """Set if the arrays may be laid out for this framework's layers, and so fit no other's."""
+    disposable: bool = False
+    """Nobody else needs `slots`, so they are taken out and become cells, and the state is never held twice."""
 
 
 class State:
@@ -157,11 +155,15 @@ def restored_entry(backend: Backend, name: str, weight: Tensor, saved: Saved | N
     entry = Entry(name, weight if backend.in_place else None)
     if saved is None:
         return entry
-    shape = check_weight(backend, name, weight).shape
-    if shape != saved.shape:
-        raise InvalidValueError(f"weight {name!r} has shape {shape}, but the loaded state has {saved.shape}")
-    entry.install(backend, weight, saved.count, saved.slots)
-    entry.accumulated_kind = saved.accumulated_kind
+    spec = check_weight(backend, name, weight)
+    if spec.shape != saved.shape:
+        raise InvalidValueError(f"weight {name!r} has shape {spec.shape}, but the loaded state has {saved.shape}")
+    entry.spec, entry.count, entry.accumulated_kind = spec, saved.count, saved.accumulated_kind
+    dtype = WORKING_DTYPES[spec.dtype]
+    if saved.disposable:
+        entry.slots = {slot: backend.adopt_slot(weight, saved.slots.pop(slot), dtype) for slot in list(saved.slots)}
+    else:
+        entry.slots = {slot: backend.new_slot(weight, a, dtype, a.shape) for slot, a in saved.slots.items()}
     return entry
 
 
@@ -176,6 +178,23 @@ def check_slot_shape(weight: str, slot: str, shape: tuple[int, ...], wanted: tup
     """Kernels trust the sizes of slots. One can be wrong if it was loaded, or made under other options."""
     if shape != wanted:
         raise InvalidValueError(f"slot {slot!r} of weight {weight!r} must have shape {wanted}, got {shape}")
+
+
+def complete(
+    backend: Backend, entry: Entry, weight: Tensor, spec: Spec, wanted: Mapping[str, Any], in_numpy: bool = False
+) -> None:
+    """Give `entry` just the slots that `Recipe.slots` lists: the backend's cells or, `in_numpy`, NumPy arrays."""
+    follow_weight(backend, entry, weight, spec)
+    dtype, slots = WORKING_DTYPES[spec.dtype], entry.slots
+    for name in slots.keys() - wanted.keys():  # stale by the time it is wanted again
+        del slots[name]
+    for name, (initial, shape) in wanted.items():
+        # Accumulated gradients are the weights of another optimizer, so they are always cells.
+        if in_numpy and name != "accumulated":
+            if name not in slots:
+                slots[name] = np.full(shape or spec.shape, backend.peek(weight) if initial is None else initial, dtype)
+        elif name not in slots or not isinstance(slots[name], backend.tensor_types):
+            slots[name] = backend.new_slot(weight, slots.get(name, initial), dtype, shape or spec.shape)
 
 
 def follow_weight(backend: Backend, entry: Entry, weight: Tensor, spec: Spec) -> None:
