@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import unifiedopt as uo
-from unifiedopt.config.document import MAX_BYTES, MAX_VALUES
+from unifiedopt.config.syntax.document import MAX_BYTES, MAX_VALUES
 
 
 def doubling(template):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import unifiedopt as uo
-from unifiedopt.config.garden_fields import OPTIMIZERS
+from unifiedopt.config.garden.fields import OPTIMIZERS
 from unifiedopt.errors import InvalidValueError, UnifiedOptWarning
 
 pytestmark = pytest.mark.filterwarnings("error::unifiedopt.errors.UnifiedOptWarning")

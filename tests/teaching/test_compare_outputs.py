@@ -10,7 +10,7 @@ import pytest
 
 import unifiedopt as uo
 from unifiedopt.cli import main
-from unifiedopt.teaching.scene import COLOURS
+from unifiedopt.teaching.drawing.scene import COLOURS
 
 LABELS = ["=1+1", "_$\\nope{$ [bold]<b>&"]
 

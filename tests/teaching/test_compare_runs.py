@@ -6,7 +6,7 @@ import pytest
 import unifiedopt as uo
 from unifiedopt.rules import RULES
 from unifiedopt.teaching import PROBLEMS, Entry
-from unifiedopt.teaching.problem import Surface
+from unifiedopt.teaching.problems.base import Surface
 
 SURFACES = [name for name, problem in PROBLEMS.items() if isinstance(problem, Surface)]
 

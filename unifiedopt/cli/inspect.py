@@ -11,8 +11,8 @@ import numpy as np
 
 from unifiedopt.config import read_config
 from unifiedopt.config.describe import key_steps, python_call
-from unifiedopt.config.document import Place
 from unifiedopt.config.reading import Reading
+from unifiedopt.config.syntax.document import Place
 from unifiedopt.config.systems import ALL_LIKES
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.optimizer import Optimizer
@@ -131,7 +131,7 @@ def _chart(rate: Optimizer, last: int) -> Iterator[str]:
 
 
 def _draw(rates: dict[str, Optimizer], last: int, path: str) -> None:
-    from unifiedopt.teaching.extras import require
+    from unifiedopt.display.extras import require
 
     figure = require("matplotlib.figure").Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()

@@ -1,9 +1,9 @@
 """Optimizers from config files, and unifiedopt's own config format."""
 
+from unifiedopt.config.garden.typed import AdamConfig, AdamWeightDecayConfig, LAMBConfig, RMSPropConfig, SGDConfig
 from unifiedopt.config.loading import from_config, read_config
 from unifiedopt.config.names import TensorFlowName
 from unifiedopt.config.own_format import to_config
-from unifiedopt.config.typed import AdamConfig, AdamWeightDecayConfig, LAMBConfig, RMSPropConfig, SGDConfig
 
 __all__ = [
     "AdamConfig",

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from unifiedopt.config import systems
-from unifiedopt.config.document import Node, from_data
-from unifiedopt.config.files import read_file
+from unifiedopt.config.garden.typed import OptimizerConfig
 from unifiedopt.config.reading import Reading, Request
 from unifiedopt.config.schema import shown
-from unifiedopt.config.typed import OptimizerConfig
+from unifiedopt.config.syntax.document import Node, from_data
+from unifiedopt.config.syntax.files import read_file
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, warn
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.options import one_of, optional

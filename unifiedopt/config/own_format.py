@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from unifiedopt import schedules
-from unifiedopt.config.document import Node
 from unifiedopt.config.names import TensorFlowName
 from unifiedopt.config.reading import Reading
 from unifiedopt.config.schema import TEXT, require_section, scalar, shown, unknown
 from unifiedopt.config.section import Record, errors_at
+from unifiedopt.config.syntax.document import Node
 from unifiedopt.errors import InvalidTypeError, UnsupportedError
 from unifiedopt.groups import INHERITED_BY_OWN_OPTIMIZER, Group
 from unifiedopt.optimizer import Optimizer

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from unifiedopt.config.document import Node
 from unifiedopt.config.schema import WHOLE
 from unifiedopt.config.section import Record
+from unifiedopt.config.syntax.document import Node
 from unifiedopt.optimizer import Optimizer
 
 

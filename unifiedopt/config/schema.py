@@ -9,7 +9,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from unifiedopt.config.document import Node
+from unifiedopt.config.syntax.document import Node
 
 REQUIRED: Any = object()
 Schema = Mapping[str, "Field"]

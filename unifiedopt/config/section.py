@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from unifiedopt.config.document import Node, Place, section_node
 from unifiedopt.config.schema import REQUIRED, Kind, Schema, nearest, require_section, scalar, shown, unknown
+from unifiedopt.config.syntax.document import Node, Place, section_node
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 
 LIKELY_TYPO = 0.88  # similarity of two names; no two real fields that are compared come this close

@@ -2,13 +2,15 @@
 
 import re
 
-from unifiedopt.config import detection, easyrec, garden, own_format
-from unifiedopt.config.document import Node, section_node
-from unifiedopt.config.garden_fields import EXPERIMENT, OPTIMIZATION, OPTIMIZERS
-from unifiedopt.config.proto_messages import message
+from unifiedopt.config import own_format
+from unifiedopt.config.garden import experiment
+from unifiedopt.config.garden.fields import EXPERIMENT, OPTIMIZATION, OPTIMIZERS
+from unifiedopt.config.proto import detection, easyrec
+from unifiedopt.config.proto.messages import message
 from unifiedopt.config.reading import Reading, Request
 from unifiedopt.config.schema import nearest, require_section, shown
 from unifiedopt.config.section import Record
+from unifiedopt.config.syntax.document import Node, section_node
 from unifiedopt.errors import InvalidValueError
 
 LIKES = {
@@ -41,7 +43,7 @@ def read(node: Node, request: Request) -> Reading:
     if not fields.keys() & GARDEN_FIELDS and request.base is None:
         raise _no_optimizer(node, "the config")
     _accept("Model Garden", node, request)
-    return garden.read(node, request)
+    return experiment.read(node, request)
 
 
 def _is_proto_block(node: Node) -> bool:

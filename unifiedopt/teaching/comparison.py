@@ -14,11 +14,11 @@ from rich.progress import Progress
 
 import unifiedopt as uo
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptError
-from unifiedopt.teaching.custom import check_start, find_problem
-from unifiedopt.teaching.entries import Competitor, Entry, resolve
 from unifiedopt.teaching.outcome import Comparison, check_destination
-from unifiedopt.teaching.problem import Problem, Surface
-from unifiedopt.teaching.tuning import Budget, tune
+from unifiedopt.teaching.problems.base import Problem, Surface
+from unifiedopt.teaching.problems.custom import check_start, find_problem
+from unifiedopt.teaching.race.entries import Competitor, Entry, resolve
+from unifiedopt.teaching.race.tuning import Budget, tune
 
 MAX_ENTRIES, MAX_RATES, MAX_SEEDS, MAX_STEPS = 24, 50, 50, 100_000
 NOISY_SEEDS = 5

@@ -13,11 +13,11 @@ from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 
+from unifiedopt.display.terminal import RULED, plain_text
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.optimizer import Optimizer
-from unifiedopt.teaching.entries import Entry
-from unifiedopt.teaching.problem import Array
-from unifiedopt.teaching.terminal import RULED, plain_text
+from unifiedopt.teaching.problems.base import Array
+from unifiedopt.teaching.race.entries import Entry
 from unifiedopt.teaching.variants import describe_rule, find_optimizer, show_value
 from unifiedopt.teaching.worked import RATE, STEPS, example, work_out
 

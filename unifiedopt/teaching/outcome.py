@@ -14,14 +14,14 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from unifiedopt.display.extras import require
+from unifiedopt.display.terminal import RULED, plain_text
 from unifiedopt.errors import InvalidValueError
-from unifiedopt.teaching.extras import require
-from unifiedopt.teaching.page import render_page
-from unifiedopt.teaching.problem import Problem
-from unifiedopt.teaching.scene import Scene, arrange
-from unifiedopt.teaching.standings import describe_method, rank, tabulate
-from unifiedopt.teaching.terminal import RULED, plain_text
-from unifiedopt.teaching.tuning import Budget, Result
+from unifiedopt.teaching.drawing.page import render_page
+from unifiedopt.teaching.drawing.scene import Scene, arrange
+from unifiedopt.teaching.problems.base import Problem
+from unifiedopt.teaching.race.standings import describe_method, rank, tabulate
+from unifiedopt.teaching.race.tuning import Budget, Result
 from unifiedopt.teaching.variants import show_value
 
 # The package that each format needs.
@@ -70,7 +70,7 @@ class Comparison:
     def figure(self) -> Any:
         """The still picture, as a matplotlib figure."""
         require("matplotlib")
-        from unifiedopt.teaching.figures import Picture
+        from unifiedopt.teaching.drawing.figures import Picture
 
         return Picture(self._scene()).figure
 
@@ -98,7 +98,7 @@ class Comparison:
         return arrange(self.problem, list(self.results.values()), self.method)
 
     def _picture(self, kind: str) -> bytes:
-        from unifiedopt.teaching.figures import Picture
+        from unifiedopt.teaching.drawing.figures import Picture
 
         return Picture(self._scene()).encode(kind)
 

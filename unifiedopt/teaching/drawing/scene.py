@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 import unifiedopt as uo
-from unifiedopt.teaching.problem import Array, Problem, Surface, Window
-from unifiedopt.teaching.standings import find_twins
-from unifiedopt.teaching.training import Run
-from unifiedopt.teaching.tuning import Result
+from unifiedopt.teaching.problems.base import Array, Problem, Surface, Window
+from unifiedopt.teaching.race.standings import find_twins
+from unifiedopt.teaching.race.training import Run
+from unifiedopt.teaching.race.tuning import Result
 from unifiedopt.teaching.variants import show_value
 
 # Okabe and Ito's colour-blind-safe palette; its yellow is too faint for a line, so Tol's wine stands in.

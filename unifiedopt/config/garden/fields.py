@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from unifiedopt.config.schema import FLAG, NUMBER, REQUIRED, TEXT, WHOLE, Field, schema
-from unifiedopt.config.typed import (
+from unifiedopt.config.garden.typed import (
     OPTIONAL_NUMBER,
     OPTIONAL_PATTERNS,
     AdamConfig,
@@ -13,6 +12,7 @@ from unifiedopt.config.typed import (
     RMSPropConfig,
     SGDConfig,
 )
+from unifiedopt.config.schema import FLAG, NUMBER, REQUIRED, TEXT, WHOLE, Field, schema
 
 _A_NUMBER, _A_WHOLE = Field(NUMBER, REQUIRED), Field(WHOLE, REQUIRED)
 _STEPS = {

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import unifiedopt as uo
-from unifiedopt.teaching.extras import require
-from unifiedopt.teaching.problem import Array, Batch, Problem
+from unifiedopt.display.extras import require
+from unifiedopt.teaching.problems.base import Array, Batch, Problem
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from unifiedopt.teaching.entries import Competitor
-from unifiedopt.teaching.problem import Problem
-from unifiedopt.teaching.training import Run, Trial, train
+from unifiedopt.teaching.problems.base import Problem
+from unifiedopt.teaching.race.entries import Competitor
+from unifiedopt.teaching.race.training import Run, Trial, train
 
 FINE_POWERS = (-1 / 3, -1 / 6, 1 / 6, 1 / 3)  # of ten: they cut the half decade on each side in three
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from unifiedopt import schedules
-from unifiedopt.config.proto_messages import chosen
+from unifiedopt.config.proto.messages import chosen
 from unifiedopt.config.section import Section
 
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from unifiedopt.config import garden_rates
-from unifiedopt.config.document import Node, section_node
-from unifiedopt.config.garden_fields import EXPERIMENT, OPTIMIZERS, PLACEHOLDERS
-from unifiedopt.config.garden_optimizers import read_clipping, read_rule
+from unifiedopt.config.garden import rates
+from unifiedopt.config.garden.fields import EXPERIMENT, OPTIMIZERS, PLACEHOLDERS
+from unifiedopt.config.garden.optimizers import read_clipping, read_rule
 from unifiedopt.config.reading import Reading, Request, planned_steps
 from unifiedopt.config.schema import require_section, unknown
 from unifiedopt.config.section import Section
+from unifiedopt.config.syntax.document import Node, section_node
 from unifiedopt.schedules import Schedule
 
 
@@ -100,14 +100,14 @@ def _template(paths: list[str]) -> str:
 def _rate(config: Section, optimizer: Section) -> Any:
     choice, warmup = config.section("learning_rate"), config.section("warmup")
     if kind := choice["type"]:
-        rate = garden_rates.read_rate(kind, choice.section(kind))
+        rate = rates.read_rate(kind, choice.section(kind))
         if "learning_rate" in optimizer:
             optimizer.note("learning_rate", "gives way to the learning_rate section")
     elif not isinstance(rate := optimizer.fields["learning_rate"].value, Schedule):
         rate = optimizer["learning_rate"]
     if kind := warmup["type"]:
-        rate = garden_rates.with_warmup(kind, warmup.section(kind), rate)
-    return garden_rates.with_time_decay(optimizer, rate) if "decay" in optimizer.schema else rate
+        rate = rates.with_warmup(kind, warmup.section(kind), rate)
+    return rates.with_time_decay(optimizer, rate) if "decay" in optimizer.schema else rate
 
 
 def _earlier_clip(experiment: Section, kind: str, optimizer: Section) -> float | None:

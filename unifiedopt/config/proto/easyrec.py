@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from unifiedopt.config.document import Node
 from unifiedopt.config.names import EVERY_NAME, tensorflow_patterns
-from unifiedopt.config.proto_messages import EASYREC_TRAINING, chosen, message, training_section
-from unifiedopt.config.proto_rates import as_stored, read_rate
+from unifiedopt.config.proto.messages import EASYREC_TRAINING, chosen, message, training_section
+from unifiedopt.config.proto.rates import as_stored, read_rate
 from unifiedopt.config.reading import Reading, Request, planned_steps
 from unifiedopt.config.section import Section
+from unifiedopt.config.syntax.document import Node
 from unifiedopt.errors import InvalidTypeError
 from unifiedopt.groups import Group
 from unifiedopt.optimizer import Optimizer

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-from unifiedopt.config.document import Entries, Node, section_node
 from unifiedopt.config.schema import (
     NUMBER,
     PATTERN,
@@ -19,6 +18,7 @@ from unifiedopt.config.schema import (
     unknown,
 )
 from unifiedopt.config.section import Record, Section
+from unifiedopt.config.syntax.document import Entries, Node, section_node
 
 
 def _one_of(**messages: Schema) -> dict[str, Field]:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 import unifiedopt as uo
-from unifiedopt.teaching.entries import Competitor
-from unifiedopt.teaching.problem import Array, Problem
+from unifiedopt.teaching.problems.base import Array, Problem
+from unifiedopt.teaching.race.entries import Competitor
 
 BLOW_UP = 1e6  # a run has diverged when its loss is this many times the size of the first (or of 1)
 SHOWN_IN_FULL = 4  # larger state is recorded as its root mean square

@@ -10,7 +10,7 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from unifiedopt.config.document import Budget, Entries, Node, Place
+from unifiedopt.config.syntax.document import Budget, Entries, Node, Place
 
 CLOSERS = {"{": "}", "<": ">"}
 WORDS = {"true": True, "True": True, "t": True, "false": False, "False": False, "f": False}

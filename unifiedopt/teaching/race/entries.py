@@ -10,7 +10,7 @@ from unifiedopt import rules
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.options import parse_assignments
 from unifiedopt.schedules import Constant, Cosine
-from unifiedopt.teaching.problem import Problem
+from unifiedopt.teaching.problems.base import Problem
 from unifiedopt.teaching.variants import find_optimizer, show_value
 
 # The factor on the rate, for a run of this many steps.

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from unifiedopt.teaching.extras import require
-from unifiedopt.teaching.problem import Surface
-from unifiedopt.teaching.scene import PEAK, VALLEY, Scene, Style, path_end
-from unifiedopt.teaching.training import Run
-from unifiedopt.teaching.tuning import Result
+from unifiedopt.display.extras import require
+from unifiedopt.teaching.drawing.scene import PEAK, VALLEY, Scene, Style, path_end
+from unifiedopt.teaching.problems.base import Surface
+from unifiedopt.teaching.race.training import Run
+from unifiedopt.teaching.race.tuning import Result
 from unifiedopt.teaching.variants import describe_rule, own_options, show_value
 
 

@@ -4,7 +4,7 @@ import io
 import os
 from pathlib import Path
 
-from unifiedopt.config.document import MAX_BYTES, Node, Place
+from unifiedopt.config.syntax.document import MAX_BYTES, Node, Place
 from unifiedopt.errors import FileAccessError, MissingFileError
 
 
@@ -12,11 +12,11 @@ def read_file(path: str | os.PathLike[str]) -> Node:
     source = os.fsdecode(path)
     text, suffix = _text(source), Path(source).suffix.lower()
     if suffix == ".json":
-        from unifiedopt.config.parse_json import parse
+        from unifiedopt.config.syntax.parse_json import parse
     elif suffix in (".yaml", ".yml"):
-        from unifiedopt.config.parse_yaml import parse
+        from unifiedopt.config.syntax.parse_yaml import parse
     else:
-        from unifiedopt.config.parse_prototext import parse
+        from unifiedopt.config.syntax.parse_prototext import parse
     return parse(text, source)
 
 

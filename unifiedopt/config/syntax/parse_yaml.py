@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from unifiedopt.config.document import Budget, Entries, Node, Place, too_deep
+from unifiedopt.config.syntax.document import Budget, Entries, Node, Place, too_deep
 
 STANDARD = "tag:yaml.org,2002:"
 SCALARS = {STANDARD + kind for kind in ("null", "bool", "int", "float")}

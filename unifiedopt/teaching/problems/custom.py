@@ -10,10 +10,10 @@ import numpy as np
 
 import unifiedopt as uo
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
-from unifiedopt.teaching.catalogue import PROBLEMS
-from unifiedopt.teaching.formula import parse_formula
-from unifiedopt.teaching.problem import Array, Point, Problem, Surface
-from unifiedopt.teaching.training import tolerant
+from unifiedopt.teaching.problems.base import Array, Point, Problem, Surface
+from unifiedopt.teaching.problems.catalogue import PROBLEMS
+from unifiedopt.teaching.problems.formula import parse_formula
+from unifiedopt.teaching.race.training import tolerant
 
 ADVICE = "write it with operators and uo.ops"
 

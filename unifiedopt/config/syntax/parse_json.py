@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from unifiedopt.config.document import Budget, Entries, Node, Place, too_deep
+from unifiedopt.config.syntax.document import Budget, Entries, Node, Place, too_deep
 
 STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"(?P<is_name>\s*+:)?')
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from unifiedopt.teaching.problem import Problem, Surface
-from unifiedopt.teaching.tuning import Budget, Result
+from unifiedopt.teaching.problems.base import Problem, Surface
+from unifiedopt.teaching.race.tuning import Budget, Result
 from unifiedopt.teaching.variants import show_value
 
 SAME_PATH = {"float64": 1e-9, "float32": 1e-4}  # relative to the distance travelled

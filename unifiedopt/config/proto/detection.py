@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from unifiedopt.config.document import Node
-from unifiedopt.config.garden_rates import with_time_decay
+from unifiedopt.config.garden.rates import with_time_decay
 from unifiedopt.config.names import EVERY_NAME, tensorflow_patterns
-from unifiedopt.config.proto_messages import DETECTION_TRAINING, chosen, training_section
-from unifiedopt.config.proto_rates import as_stored, read_rate
+from unifiedopt.config.proto.messages import DETECTION_TRAINING, chosen, training_section
+from unifiedopt.config.proto.rates import as_stored, read_rate
 from unifiedopt.config.reading import Reading, Request, planned_steps
 from unifiedopt.config.section import Section
+from unifiedopt.config.syntax.document import Node
 from unifiedopt.groups import Group
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.patterns import check_patterns

@@ -1,8 +1,8 @@
 """The built-in problems. Every surface has the lowest value 0."""
 
 import unifiedopt as uo
-from unifiedopt.teaching.problem import Problem, Surface
-from unifiedopt.teaching.tasks import Counterexample, DigitsNetwork, SparseRegression
+from unifiedopt.teaching.problems.base import Problem, Surface
+from unifiedopt.teaching.problems.tasks import Counterexample, DigitsNetwork, SparseRegression
 
 SOLVED = 1e-6
 

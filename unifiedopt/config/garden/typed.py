@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from unifiedopt.config.document import from_data
 from unifiedopt.config.schema import NUMBER, PATTERN, Field, schema
 from unifiedopt.config.section import Record, Section
+from unifiedopt.config.syntax.document import from_data
 from unifiedopt.schedules import Schedule
 
 OPTIONAL_NUMBER = Field(NUMBER)

@@ -1,0 +1,1 @@
+"""A comparison as a picture, a film or an interactive page."""

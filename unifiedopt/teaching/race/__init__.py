@@ -1,0 +1,1 @@
+"""Running, tuning and ranking the entries of a comparison."""
