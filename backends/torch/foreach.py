@@ -1,75 +1,177 @@
-"""The traced update on torch's multi-tensor operations, which launch one kernel for many weights."""
+"""The traced update on torch's multi-tensor operations, which launch one kernel for many weights.
+
+CUDA does that only for lists that agree in shapes, strides and dtype, beside numbers or one scalar tensor.
+Every other operation runs on the arrays packed into one tensor, so it too is one launch.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.engines.ops import OpsRunner, Slots, replay
-from unifiedopt.engines.program import trace
+from unifiedopt.engines.ops import OpsRunner, Slots
+from unifiedopt.engines.program import Node, trace
 from unifiedopt.engines.runner import add_up
 from unifiedopt.step.batch import Task
 from unifiedopt.step.rows import Masked
 
+from .foreach_routine import COMMUTATIVE, Step, routine
 from .math import MATH
+from .packing import Blocks, Stack
 
 VALUES_AT_ONCE = 1 << 25
 """Every intermediate result is held for all weights of a call, so a large model is taken in slices."""
 
-UNARY = {"sqrt": "sqrt", "abs": "abs"}
-BINARY = {
-    "add": "add", "subtract": "sub", "multiply": "mul", "divide": "div",
-    "maximum": "maximum", "minimum": "minimum", "power": "pow",
-}  # fmt: skip
-COMMUTATIVE = ("add", "multiply", "maximum", "minimum")
+SPELLINGS = {
+    "add": "add", "subtract": "sub", "multiply": "mul", "divide": "div", "power": "pow",
+    "maximum": "clamp_min", "minimum": "clamp_max",
+    "add_scaled": "add", "add_product": "addcmul", "add_quotient": "addcdiv",
+} | {op: op for op in ("abs", "exp", "expm1", "log", "reciprocal", "sign", "sqrt")}  # fmt: skip
+"""The operations that torch has both for a tensor and for a list, each also in place."""
+FACTORS = {"add_scaled": "alpha", "add_product": "value", "add_quotient": "value"}
+ALONG_AXES = ("sum", "matmul", "transpose")
+
+Total = Callable[[Tensor, int | None], Tensor]
+"""From sums over the arrays at hand, along one axis or all, to sums over the whole weights."""
 
 
-class ListMath:
-    """A namespace whose arrays are lists of tensors. What varies only by weight is one vector, or a scalar."""
+@dataclass(slots=True)
+class Arrays:
+    """One array for each weight: listed, packed, or both."""
 
-    def __init__(self, dtype: Any) -> None:
-        self._dtype = dtype
+    listed: list[Tensor] | None = None
+    packed: Tensor = None
+    cell: str | None = None
+    """The input whose memory this is."""
+    shared: bool = False
+    """Another value may be a view of it."""
 
-    def sum_of_squares(self, tensors: list[Tensor]) -> Tensor:
-        return torch.stack(torch._foreach_norm(tensors)).square()
 
-    def __getattr__(self, op: str) -> Callable[..., Any]:
-        def function(*args: Any, **options: Any) -> Any:
-            if op in COMMUTATIVE and type(args[0]) is not list:
-                args = args[::-1]
-            if type(args[0]) is list:
-                if op in UNARY:
-                    return list(getattr(torch, f"_foreach_{UNARY[op]}")(args[0]))
-                if op in BINARY and (type(args[1]) in (list, float) or (op == "multiply" and not args[1].ndim)):
-                    return list(getattr(torch, f"_foreach_{BINARY[op]}")(*args))
-            single = getattr(MATH, op)
-            args = tuple(
-                torch.scalar_tensor(a, dtype=self._dtype, device="cpu") if type(a) is float else a for a in args
-            )
-            count = next((len(arg) for arg in args if type(arg) is list), None)
-            if count is None:
-                return single(*args)
-            varying = [type(arg) is list or (isinstance(arg, torch.Tensor) and arg.ndim) for arg in args]
-            columns = [list(arg) if varies else [arg] * count for arg, varies in zip(args, varying)]
-            return [single(*row, **options) for row in zip(*columns)]
+class Evaluation:
+    """One run of a program on some weights. It may leave results, or other values, in the cells that it changes."""
 
-        return function
+    def __init__(self, task: Task, inputs: dict[str, Any], total: Total) -> None:
+        like = next(value for name, value in inputs.items() if name in ("weight", "gradient"))
+        self._task, self._inputs, self._total = task, inputs, total
+        self._dtype, self._device = getattr(torch, task.dtype), like[0].device
+        self._packing = (Stack if task.shape is not None or len(like) == 1 else Blocks)(like)
+
+    def run(self, numbers: Sequence[Any]) -> dict[str, Any]:
+        """The outputs, less those that are in their cells already."""
+        scalars = list(map(float, numbers))
+        steps, outputs = routine(trace(self._task), scalars)
+        values: dict[int, Any] = {}
+        for step in steps:
+            node = step.node
+            if node.op == "input":
+                value = self._inputs[node.detail]
+                values[node.index] = Arrays(value, cell=node.detail) if type(value) is list else value
+            elif node.op in ("scalar", "constant"):
+                values[node.index] = scalars[node.detail] if node.op == "scalar" else node.detail
+            else:
+                values[node.index] = self._compute(step, [values[arg.index] for arg in node.args])
+            for index in step.spent:
+                del values[index]
+        results = {name: values[node.index] for name, node in outputs.items()}
+        return {
+            name: self._listed(value) if type(value) is Arrays else value
+            for name, value in results.items()
+            if type(value) is not Arrays or value.cell != name
+        }
+
+    def _compute(self, step: Step, args: list[Any]) -> Any:
+        op = step.node.op
+        if op == "sum_of_squares":
+            return self._total(torch.stack(torch._foreach_norm(self._listed(args[0]))).square(), None)
+        if op not in SPELLINGS or type(args[0]) is float:
+            return self._plain(step.node, args)
+        name, options = SPELLINGS[op], {FACTORS[op]: step.node.detail * args.pop()} if op in FACTORS else {}
+        if type(args[0]) is not Arrays:
+            return _like(args, getattr(torch, name)(*self._packed(args)))
+
+        arrays = [arg for arg in args if type(arg) is Arrays]
+        alike = type(self._packing) is Blocks or len(set(map(_shape, arrays))) == 1
+        spare = [alike and self._is_spare(step, node, arg) for node, arg in zip(step.node.args, args)]
+        if op in COMMUTATIVE and spare[1] and (args[1].cell or not spare[0]):
+            args, spare = args[::-1], spare[::-1]
+        target, in_place = args[0], spare[0]
+        takes_lists = all(type(arg) in (Arrays, float) or (op == "multiply" and not arg.ndim) for arg in args)
+        if alike and takes_lists and (target.cell or any(arg.packed is None for arg in arrays)):
+            lists = [self._listed(arg) if type(arg) is Arrays else arg for arg in args]
+            if not in_place:
+                return Arrays(list(getattr(torch, f"_foreach_{name}")(*lists, **options)))
+            getattr(torch, f"_foreach_{name}_")(*lists, **options)
+            return Arrays(lists[0], cell=target.cell)
+        first, *others = self._packed(args)
+        return Arrays(packed=getattr(first, f"{name}_" if in_place and not target.cell else name)(*others, **options))
+
+    def _is_spare(self, step: Step, node: Node, value: Any) -> bool:
+        """Whether the step's result may overwrite `value`."""
+        if type(value) is not Arrays or node.index not in step.spent or value.shared:
+            return False
+        dtype = (value.listed[0] if value.listed else value.packed).dtype
+        return dtype is self._dtype and (value.cell is None or value.cell in step.cells)
+
+    def _plain(self, node: Node, args: list[Any]) -> Any:
+        # `where` would copy a CPU scalar to the device, and wait for it.
+        tensors = [
+            torch.full((), arg, dtype=self._dtype, device=self._device) if type(arg) is float else arg
+            for arg in self._packed(args)
+        ]
+        first, detail = tensors[0], node.detail
+        if node.op == "sum":
+            result = self._total(first.sum(detail + (detail >= 0), keepdim=True).contiguous(), detail)
+        elif node.op == "transpose":
+            result = first.permute(0, *(axis + (axis >= 0) for axis in detail))
+        else:
+            result = getattr(MATH, node.op)(*tensors, *([] if detail is None else [detail]))
+        if type(args[0]) is Arrays and (result is first or node.op == "transpose"):
+            args[0].shared = True
+            return Arrays(packed=result, shared=True)
+        return _like(args, result)
+
+    def _listed(self, value: Arrays) -> list[Tensor]:
+        value.listed = value.listed or self._packing.unpack(value.packed)
+        return value.listed
+
+    def _packed(self, args: list[Any]) -> list[Any]:
+        """An operation's arguments as numbers and as tensors that broadcast together."""
+
+        def packed(value: Any) -> Any:
+            if type(value) is not Arrays:
+                return value if type(value) is float or not value.ndim else self._packing.spread(value)
+            if value.packed is None:
+                value.packed = self._packing.pack(self._listed(value))
+            return value.packed
+
+        return list(map(packed, args)) if Arrays in map(type, args) else args
+
+
+def _like(args: list[Any], result: Tensor) -> Any:
+    return Arrays(packed=result) if Arrays in map(type, args) else result
+
+
+def _shape(value: Arrays) -> Any:
+    return value.listed[0].shape if value.listed else value.packed.shape[1:]
 
 
 class ForeachRunner(OpsRunner):
     kernel = "foreach"
 
-    def math(self, task: Task) -> ListMath:
-        return ListMath(getattr(torch, task.dtype))
+    def total(self, sums: Tensor, axis: int | None) -> Tensor:
+        return sums
 
+    @torch.no_grad()  # type: ignore[untyped-decorator]
     def squared_norm(self, gradients: list[Any], numbers: list[Sequence[Any]]) -> Tensor:
-        terms = []
-        for task, part, scalars in self._slices(self.measuring, gradients, numbers):
-            arrays = [self.arrays(["gradient"], {}, gradient, task) for gradient in gradients[part]]
-            terms.append(evaluate_lists(task, arrays, {}, scalars, self.math(task))["squared_norm"].sum())
+        terms = [
+            Evaluation(task, _of_gradients(gradients[part]), self.total).run(scalars)["squared_norm"].sum()
+            for task, part, scalars in self._slices(self.measuring, gradients, numbers)
+        ]
         return add_up(self.backend, terms)
 
+    @torch.no_grad()  # type: ignore[untyped-decorator]
     def apply(
         self,
         weights: list[Tensor],
@@ -79,30 +181,39 @@ class ForeachRunner(OpsRunner):
         norm: Tensor,
     ) -> list[Tensor]:
         for task, part, scalars in self._slices(self.updating, weights, numbers):
-            names = trace(task).inputs
-            cells = [state | {"weight": weight} for state, weight in zip(slots[part], weights[part])]
-            arrays = [self.arrays(names, own, gradient, task) for own, gradient in zip(cells, gradients[part])]
-            shared = self.shared(task, norm, weights[part.start])
-            with torch.no_grad():
-                for name, values in evaluate_lists(task, arrays, shared, scalars, self.math(task)).items():
-                    torch._foreach_copy_([own[name] for own in cells], values)
+            used = slots[part.start].keys() & {*trace(task).inputs, *trace(task).outputs}
+            cells = {"weight": weights[part]} | _by_name(slots[part], used)
+            inputs = cells | _of_gradients(gradients[part]) | self.shared(task, norm, weights[part.start])
+            for name, values in Evaluation(task, inputs, self.total).run(scalars).items():
+                torch._foreach_copy_(cells[name], values)
         return weights
 
     def _slices(
         self, tasks: list[Task], tensors: list[Any], numbers: list[Sequence[Any]]
     ) -> Iterator[tuple[Task, slice, Sequence[Any]]]:
         for task, span, scalars in zip(tasks, self.spans, numbers):
+            program = trace(task)
+            needs_axes = "present" in program.inputs or not program.operations.isdisjoint(ALONG_AXES)
+            limit = 0 if needs_axes and task.shape is None else VALUES_AT_ONCE  # only equal shapes can be stacked
             start, size = span.start, 0
             for place in range(span.start, span.stop):
                 tensor = tensors[place]
-                size += (tensor.values if isinstance(tensor, Masked) else tensor).numel()
-                if size >= VALUES_AT_ONCE or place + 1 == span.stop:
+                size += (tensor.values if type(tensor) is Masked else tensor).numel()
+                if size >= limit or place + 1 == span.stop:
                     yield task, slice(start, place + 1), scalars
                     start, size = place + 1, 0
 
 
-def evaluate_lists(
-    task: Task, arrays: list[Slots], shared: Slots, scalars: Sequence[Any], math: ListMath | None = None
-) -> dict[str, Any]:
-    lists = {name: [own[name] for own in arrays] for name in arrays[0]}
-    return replay(trace(task))(math or ListMath(getattr(torch, task.dtype)), lists | shared, list(map(float, scalars)))
+def _by_name(arrays: list[Slots], names: Any) -> dict[str, list[Tensor]]:
+    return {name: [own[name] for own in arrays] for name in names}
+
+
+def _of_gradients(gradients: list[Any]) -> dict[str, list[Any]]:
+    if type(gradients[0]) is Masked:
+        return {"gradient": [g.values for g in gradients], "present": [g.present for g in gradients]}
+    return {"gradient": gradients}
+
+
+def evaluate_lists(task: Task, arrays: list[Slots], shared: Slots, scalars: Sequence[Any]) -> dict[str, Any]:
+    """For a stage that changes only the gradients, of which it returns new ones."""
+    return Evaluation(task, _by_name(arrays, arrays[0]) | shared, lambda sums, axis: sums).run(scalars)

@@ -19,7 +19,7 @@ from unifiedopt.step.clock import Clock
 from unifiedopt.step.state import Entry
 
 from . import fsdp, shards
-from .foreach import ForeachRunner, ListMath
+from .foreach import ForeachRunner
 
 
 class ShardedRunner(Runner):
@@ -109,21 +109,6 @@ class Split:
         return total.to(sums.device)
 
 
-class SpanningMath(ListMath):
-    """Its sums span the workers, in one collective operation for all weights of a call."""
-
-    def __init__(self, dtype: Any, split: Split) -> None:
-        super().__init__(dtype)
-        self._split = split
-
-    def sum_of_squares(self, tensors: list[Tensor]) -> Tensor:
-        return self._split.total(super().sum_of_squares(tensors))
-
-    def sum(self, tensors: list[Tensor], axis: int, keepdims: bool) -> list[Tensor]:
-        sums = torch.stack([tensor.sum(axis, keepdim=keepdims) for tensor in tensors])
-        return list(self._split.total(sums, axis))
-
-
 class SummingRunner(ForeachRunner):
     """For programs with norms, or sums along an axis."""
 
@@ -131,8 +116,9 @@ class SummingRunner(ForeachRunner):
         super().__init__(*args)
         self._split, self._sharded = split, self.own(sharded)
 
-    def math(self, task: Task) -> ListMath:
-        return SpanningMath(getattr(torch, task.dtype), self._split)
+    def total(self, sums: Tensor, axis: int | None) -> Tensor:
+        """One collective operation for all weights of a call."""
+        return self._split.total(sums, axis)
 
     def _slices(
         self, tasks: list[Task], tensors: list[Any], numbers: list[Sequence[Any]]

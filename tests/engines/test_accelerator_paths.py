@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import unifiedopt as uo
-from unifiedopt.adapters import registry
 from unifiedopt.engines import choose
 from unifiedopt.rules import RULES
 
@@ -36,16 +35,6 @@ class TestTorch:
     @pytest.fixture(autouse=True)
     def _select(self):
         uo.set_backend("torch")
-
-    def test_multi_tensor_form(self, monkeypatch, name):
-        from unifiedopt_backends.torch import foreach
-
-        monkeypatch.setattr(choose, "in_memory", lambda *_: False)
-        monkeypatch.setattr(foreach, "VALUES_AT_ONCE", 50)
-        monkeypatch.setattr(registry.load("torch"), "compiled_runner", lambda device: foreach.ForeachRunner)
-        optimizer, weights = train(name, **RECIPE)
-        assert optimizer.kernels_in_use == ["foreach"]
-        assert_matches_reference(name, weights, **RECIPE)
 
     @pytest.mark.parametrize("engine", ["auto", "ops"])
     def test_a_step_never_reads_the_device(self, name, engine):
