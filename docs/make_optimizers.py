@@ -3,8 +3,9 @@
 import inspect
 from pathlib import Path
 
+from unifiedopt.display.plain import markdown
 from unifiedopt.optimizer import RULES, Optimizer
-from unifiedopt.options import Choice
+from unifiedopt.options import Choice, positional_options
 from unifiedopt.shared_options import FRAMEWORK_CONVENTIONS
 
 INTRODUCTION = """# Optimizers
@@ -24,28 +25,24 @@ does not. Keras's Muon picks embeddings out by name for AdamW; use `groups` for 
 """
 
 
-def cell(text):
-    return text.replace("|", "\\|")
-
-
 def option_table(options):
-    rows = ["| Option | Default | Meaning |", "|---|---|---|"]
+    rows = []
     for name, option in options.items():
         words = f" ({', '.join(f'`{w}`' for w in option.check.words)})" if isinstance(option.check, Choice) else ""
-        rows.append(f"| `{name}` | `{option.default!r}` | {cell(option.doc.removesuffix('.'))}{words} |")
-    return "\n".join(rows)
+        rows.append([f"`{name}`", f"`{option.default!r}`", option.doc.removesuffix(".") + words])
+    return markdown(["Option", "Default", "Meaning"], rows)
 
 
 def like_table(conventions, defaults):
-    rows = ["| `like=` | Sets |", "|---|---|"]
+    rows = []
     for like, values in conventions.items():
         changed = [f"`{name}={value!r}`" for name, value in values.items() if defaults(like).get(name) != value]
-        rows.append(f"| `{like}` | {', '.join(changed) or 'nothing'} |")
-    return "\n".join(rows)
+        rows.append([f"`{like}`", ", ".join(changed) or "nothing"])
+    return markdown(["`like=`", "Sets"], rows)
 
 
 def section(rule):
-    positional = ", ".join(name for name, option in rule.options.items() if not option.kw_only)
+    positional = ", ".join(positional_options(rule))
     own = {name: option for name, option in rule.options.items() if option is not Optimizer.options.get(name)}
     return "\n\n".join(
         [

@@ -1,7 +1,9 @@
-"""The errors and the warning that unifiedopt raises. Each error is also the fitting built-in."""
+"""The errors and the warning that unifiedopt raises, and their shared wording. Each error is also a built-in."""
 
+import reprlib
 import sys
 import warnings
+from collections.abc import Collection, Iterable
 
 
 class UnifiedOptError(Exception):
@@ -40,6 +42,24 @@ class UnsupportedError(UnifiedOptError, RuntimeError):
 
 class UnifiedOptWarning(UserWarning):
     """The call works, but probably not as its author meant."""
+
+
+def nearest(name: object, valid: Iterable[str], similarity: float = 0.6) -> str | None:
+    """The valid name that `name` is probably a slip for. Letter case does not count."""
+    import difflib
+
+    spellings = {word.lower(): word for word in valid}
+    written = str(name)[:100].lower()
+    close = difflib.get_close_matches(written, spellings, cutoff=similarity)
+    # difflib counts a swap of two letters as two slips, and so would take "adma" for "adamax".
+    return spellings[min(close, key=lambda word: sorted(word) != sorted(written))] if close else None
+
+
+def unknown(what: str, name: object, valid: Collection[str]) -> str:
+    """The message for a name that is not one of `valid`."""
+    close = nearest(name, valid)
+    advice = f"did you mean {close!r}?" if close else f"choose from {', '.join(valid)}"
+    return f"unknown {what} {repr(name[:80]) if isinstance(name, str) else reprlib.repr(name)}; {advice}"
 
 
 def warn(message: str) -> None:

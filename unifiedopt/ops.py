@@ -77,7 +77,7 @@ def where(condition: Tensor, a: Tensor | float, b: Tensor | float) -> Tensor:
 def maximum(a: Tensor | float, b: Tensor | float) -> Tensor:
     """At a tie each side gets half of the gradient."""
     xp, (a, b) = _with_numbers(a, b)
-    return xp.where(a > b, a, xp.where(a < b, b, 0.5 * (a + b)))
+    return xp.where(a > b, a, xp.where(a < b, b, 0.5 * a + 0.5 * b))
 
 
 def minimum(a: Tensor | float, b: Tensor | float) -> Tensor:

@@ -1,17 +1,16 @@
 """An option is declared once, and its check, help text, signature and config entry follow from that."""
 
 import ast
-import difflib
 import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, dataclass_transform
 
 import numpy as np
 
-from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, nearest
 
 Check = Callable[[str, Any], Any]
 """Takes an option's name and a value. Returns the value in its plain form, or raises."""
@@ -137,7 +136,12 @@ def option(
     return Option(default, check, doc, kw_only, static, spans_groups)
 
 
-@dataclass_transform(field_specifiers=(option,), eq_default=False)
+def same_as(owner: "type[Configurable]", name: str, *, default: Any, kw_only: bool = False) -> Any:
+    """Declare an option with the check and the meaning that it has in `owner`."""
+    return replace(owner.options[name], default=default, kw_only=kw_only)
+
+
+@dataclass_transform(field_specifiers=(option, same_as), eq_default=False)
 class Configurable:
     """Collects the options that a class and its bases declare, in the order of its arguments."""
 
@@ -162,7 +166,7 @@ class Configurable:
     @classmethod
     def checked(cls, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments of a call by name, each in its plain form."""
-        positional = [name for name, declared in cls.options.items() if not declared.kw_only]
+        positional = positional_options(cls)
         if len(args) > len(positional):
             raise InvalidTypeError(
                 f"{cls.__name__} takes at most {len(positional)} positional arguments "
@@ -185,9 +189,13 @@ class Configurable:
         if name in ("params", "parameters"):
             return f"{problem}: pass the weights to gradient() and apply_gradients() instead"
         ours = [word for word in OTHER_SPELLINGS.get(name, "").split() if word in cls.options]
-        if ours := ours or difflib.get_close_matches(name, cls.options, n=1):
-            return f"{problem}; use {' and '.join(ours)}"
+        if advice := " and ".join(ours) or nearest(name, cls.options):
+            return f"{problem}; use {advice}"
         return f"{problem}; its options are {', '.join(cls.options)}"
+
+
+def positional_options(owner: type[Configurable]) -> list[str]:
+    return [name for name, declared in owner.options.items() if not declared.kw_only]
 
 
 def parse_assignments(words: Iterable[str]) -> dict[str, Any]:
@@ -199,6 +207,6 @@ def parse_assignments(words: Iterable[str]) -> dict[str, Any]:
             raise InvalidValueError(f"a setting is written name=value, got {word!r}")
         try:
             settings[name] = ast.literal_eval(text.title() if text in ("true", "false", "none") else text)
-        except (ValueError, SyntaxError):
+        except (ValueError, SyntaxError, TypeError):
             settings[name] = text
     return settings

@@ -26,7 +26,7 @@ def _check_pattern(name: str, pattern: Any) -> Pattern:
     if isinstance(pattern, str):
         try:
             re.compile(pattern)
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise InvalidValueError(f"{name}: {pattern!r} is not a regular expression ({error})") from None
         return pattern
     if callable(pattern):

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import numpy as np
+
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.groups import Group, check_groups
 from unifiedopt.options import (
@@ -38,7 +40,7 @@ FRAMEWORK_CONVENTIONS: dict[str, dict[str, Any]] = {
 
 
 def _check_lazy(name: str, value: Any) -> Any:
-    return value if isinstance(value, bool) else check_patterns(name, flag(name, value) if value is None else value)
+    return flag(name, value) if isinstance(value, bool | np.bool_ | None) else check_patterns(name, value)
 
 
 def overridden(given: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -189,7 +189,7 @@ def test_a_damaged_record_is_refused(conform, saved, tmp_path, damage):
     [
         ("--backends mxnet", "unknown backend 'mxnet'"),
         ("--backends numpy,", "names joined by commas"),
-        ("--optimizers adamm", "did you mean adam"),
+        ("--optimizers adamm", "did you mean 'adam'"),
         ("--cases dense", "unknown case 'dense'"),
         ("--engines auto", "unknown engine 'auto'"),
         ("--jobs 0", "--jobs must be"),

@@ -55,6 +55,7 @@ def test_every_number_is_checked_when_given_and_when_set(rule):
         (lambda: uo.Lamb(like="torch"), ValueError, "has no Lamb"),
         (lambda: uo.Adam(engine="cuda"), ValueError, "engine must be one of"),
         (lambda: uo.Adam(exclude_from_weight_decay="*bias"), ValueError, "not a regular expression"),
+        (lambda: uo.Adam(exclude_from_weight_decay="a{99999999999}"), ValueError, "not a regular expression"),
         (lambda: uo.Adam(lazy=1), TypeError, "lazy"),
         (lambda: uo.Adam(ema_warmup=True), ValueError, "needs ema_decay"),
         (lambda: uo.Adam().averages(), RuntimeError, "ema_decay"),
@@ -73,6 +74,10 @@ def test_every_number_is_checked_when_given_and_when_set(rule):
 def test_bad_arguments(make, kind, message):
     with refused(kind, message):
         make()
+
+
+def test_a_numpy_bool_is_a_flag():
+    assert uo.Adam(lazy=np.True_).lazy is uo.Adam(amsgrad=np.True_).amsgrad is True
 
 
 def test_numpy_numbers_serve_as_options_and_rates():

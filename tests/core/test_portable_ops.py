@@ -126,6 +126,12 @@ def test_extreme_values_stay_finite(backend):
     assert_close(ops.cross_entropy(uo.tensor([[-np.inf, 1.0, 1.0]]), [1]), np.log(2))
 
 
+def test_a_tie_near_the_largest_number_does_not_overflow(backend):
+    large = np.array([3e38, 1.0], "float32")
+    for function in ops.maximum, ops.minimum:
+        assert uo.to_numpy(function(uo.tensor(large), uo.tensor(large))).tolist() == large.tolist()
+
+
 def test_nan_is_not_hidden(backend):
     for function in ops.relu, ops.abs, ops.max, ops.min, ops.softplus, lambda x: ops.maximum(x, 0.0):
         assert np.isnan(uo.to_numpy(ops.sum(function(uo.tensor([1.0, np.nan, 2.0])))))

@@ -1,5 +1,6 @@
 """`diff` by the names of frameworks, which needs none of them."""
 
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,6 @@ import pytest
 
 import unifiedopt as uo
 from unifiedopt.cli import main
-from unifiedopt.diagnosis import table
 from unifiedopt.optimizer import RULES
 
 
@@ -67,6 +67,11 @@ def test_the_printed_calls_make_each_side():
         assert eval(side.call).settings() == side.optimizer().settings() == expected
 
 
+def test_a_printed_call_with_a_schedule_runs():
+    rate = uo.schedules.Warmup(uo.schedules.Cosine(0.1, 100), 5)
+    assert eval(uo.diff("sgd", "torch", "paddle", learning_rate=rate).a.call).learning_rate == rate
+
+
 def test_averages_and_accumulation_count():
     assert options(uo.diff(uo.SGD(ema_decay=0.9), uo.SGD()).causes) == ["ema_decay"]
     assert options(uo.diff(uo.SGD(ema_decay=0.9, ema_warmup=True), uo.SGD()).causes) == ["ema_decay", "ema_warmup"]
@@ -115,7 +120,7 @@ def test_groups_are_compared_weight_by_weight():
         ("Adam pytorch keras betas=(0.8,0.9) keras.epsilon=1e-8", 1, "beta_2=0.9, epsilon=1e-08"),
         ("adam tf1 tf2", 1, "No native call of tf2 is known"),
         ("adam torch torch b.eps=1e-3", 1, "To make B (torch) match A (torch)"),
-        ("adm torch keras", 2, "did you mean adam"),
+        ("adm torch keras", 2, "did you mean 'adam'"),
         ("adam torch mxnet", 2, "unknown framework 'mxnet'"),
         ("lamb torch keras", 2, "like='torch' has no Lamb"),
         ("adam torch keras rho=0.9", 2, "no option 'rho'"),
@@ -152,6 +157,7 @@ def test_the_command_imports_no_framework_and_no_compiler():
 
 
 def test_the_tables_in_the_docs_are_current():
-    page = (Path(__file__).parents[2] / "docs" / "differences.md").read_text(encoding="utf-8")
-    for generated in (table.formulas(), table.defaults()):
-        assert f"\n\n{generated}\n\n" in page + "\n", "paste the output of: python -m unifiedopt.diagnosis.table"
+    script = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "make_differences.py"))
+    page = script["PAGE"].read_text("utf-8")
+    assert page.count("\n| Optimizer |") == 2
+    assert script["page"]() == page, "run python docs/make_differences.py"

@@ -211,8 +211,10 @@ def test_own_functions_in_every_form(tmp_path):
 @pytest.mark.parametrize(
     ("entry", "arguments", "message"),
     [
-        ("adma", {}, "did you mean adam"),
+        ("adma", {}, "did you mean 'adam'"),
+        ("amsgard", {}, "did you mean 'amsgrad'"),
         ("adam:beta1=0.5", {}, "use beta_1"),
+        ("adam:beta_1={[]}", {}, "beta_1 must be"),
         ("adam:beta_1", {}, "name=value"),
         ("adam:lr=-1", {}, "learning_rate must be"),
         ("adam:lr=1,learning_rate=2", {}, "give one"),
@@ -234,7 +236,7 @@ def test_own_functions_in_every_form(tmp_path):
         ("sgd", {"start": (1, 1), "problem": "reddi"}, "start applies"),
         ("sgd", {"start": (1, 2, 3)}, "two numbers"),
         ("sgd", {"start": (np.nan, 2)}, "finite"),
-        ("sgd", {"rates": [0]}, "above 0"),
+        ("sgd", {"rates": [0]}, r"rates\[0\] must be a finite number > 0"),
         ("sgd", {"rates": []}, "needs a learning_rate"),
         ("sgd", {"out": "page.doc"}, "must end in"),
         ("sgd", {"out": "no/such/folder.csv"}, "folder that exists"),

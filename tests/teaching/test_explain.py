@@ -75,7 +75,7 @@ def test_the_command_takes_settings(capsys):
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [(["nadm"], "did you mean nadam"), (["adam", "backend=torch"], "backend"), (["adam", "engine=fused"], "engine")],
+    [(["nadm"], "did you mean 'nadam'"), (["adam", "backend=torch"], "backend"), (["adam", "engine=fused"], "engine")],
 )
 def test_the_command_refuses_what_it_cannot_use(words, message, capsys):
     assert main(["explain", *words]) == 2

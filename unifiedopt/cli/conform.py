@@ -14,7 +14,7 @@ from unifiedopt.conformance import processes, record, reports
 from unifiedopt.conformance.catalogue import CASES, FULL_STEPS
 from unifiedopt.conformance.selection import ENGINES, Selection
 from unifiedopt.conformance.verdict import Verdict
-from unifiedopt.errors import InvalidValueError
+from unifiedopt.errors import InvalidValueError, unknown
 from unifiedopt.options import POSITIVE, POSITIVE_COUNT
 
 TIMEOUT = 120.0
@@ -114,5 +114,5 @@ def _backends(names: tuple[str, ...] | None) -> list[str]:
         return [name for name in known if installed_version(name)]
     for name in names:
         if registry.ALIASES.get(name, name) not in known:
-            raise InvalidValueError(f"unknown backend {name!r}; --backends takes {', '.join(known)}")
+            raise InvalidValueError(unknown("backend", name, known))
     return list(dict.fromkeys(map(registry.canonical, names)))

@@ -3,9 +3,8 @@
 import argparse
 
 from unifiedopt.diagnosis import diff
-from unifiedopt.diagnosis.sides import OURS
+from unifiedopt.diagnosis.sides import FRAMEWORKS
 from unifiedopt.options import parse_assignments
-from unifiedopt.shared_options import FRAMEWORK_CONVENTIONS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "Example: unifiedopt diff rmsprop torch keras momentum=0.9. Exit 0: they agree. Exit 1: they differ."
     )
     parser.add_argument("optimizer", metavar="OPTIMIZER", help="such as adam or rmsprop")
-    parser.add_argument("a", metavar="A", help=f"one of {', '.join(FRAMEWORK_CONVENTIONS)}, {OURS}")
+    parser.add_argument("a", metavar="A", help=f"one of {', '.join(FRAMEWORKS)}")
     parser.add_argument("b", metavar="B", help="the framework that should match A")
     parser.add_argument(
         "settings", metavar="name=value", nargs="*", default=[], help="for both sides; keras.epsilon=1e-8 is for one"

@@ -12,8 +12,10 @@ import numpy as np
 from unifiedopt.config import read_config
 from unifiedopt.config.describe import key_steps, python_call
 from unifiedopt.config.reading import Reading
-from unifiedopt.config.syntax.document import Place
+from unifiedopt.config.syntax.document import Place, nested
 from unifiedopt.config.systems import ALL_LIKES
+from unifiedopt.display.extras import require
+from unifiedopt.display.plain import aligned
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.schedules import Product
@@ -76,23 +78,12 @@ def _rates(reading: Reading) -> dict[str, Optimizer]:
 def _report(reading: Reading, file: str, rates: dict[str, Optimizer], steps: list[int]) -> Iterator[str]:
     yield f"System:    {reading.system}"
     yield f"Optimizer: {', '.join(reading.kinds)}"
-    yield from ("", "Values", *_table(list(_value_rows(_nested(reading.record.values), file))))
+    yield from ("", "Values", *aligned(list(_value_rows(nested(reading.record.values), file))))
     if reading.record.notes:
         yield from ("", "Notes", *(f"  {note}" for note in reading.record.notes))
     yield from ("", "Python", *(f"  {line}" for line in python_call(reading.optimizer).splitlines()))
     rows = [(str(step), *(f"{rate.learning_rate_at(step):.6g}" for rate in rates.values())) for step in steps]
-    yield from ("", "Learning rate", *_table([("step", *rates), *rows]))
-
-
-def _nested(values: dict[str, Any]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for path, entry in values.items():
-        *parents, name = path.split(".")
-        level = tree
-        for parent in parents:
-            level = level.setdefault(parent, {})
-        level[name] = entry
-    return tree
+    yield from ("", "Learning rate", *aligned([("step", *rates), *rows]))
 
 
 def _value_rows(tree: dict[str, Any], file: str, indent: str = "") -> Iterator[tuple[str, ...]]:
@@ -106,11 +97,6 @@ def _value_rows(tree: dict[str, Any], file: str, indent: str = "") -> Iterator[t
 
 def _origin(place: Place | None, file: str) -> str:
     return "default" if place is None else f"{'file' if place.source == file else 'base'}, line {place.line}"
-
-
-def _table(rows: list[tuple[str, ...]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return (("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows)
 
 
 def _curve(rate: Optimizer, last: int, points: int) -> tuple[list[int], list[float]]:
@@ -131,8 +117,6 @@ def _chart(rate: Optimizer, last: int) -> Iterator[str]:
 
 
 def _draw(rates: dict[str, Optimizer], last: int, path: str) -> None:
-    from unifiedopt.display.extras import require
-
     figure = require("matplotlib.figure").Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for label, rate in rates.items():

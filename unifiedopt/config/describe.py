@@ -9,13 +9,12 @@ from unifiedopt.groups import Group
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.schedules import Join, Offset, Product, Schedule, Warmup
 
-WIDTH = 100
 INDENT = "    "
 MOST_KEY_STEPS = 24
 LENGTHS = ("warmup_steps", "burnin_steps", "total_steps", "first_cycle_steps")
 
 
-def python_call(value: Any, indent: str = "", prefix: str = "") -> str:
+def python_call(value: Any, indent: str = "", prefix: str = "", width: float = 100) -> str:
     """Source that makes `value` after `import unifiedopt as uo`, broken into lines where it is long."""
     if isinstance(value, list | tuple):
         opener, closer, items = "[", "]", [("", item) for item in value]
@@ -23,9 +22,9 @@ def python_call(value: Any, indent: str = "", prefix: str = "") -> str:
         opener, closer, items = f"uo.{call[0]}(", ")", [(f"{name}=", item) for name, item in call[1].items()]
     else:
         return prefix + repr(value)
-    parts = [python_call(item, indent + INDENT, name) for name, item in items]
+    parts = [python_call(item, indent + INDENT, name, width) for name, item in items]
     line = f"{prefix}{opener}{', '.join(parts)}{closer}"
-    if len(indent + line) <= WIDTH and "\n" not in line:
+    if len(indent + line) <= width and "\n" not in line:
         return line
     return "".join([prefix, opener, *(f"\n{indent}{INDENT}{part}," for part in parts), "\n", indent, closer])
 

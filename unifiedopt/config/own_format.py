@@ -7,10 +7,10 @@ from typing import Any
 from unifiedopt import schedules
 from unifiedopt.config.names import TensorFlowName
 from unifiedopt.config.reading import Reading
-from unifiedopt.config.schema import TEXT, require_section, scalar, shown, unknown
+from unifiedopt.config.schema import TEXT, require_known, require_section, scalar, shown
 from unifiedopt.config.section import Record, errors_at
 from unifiedopt.config.syntax.document import Node
-from unifiedopt.errors import InvalidTypeError, UnsupportedError
+from unifiedopt.errors import InvalidTypeError, UnsupportedError, unknown
 from unifiedopt.groups import INHERITED_BY_OWN_OPTIMIZER, Group
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.rules import RULES
@@ -96,8 +96,7 @@ def _fields(what: str, node: Node, valid: Iterable[str], required: int = 0) -> d
     require_section(what, node)
     fields, valid = node.fields, list(valid)
     for name, child in fields.items():
-        if name not in valid:
-            raise unknown("field", name, child, valid)
+        require_known("field", name, child, valid)
     if missing := [name for name in valid[:required] if name not in fields]:
         raise node.place.error(f"{what} needs {', '.join(missing)}")
     return fields
@@ -107,7 +106,7 @@ def _optimizer(fields: dict[str, Node], in_group: bool = False, prune: bool = Tr
     named = fields["optimizer"]
     name = scalar("optimizer", named, TEXT)
     if name.lower() not in RULES:
-        raise unknown("optimizer", name, named, [rule.__name__ for rule in RULES.values()])
+        raise named.place.error(unknown("optimizer", name, [rule.__name__ for rule in RULES.values()]))
     rule = RULES[name.lower()]
     options = _options(fields.get("options"), rule)
     with errors_at(named.place, rule.__name__):

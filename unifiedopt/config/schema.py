@@ -2,14 +2,14 @@
 
 import contextlib
 import dataclasses
-import difflib
 import math
-import re
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from unifiedopt.config.syntax.document import Node
+from unifiedopt.errors import InvalidValueError, unknown
+from unifiedopt.patterns import check_patterns
 
 REQUIRED: Any = object()
 Schema = Mapping[str, "Field"]
@@ -37,8 +37,8 @@ def _whole(value: Any) -> int | None:
 
 
 def _pattern(value: Any) -> str | None:
-    with contextlib.suppress(re.error, OverflowError, RecursionError):
-        return re.compile(value).pattern if isinstance(value, str) else None
+    with contextlib.suppress(InvalidValueError):
+        return value if isinstance(value, str) and check_patterns("pattern", value) else None
     return None
 
 
@@ -61,6 +61,10 @@ class Field:
     nullable: bool = False  # null may switch off a default
 
 
+REQUIRED_NUMBER, REQUIRED_WHOLE = Field(NUMBER, REQUIRED), Field(WHOLE, REQUIRED)
+OPTIONAL_NUMBER, OPTIONAL_PATTERNS = Field(NUMBER), Field(PATTERN, repeated=True)
+
+
 def schema(**fields: Any) -> dict[str, Field]:
     """Fields from a shorthand: a default stands for a scalar of its type, a mapping for a section."""
 
@@ -73,17 +77,12 @@ def schema(**fields: Any) -> dict[str, Field]:
 
 
 def shown(value: Any) -> str:
-    return "null" if value is None else reprlib.Repr().repr(value) if isinstance(value, list) else repr(value)[:80]
+    return "null" if value is None else reprlib.repr(value) if isinstance(value, list) else repr(value)[:80]
 
 
-def nearest(name: str, valid: Iterable[str], cutoff: float = 0.0) -> str | None:
-    spellings = {word.lower(): word for word in valid}
-    close = difflib.get_close_matches(name[:100].lower(), spellings, 1, cutoff)
-    return spellings[close[0]] if close else None
-
-
-def unknown(what: str, name: str, node: Node, valid: Iterable[str]) -> Exception:
-    return node.place.error(f"unknown {what} {shown(name)}; the nearest valid name is {nearest(name, valid)!r}")
+def require_known(what: str, name: str, node: Node, valid: Collection[str]) -> None:
+    if name not in valid:
+        raise node.place.error(unknown(what, name, valid))
 
 
 def require_section(path: str, node: Node) -> None:

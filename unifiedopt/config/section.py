@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from unifiedopt.config.schema import REQUIRED, Kind, Schema, nearest, require_section, scalar, shown, unknown
+from unifiedopt.config.schema import REQUIRED, Kind, Schema, require_known, require_section, scalar, shown
 from unifiedopt.config.syntax.document import Node, Place, section_node
-from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, nearest
 
 LIKELY_TYPO = 0.88  # similarity of two names; no two real fields that are compared come this close
 
@@ -91,8 +91,7 @@ class Section:
     def refuse_unknown_fields(self) -> None:
         """In this section and every one inside it."""
         for name, node in self.fields.items():
-            if name not in self.schema:
-                raise unknown("field", name, node, self.schema)
+            require_known("field", name, node, self.schema)
             if name in self and not isinstance(self.schema[name].kind, Kind):
                 self.section(name).refuse_unknown_fields()
 

@@ -8,10 +8,10 @@ from unifiedopt.config.garden.fields import EXPERIMENT, OPTIMIZATION, OPTIMIZERS
 from unifiedopt.config.proto import detection, easyrec
 from unifiedopt.config.proto.messages import message
 from unifiedopt.config.reading import Reading, Request
-from unifiedopt.config.schema import nearest, require_section, shown
+from unifiedopt.config.schema import require_section, shown
 from unifiedopt.config.section import Record
 from unifiedopt.config.syntax.document import Node, section_node
-from unifiedopt.errors import InvalidValueError
+from unifiedopt.errors import InvalidValueError, nearest
 
 LIKES = {
     "EasyRec": ("easyrec", "tf1"),

@@ -7,16 +7,18 @@ import textwrap
 from collections.abc import Iterable
 from xml.etree import ElementTree
 
-from rich import box
 from rich.console import Console
-from rich.table import Table as RichTable
 from rich.text import Text
 
 from unifiedopt.conformance import record
-from unifiedopt.conformance.tables import Cell, summary, tables
+from unifiedopt.conformance.tables import summary, tables
 from unifiedopt.conformance.verdict import Failure, Verdict
+from unifiedopt.display.plain import markdown
+from unifiedopt.display.terminal import ruled_table
 
 FAILURES_PRINTED = 20
+NARROW = {"show_edge": False, "pad_edge": False, "padding": (0, 1, 0, 0), "collapse_padding": True}
+"""So that five backends fit into 80 columns."""
 STYLE = """
 :root { color-scheme: light dark; font: 15px/1.4 system-ui, sans-serif }
 body { max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
@@ -30,13 +32,8 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff
 
 def show(verdict: Verdict, console: Console) -> None:
     for table in tables(verdict):
-        grid = RichTable(
-            box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0), collapse_padding=True
-        )
-        for heading in table.header:
-            grid.add_column(Text(_printable(heading)), overflow="fold")
-        for row in table.rows:
-            grid.add_row(*(Text(_printable("\n".join(cell.lines)), "red" if cell.failed else "") for cell in row))
+        rows = [[Text(_printable("\n".join(lines)), "red" * failed) for lines, failed in row] for row in table.rows]
+        grid = ruled_table(map(_printable, table.header), rows, **NARROW)
         console.print(Text(table.title, "bold"), grid, *([Text(table.note, "dim")] if table.note else []), sep="\n")
         console.print()
     # A process that died explains more than any single run does.
@@ -73,15 +70,12 @@ def as_html(verdict: Verdict) -> str:
 
 def as_markdown(verdict: Verdict) -> str:
     def escaped(text: str) -> str:
-        return re.sub(r"[\\|*`<\[_]", r"\\\g<0>", _printable(text))
-
-    def line(cells: Iterable[Cell]) -> str:
-        return f"| {' | '.join('<br>'.join(map(escaped, cell.lines)) for cell in cells)} |"
+        return re.sub(r"[\\*`<\[_]", r"\\\g<0>", _printable(text))
 
     lines = []
     for table in tables(verdict):
-        lines += [f"### {table.title}", "", line(Cell([heading]) for heading in table.header)]
-        lines += ["|" + "---|" * len(table.header), *map(line, table.rows), ""]
+        rows = [["<br>".join(map(escaped, cell.lines)) for cell in row] for row in table.rows]
+        lines += [f"### {table.title}", "", markdown(list(map(escaped, table.header)), rows), ""]
         lines += [textwrap.fill(escaped(table.note), 116), ""] if table.note else []
     for failure in verdict.failures:
         lines += [f"### {escaped(failure.title)}", "", textwrap.indent(_details(failure), "    "), ""]

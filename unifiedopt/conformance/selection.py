@@ -7,7 +7,7 @@ from typing import Any
 
 from unifiedopt import rules
 from unifiedopt.conformance.catalogue import CASES, usual_cases
-from unifiedopt.errors import InvalidValueError
+from unifiedopt.errors import InvalidValueError, unknown
 
 ENGINES = ("reference", "ops", "fused", "native")
 """Not "auto", which always picks one of these."""
@@ -31,7 +31,7 @@ class Selection:
         for kind, chosen, known in (("case", self.cases, CASES), ("engine", self.engines, ENGINES)):
             for name in chosen:
                 if name not in known:
-                    raise InvalidValueError(f"unknown {kind} {name!r}; choose from {', '.join(known)}")
+                    raise InvalidValueError(unknown(kind, name, known))
         try:
             compile(self.setup, "--setup", "exec")
         except SyntaxError as error:

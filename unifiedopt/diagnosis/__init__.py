@@ -33,7 +33,7 @@ def diff(*subjects: Any, **settings: Any) -> Difference:
     if settings:
         raise InvalidTypeError(f"live optimizers bring their own settings, so diff takes no {next(iter(settings))}")
     pairs = sides.pair_up(*map(sides.live, subjects))
-    results = [replace(_explain(a, b), weights=tuple(names) if len(pairs) > 1 else ()) for a, b, names in pairs]
+    results = [replace(_explain(a, b), weights=tuple(names) if len(pairs) > 1 else ()) for (a, b), names in pairs]
     worst, *others = sorted(results, key=lambda result: -result.drift.worst)
     return replace(worst, others=tuple(others))
 

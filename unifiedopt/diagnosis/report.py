@@ -1,12 +1,12 @@
 """The result of `diff`, and its text."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from unifiedopt.diagnosis.causes import Cause
 from unifiedopt.diagnosis.matching import Match
 from unifiedopt.diagnosis.sides import Side
 from unifiedopt.diagnosis.trials import GRADIENT_SIZES, HALVING_STEPS, Drift, Trial
+from unifiedopt.display.plain import aligned
 
 NAMES_SHOWN = 4
 
@@ -58,18 +58,18 @@ class Difference:
             rows.append([title, *(figure(self.drift.by_trial[Trial(size, halving)]) for size in GRADIENT_SIZES)])
         heading = f"Drift after {self.steps} steps, as a share of the distance moved:"
         late = [f"The rates part late, so these runs read them every {self.stride} steps."] if self.stride > 1 else []
-        return [f"{rules}{scope}: {a} and {b} differ.", *late, "", heading, *_aligned(rows)]
+        return [f"{rules}{scope}: {a} and {b} differ.", *late, "", heading, *aligned(rows)]
 
     def _causes(self) -> list[str]:
         rows = [["option", *self.labels, "drift", "worst with"]]
         rows += [[c.option, shown(c.a), shown(c.b), figure(c.effect.worst), str(c.effect.where)] for c in self.causes]
         meanings = [f"  {cause.option}: {cause.meaning}" for cause in self.causes if isinstance(cause.a, str | bool)]
-        lines = ["Causes, each switched alone:", *_aligned(rows), *([""] if meanings else []), *meanings]
+        lines = ["Causes, each switched alone:", *aligned(rows), *([""] if meanings else []), *meanings]
         return lines if self.causes else []
 
     def _dormant(self) -> list[str]:
         rows = [[cause.option, shown(cause.a), shown(cause.b), cause.meaning] for cause in self.dormant]
-        return ["Different, with no effect in these runs:", *_aligned(rows)] if rows else []
+        return ["Different, with no effect in these runs:", *aligned(rows)] if rows else []
 
     def _match(self) -> list[str]:
         (a, b), match = self.labels, self.match
@@ -99,7 +99,7 @@ class Difference:
 
     def _calls(self) -> list[str]:
         rows = [[label, side.call] for label, side in zip(self.labels, (self.a, self.b))]
-        return ["To get either side on any backend:", *_aligned(rows)]
+        return ["To get either side on any backend:", *aligned(rows)]
 
 
 def figure(drift: float) -> str:
@@ -110,8 +110,3 @@ def figure(drift: float) -> str:
 
 def shown(value: object) -> str:
     return f"{value:.10g}" if isinstance(value, float) else str(value)
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -9,7 +9,8 @@ import numpy as np
 
 from unifiedopt import takeover
 from unifiedopt.adapters.math import HOST
-from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.config.describe import python_call
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, unknown
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.schedules import Product, Schedule
 from unifiedopt.shared_options import FRAMEWORK_CONVENTIONS
@@ -18,6 +19,7 @@ from unifiedopt.takeover import assembly
 from unifiedopt.takeover.natives import has_default_rate, natives_of
 
 OURS = "unifiedopt"
+FRAMEWORKS = (*FRAMEWORK_CONVENTIONS, OURS)
 ALIASES = {
     "pytorch": "torch",
     "tensorflow": "keras",
@@ -48,11 +50,11 @@ class Side:
     @property
     def call(self) -> str:
         """The call that gives this side on any backend."""
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self._arguments().items())
-        return f"uo.{self.rule.__name__}({arguments})"
+        return python_call(self.optimizer(), width=math.inf)
 
     def optimizer(self) -> Optimizer:
-        return self.rule(**self._arguments())
+        arguments = assembly.shortest_call(self.rule, self.settings)
+        return self.rule(**{name: value for name, value in arguments.items() if (name, value) != ("like", None)})
 
     def changed(self, **changes: Any) -> "Side":
         return replace(self, settings={**self.settings, **changes})
@@ -62,16 +64,12 @@ class Side:
         depends = self.settings.get("epsilon_1") == "machine"
         return self.changed(epsilon_1=float(np.finfo("float32").eps)) if depends else self
 
-    def _arguments(self) -> dict[str, Any]:
-        arguments = assembly.shortest_call(self.rule, self.settings)
-        return {name: value for name, value in arguments.items() if (name, value) != ("like", None)}
-
 
 def framework_named(name: Any) -> str:
     key = str(name).lower()
     key = ALIASES.get(key, key)
-    if key not in (*FRAMEWORK_CONVENTIONS, OURS):
-        raise InvalidValueError(f"unknown framework {name!r}; choose from {', '.join(FRAMEWORK_CONVENTIONS)}, {OURS}")
+    if key not in FRAMEWORKS:
+        raise InvalidValueError(unknown("framework", name, FRAMEWORKS))
     return key
 
 
@@ -173,7 +171,7 @@ def _scaled(rate: Rate, name: str | None) -> Any:
     return _RateOfOne(rate.source, rate.multiplier, name)
 
 
-def pair_up(a: list[Weight], b: list[Weight]) -> list[tuple[Side, Side, list[str]]]:
+def pair_up(a: list[Weight], b: list[Weight]) -> list[tuple[tuple[Side, Side], list[str]]]:
     """Each distinct pair of sides, with the weights that it is for."""
     if not (a and b):
         raise InvalidValueError("one of these optimizers trains no weight")
@@ -183,13 +181,7 @@ def pair_up(a: list[Weight], b: list[Weight]) -> list[tuple[Side, Side, list[str
         matched = [(weight.name, a[0].side, weight.side) for weight in b]
     else:
         matched = [(one.name, one.side, other.side) for one, other in _partners(a, b)]
-    pairs: list[tuple[Side, Side, list[str]]] = []
-    for name, first, second in matched:
-        names = next((names for *sides, names in pairs if sides == [first, second]), None)
-        if names is None:
-            pairs.append((first, second, names := []))
-        names.append(name)
-    return pairs
+    return assembly.names_by_kind((name, (first, second)) for name, first, second in matched)
 
 
 def _partners(a: list[Weight], b: list[Weight]) -> list[tuple[Weight, Weight]]:

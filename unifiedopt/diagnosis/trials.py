@@ -120,9 +120,8 @@ class Bench:
         given: Any = side.settings["learning_rate"]
 
         def rate(step: int) -> float:
-            return float(given(step * self.stride) if callable(given) else given) * 0.5 ** (
-                halving * step // HALVING_STEPS
-            )
+            halvings = step // HALVING_STEPS if halving else 0
+            return float(given(step * self.stride) if callable(given) else given) * 0.5**halvings
 
         changes = {"engine": "reference", "learning_rate": rate, "ema_decay": side.settings["ema_decay"]}
         settings = overridden(side.in_float32().settings, changes)

@@ -1,8 +1,6 @@
 """The update rules, simplest first. Each class is the only place where its formula is written."""
 
-import difflib
-
-from unifiedopt.errors import InvalidValueError
+from unifiedopt.errors import InvalidValueError, unknown
 from unifiedopt.optimizer import RULES, Optimizer
 
 # isort: off
@@ -25,6 +23,5 @@ def find(name: str) -> type[Optimizer]:
     """The optimizer class of that name, in any letter case."""
     key = str(name).lower()
     if key not in RULES:
-        hint = "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(key, RULES, n=1))
-        raise InvalidValueError(f"unknown optimizer {name!r}{hint}; choose from {', '.join(RULES)}")
+        raise InvalidValueError(unknown("optimizer", name, RULES))
     return RULES[key]

@@ -5,14 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.optimizer import Optimizer, Slot
-from unifiedopt.options import BELOW_ONE, NON_NEGATIVE, flag, one_of, option
+from unifiedopt.options import BELOW_ONE, NON_NEGATIVE, flag, one_of, option, same_as
 from unifiedopt.rules.parts import average, bias_correction
-from unifiedopt.shared_options import DECAY_MODES
 
 MOMENTS = "m ← β₁m + (1 − β₁)g\nv ← β₂v + (1 − β₂)g²\n"
 CORRECTED_MOMENTS = MOMENTS + "m̂ = m / (1 − β₁ᵗ),  v̂ = v / (1 − β₂ᵗ)\n"
-EPSILON_MODES = one_of("after_correction", "before_correction")
-EPSILON_MODES_DOC = "ε is added to √v̂, or to √v before its correction."
 
 
 def moments(xp: Namespace, g: Tensor, s: Any, h: Any) -> tuple[Tensor, Tensor]:
@@ -42,7 +39,12 @@ class Adam(TwoMoments):
     """Momentum divided by the gradient's recent size, both corrected for starting at zero."""
 
     amsgrad: bool = option(flag, "Divide by the largest second moment so far.", default=False)
-    epsilon_mode: str = option(EPSILON_MODES, EPSILON_MODES_DOC, default="after_correction", kw_only=True)
+    epsilon_mode: str = option(
+        one_of("after_correction", "before_correction"),
+        "ε is added to √v̂, or to √v before its correction.",
+        default="after_correction",
+        kw_only=True,
+    )
     amsgrad_mode: str = option(
         one_of("raw", "corrected"), "AMSGrad keeps the maximum of v, or of v̂.", default="raw", kw_only=True
     )
@@ -78,12 +80,10 @@ class Adam(TwoMoments):
 class AdamW(Adam):
     """Adam with weight decay that does not pass through the moments."""
 
-    weight_decay: float = option(NON_NEGATIVE, Optimizer.options["weight_decay"].doc, default=0.01, kw_only=True)
+    weight_decay: float = same_as(Optimizer, "weight_decay", default=0.01, kw_only=True)
     if not TYPE_CHECKING:  # it is the last positional argument, which an editor would show as the second
         weight_decay.kw_only = False
-    weight_decay_mode: str = option(
-        one_of(*DECAY_MODES), Optimizer.options["weight_decay_mode"].doc, default="decoupled", kw_only=True
-    )
+    weight_decay_mode: str = same_as(Optimizer, "weight_decay_mode", default="decoupled", kw_only=True)
 
     equation = CORRECTED_MOMENTS + "w ← (1 − ηλ)w − ηm̂ / (√v̂ + ε)"
     paper = "Loshchilov and Hutter (2019), Decoupled Weight Decay Regularization"
@@ -194,7 +194,7 @@ def rectification(xp: Namespace, h: Any) -> tuple[Tensor, Tensor]:
 class RAdam(TwoMoments):
     """Plain momentum until the second moment is reliable, then Adam with a growing step."""
 
-    epsilon_mode: str = option(EPSILON_MODES, EPSILON_MODES_DOC, default="before_correction", kw_only=True)
+    epsilon_mode: str = same_as(Adam, "epsilon_mode", default="before_correction", kw_only=True)
 
     equation = (
         CORRECTED_MOMENTS + "ρ∞ = 2/(1 − β₂) − 1,  ρ = ρ∞ − 2tβ₂ᵗ/(1 − β₂ᵗ)\n"

@@ -4,8 +4,9 @@ from typing import Any
 
 from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.optimizer import Optimizer, Slot
-from unifiedopt.options import NON_NEGATIVE, UP_TO_ONE, flag, one_of, option
+from unifiedopt.options import NON_NEGATIVE, UP_TO_ONE, flag, one_of, option, same_as
 from unifiedopt.rules.parts import average, momentum_step
+from unifiedopt.rules.sgd import SGD
 from unifiedopt.shared_options import SPARSE_UPDATES
 
 
@@ -80,8 +81,8 @@ class RMSprop(Optimizer):
     """Divide by the root of a moving average of squared gradients."""
 
     rho: float = option(UP_TO_ONE, "ρ, the decay of the average.", default=0.95)
-    epsilon: float = option(NON_NEGATIVE, "ε, which keeps the divisor from 0.", default=1e-6)
-    momentum: float = option(UP_TO_ONE, "μ, the share of the buffer that is kept.", default=0.0)
+    epsilon: float = same_as(Adagrad, "epsilon", default=1e-6)
+    momentum: float = same_as(SGD, "momentum", default=0.0)
     centered: bool = option(flag, "Divide by the gradient's deviation, not its magnitude.", default=False)
     epsilon_mode: str = option(
         one_of("inside_root", "outside_root", "inside_root_with_momentum"),

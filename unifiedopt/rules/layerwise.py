@@ -3,11 +3,12 @@
 from typing import Any
 
 from unifiedopt.adapters.math import Namespace, Tensor
-from unifiedopt.optimizer import Optimizer, Slot
-from unifiedopt.options import BELOW_ONE, NON_NEGATIVE, POSITIVE, UP_TO_ONE, flag, one_of, option
+from unifiedopt.optimizer import Optimizer
+from unifiedopt.options import NON_NEGATIVE, POSITIVE, flag, one_of, option, same_as
 from unifiedopt.patterns import Patterns, check_patterns
 from unifiedopt.rules.adam import CORRECTED_MOMENTS, TwoMoments, moments
 from unifiedopt.rules.parts import momentum_step
+from unifiedopt.rules.sgd import SGD
 from unifiedopt.shared_options import DECAY_MODES
 
 
@@ -30,10 +31,10 @@ class Layerwise(Optimizer, enrol=False):
 class Lamb(Layerwise):
     """Adam's direction, with a length in proportion to the tensor's norm."""
 
-    weight_decay: float = option(NON_NEGATIVE, Optimizer.options["weight_decay"].doc, default=0.01)
-    beta_1: float = option(BELOW_ONE, TwoMoments.options["beta_1"].doc, default=0.9)
-    beta_2: float = option(BELOW_ONE, TwoMoments.options["beta_2"].doc, default=0.999)
-    epsilon: float = option(NON_NEGATIVE, TwoMoments.options["epsilon"].doc, default=1e-6)
+    weight_decay: float = same_as(Optimizer, "weight_decay", default=0.01)
+    beta_1: float = same_as(TwoMoments, "beta_1", default=0.9)
+    beta_2: float = same_as(TwoMoments, "beta_2", default=0.999)
+    epsilon: float = same_as(TwoMoments, "epsilon", default=1e-6)
     weight_decay_mode: str = option(
         one_of("direction", *DECAY_MODES),
         "direction: u ← u + λw. The others are as for every optimizer.",
@@ -66,7 +67,7 @@ class Lamb(Layerwise):
 class LARS(Layerwise):
     """Momentum, with a rate for each tensor in proportion to its norm over its gradient's."""
 
-    momentum: float = option(UP_TO_ONE, "μ, the share of the buffer that is kept.", default=0.9)
+    momentum: float = same_as(SGD, "momentum", default=0.9)
     trust_coefficient: float = option(POSITIVE, "κ, the factor on the trust ratio.", default=0.001)
     epsilon: float = option(NON_NEGATIVE, "ε, added to the gradient's norm.", default=0.0)
     nesterov: bool = option(flag, "Look one momentum step ahead.", default=False)
@@ -80,10 +81,7 @@ class LARS(Layerwise):
     equation = "r = κ‖w‖ / (‖g‖ + λ‖w‖ + ε)\nb ← μb + ηr(g + λw)\nw ← w − b"
     paper = "You, Gitman and Ginsburg (2017), Large Batch Training of Convolutional Networks"
     conventions = {"paddle": {"weight_decay": 5e-4, "always_adapt": False}, "optax": {"norm_mode": "norm_of_sum"}}
-
-    @staticmethod
-    def slots(h: Any) -> dict[str, Slot]:
-        return {"b": Slot()} if h.momentum else {}
+    slots = staticmethod(SGD.slots)
 
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 
 from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.optimizer import Optimizer, Slot
-from unifiedopt.options import BELOW_ONE, NON_NEGATIVE, POSITIVE_COUNT, flag, one_of, option, optional
-from unifiedopt.rules.adam import EPSILON_MODES, EPSILON_MODES_DOC, Adam, Nadam, TwoMoments
+from unifiedopt.options import BELOW_ONE, NON_NEGATIVE, POSITIVE_COUNT, flag, one_of, option, optional, same_as
+from unifiedopt.rules.adam import Adam, Nadam, TwoMoments
 from unifiedopt.rules.parts import DecoupledDecay, average, axis_order, bias_correction
 
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
@@ -47,7 +47,7 @@ def adam_update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:
 class Muon(DecoupledDecay):
     """Step along the nearest orthogonal matrix to the momentum. Weights that are not matrices get AdamW."""
 
-    weight_decay: float = option(NON_NEGATIVE, Optimizer.options["weight_decay"].doc, default=0.1)
+    weight_decay: float = same_as(Optimizer, "weight_decay", default=0.1)
     momentum: float = option(BELOW_ONE, "μ, the decay of the momentum.", default=0.95)
     nesterov: bool = option(flag, "Look one momentum step ahead.", default=True)
     epsilon: float = option(NON_NEGATIVE, "ε, which guards the momentum's norm.", default=1e-7)
@@ -69,7 +69,7 @@ class Muon(DecoupledDecay):
     adam_epsilon: float | None = option(
         optional(NON_NEGATIVE), "ε for the other ranks. None: `epsilon`.", default=1e-8, kw_only=True
     )
-    adam_epsilon_mode: str = option(EPSILON_MODES, EPSILON_MODES_DOC, default="after_correction", kw_only=True)
+    adam_epsilon_mode: str = same_as(Adam, "epsilon_mode", default="after_correction", kw_only=True)
     adam_nesterov: bool = option(
         flag, "`nesterov` holds for the other ranks too, which then get Nadam.", default=False, kw_only=True
     )

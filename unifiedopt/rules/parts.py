@@ -4,16 +4,13 @@ from typing import Any
 
 from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.optimizer import Optimizer
-from unifiedopt.options import one_of, option
-from unifiedopt.shared_options import DECAY_MODES
+from unifiedopt.options import same_as
 
 
 class DecoupledDecay(Optimizer, enrol=False):
     """Base of the rules whose papers decay the weight directly."""
 
-    weight_decay_mode: str = option(
-        one_of(*DECAY_MODES), Optimizer.options["weight_decay_mode"].doc, default="decoupled", kw_only=True
-    )
+    weight_decay_mode: str = same_as(Optimizer, "weight_decay_mode", default="decoupled", kw_only=True)
 
 
 def average(old: Tensor, new: Tensor, decay: float) -> Tensor:

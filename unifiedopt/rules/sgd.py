@@ -4,7 +4,7 @@ from typing import Any
 
 from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.optimizer import Optimizer, Slot
-from unifiedopt.options import UP_TO_ONE, flag, option
+from unifiedopt.options import UP_TO_ONE, flag, option, same_as
 from unifiedopt.rules.parts import momentum_step
 
 
@@ -40,7 +40,7 @@ class SGD(Optimizer):
 class Momentum(SGD):
     """Gradient descent with a buffer that remembers earlier gradients."""
 
-    momentum: float = option(UP_TO_ONE, "μ, the share of the buffer that is kept.", default=0.9)
+    momentum: float = same_as(SGD, "momentum", default=0.9)
 
     equation = "b ← μb + g\nw ← w − ηb"
     paper = "Polyak (1964), Some Methods of Speeding Up the Convergence of Iteration Methods"

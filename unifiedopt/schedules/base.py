@@ -3,20 +3,16 @@
 import abc
 import dataclasses
 import reprlib
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from unifiedopt.adapters.math import HOST
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from unifiedopt.options import Check
 
 
 class Schedule(abc.ABC):
     """A learning rate as a function of the step. The first update is step 0."""
-
-    _checks: ClassVar[Mapping[str, Check]] = {}
 
     @abc.abstractmethod
     def rate(self, xp: Any, step: Any) -> Any:
@@ -36,8 +32,10 @@ class Schedule(abc.ABC):
         return self.rate(np, steps) + np.zeros_like(steps)
 
     def __post_init__(self) -> None:
-        for name, check in self._checks.items():
-            object.__setattr__(self, name, check(f"{type(self).__name__}: {name}", getattr(self, name)))
+        for field in self._fields():
+            for check in filter(callable, getattr(field.type, "__metadata__", ())):
+                value = check(f"{type(self).__name__}: {field.name}", getattr(self, field.name))
+                object.__setattr__(self, field.name, value)
 
     def _require(self, holds: bool, message: str) -> None:
         if not holds:

@@ -1,14 +1,14 @@
-"""Checks of the kinds of argument that only schedules take."""
+"""The kinds of argument that schedules take. An argument's annotation carries its check."""
 
 import reprlib
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
-from unifiedopt.options import Check, Number
+from unifiedopt.options import NON_NEGATIVE, POSITIVE, Check, Number, flag
 
 MAX_STEP = 2**63  # every whole number that a config's 64-bit "never" can hold
 
@@ -41,3 +41,11 @@ def boundaries(label: str, values: Any) -> tuple[int, ...]:
     if any(later <= earlier for earlier, later in pairwise(steps)):
         raise InvalidValueError(f"{label} must increase, got {reprlib.repr(list(steps))}")
     return steps
+
+
+NonNegative: TypeAlias = Annotated[float, NON_NEGATIVE]
+Positive: TypeAlias = Annotated[float, POSITIVE]
+Count: TypeAlias = Annotated[int, count]
+Length: TypeAlias = Annotated[int, length]
+Flag: TypeAlias = Annotated[bool, flag]
+Boundaries: TypeAlias = Annotated[Sequence[int], boundaries]

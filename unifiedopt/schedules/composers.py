@@ -5,12 +5,13 @@ import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 from unifiedopt.errors import InvalidTypeError
-from unifiedopt.options import NON_NEGATIVE, flag
+from unifiedopt.options import NON_NEGATIVE
 from unifiedopt.schedules import checks
 from unifiedopt.schedules.base import Schedule
+from unifiedopt.schedules.checks import Boundaries, Count, Flag, NonNegative
 from unifiedopt.schedules.curves import raised
 from unifiedopt.schedules.decay import Constant
 
@@ -31,19 +32,11 @@ class Warmup(Schedule):
     schedule instead of covering its start, wrap it in `Offset` first.
     """
 
-    schedule: Any
-    steps: int
-    start_learning_rate: float = 0.0
-    power: float = 1.0
-    skip_zero: bool = False
-
-    _checks = {
-        "schedule": _schedule,
-        "steps": checks.count,
-        "start_learning_rate": NON_NEGATIVE,
-        "power": NON_NEGATIVE,
-        "skip_zero": flag,
-    }
+    schedule: Annotated[Any, _schedule]
+    steps: Count
+    start_learning_rate: NonNegative = 0.0
+    power: NonNegative = 1.0
+    skip_zero: Flag = False
 
     @cached_property
     def _climb(self) -> float:
@@ -64,11 +57,9 @@ class Offset(Schedule):
     Until it starts, its first rate holds; `hold=False` extends its formula backwards, as Model Garden does.
     """
 
-    schedule: Any
-    steps: int
-    hold: bool = True
-
-    _checks = {"schedule": _schedule, "steps": checks.shift, "hold": flag}
+    schedule: Annotated[Any, _schedule]
+    steps: Annotated[int, checks.shift]
+    hold: Flag = True
 
     def rate(self, xp: Any, step: Any) -> Any:
         step = step - float(self.steps)
@@ -79,11 +70,9 @@ class Offset(Schedule):
 class Join(Schedule):
     """The next schedule takes over at each boundary, counting from 0 again unless `restart=False`."""
 
-    schedules: Sequence[Any]
-    boundaries: Sequence[int]
-    restart: bool = True
-
-    _checks = {"schedules": checks.each(_schedule), "boundaries": checks.boundaries, "restart": flag}
+    schedules: Annotated[Sequence[Any], checks.each(_schedule)]
+    boundaries: Boundaries
+    restart: Flag = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -104,9 +93,7 @@ class Join(Schedule):
 class Product(Schedule):
     """The product of the rates of `schedules` at the same step."""
 
-    schedules: Sequence[Any]
-
-    _checks = {"schedules": checks.each(_schedule)}
+    schedules: Annotated[Sequence[Any], checks.each(_schedule)]
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -12,6 +12,15 @@ def whole_periods(xp: Any, step: Any, period: float) -> Any:
     return xp.where(nearest * period > step, nearest - 1.0, nearest)
 
 
+def periods(xp: Any, step: Any, period: float, staircase: bool) -> Any:
+    return whole_periods(xp, step, period) if staircase else step / period
+
+
+def down_to(fraction: float, height: Any) -> Any:
+    """A `height` that falls from 1 to 0, made to end on `fraction`."""
+    return fraction + (1.0 - fraction) * height
+
+
 def half_cosine(xp: Any, progress: Any) -> Any:
     """Falls from 1 to 0 as `progress` goes from 0 to 1."""
     return 0.5 + 0.5 * xp.cos(math.pi * progress)
@@ -25,6 +34,11 @@ def remaining(xp: Any, step: Any, end: float, span: float) -> Any:
 def ramp(xp: Any, step: Any, steps: float, start: float, end: float) -> Any:
     """The straight line from `start` at step 0 to `end` at `steps`."""
     return start + (end - start) * (xp.maximum(step, 0.0) / steps)
+
+
+def after_ramp(xp: Any, step: Any, steps: float, start: float, end: float, later: Any) -> Any:
+    """`ramp` for the first `steps` steps, if there are any, and then `later`."""
+    return xp.where(step < steps, ramp(xp, step, steps, start, end), later) if steps else later
 
 
 def geometric(xp: Any, base: float, exponent: Any) -> Any:

@@ -2,21 +2,30 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from unifiedopt.options import NON_NEGATIVE, POSITIVE, Number, flag, one_of, optional
+from unifiedopt.options import NON_NEGATIVE, Number, one_of, optional
 from unifiedopt.schedules import checks
 from unifiedopt.schedules.base import Schedule
-from unifiedopt.schedules.curves import geometric, half_cosine, raised, ramp, remaining, whole_periods
+from unifiedopt.schedules.checks import Count, Flag, Length, NonNegative, Positive
+from unifiedopt.schedules.curves import (
+    after_ramp,
+    down_to,
+    geometric,
+    half_cosine,
+    periods,
+    raised,
+    ramp,
+    remaining,
+    whole_periods,
+)
 
 
 @dataclass(frozen=True, repr=False)
 class Constant(Schedule):
     """The same rate at every step."""
 
-    learning_rate: float
-
-    _checks = {"learning_rate": NON_NEGATIVE}
+    learning_rate: NonNegative
 
     def rate(self, xp: Any, step: Any) -> Any:
         return self.learning_rate + 0.0 * step
@@ -30,25 +39,14 @@ class Exponential(Schedule):
     climbs from it (`"ramp"`); None stands for `learning_rate`. `min_learning_rate` is a floor throughout.
     """
 
-    learning_rate: float
-    decay_steps: int
-    decay_rate: float
-    staircase: bool = False
-    min_learning_rate: float = 0.0
-    burnin_steps: int = 0
-    burnin_learning_rate: float | None = None
-    burnin: str = "flat"
-
-    _checks = {
-        "learning_rate": NON_NEGATIVE,
-        "decay_steps": checks.length,
-        "decay_rate": NON_NEGATIVE,
-        "staircase": flag,
-        "min_learning_rate": NON_NEGATIVE,
-        "burnin_steps": checks.count,
-        "burnin_learning_rate": optional(NON_NEGATIVE),
-        "burnin": one_of("flat", "ramp"),
-    }
+    learning_rate: NonNegative
+    decay_steps: Length
+    decay_rate: NonNegative
+    staircase: Flag = False
+    min_learning_rate: NonNegative = 0.0
+    burnin_steps: Count = 0
+    burnin_learning_rate: Annotated[float | None, optional(NON_NEGATIVE)] = None
+    burnin: Annotated[str, one_of("flat", "ramp")] = "flat"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,8 +57,7 @@ class Exponential(Schedule):
 
     def rate(self, xp: Any, step: Any) -> Any:
         start, period = float(self.burnin_steps), float(self.decay_steps)
-        periods = whole_periods(xp, step - start, period) if self.staircase else (step - start) / period
-        rate = self.learning_rate * geometric(xp, self.decay_rate, periods)
+        rate = self.learning_rate * geometric(xp, self.decay_rate, periods(xp, step - start, period, self.staircase))
         if start:
             early = self.learning_rate if self.burnin_learning_rate is None else self.burnin_learning_rate
             if self.burnin == "ramp":
@@ -73,24 +70,14 @@ class Exponential(Schedule):
 class Cosine(Schedule):
     """A linear warm-up, a hold, then half a cosine down to `final_fraction` of the rate at `total_steps`."""
 
-    learning_rate: float
-    total_steps: int
-    warmup_steps: int = 0
-    warmup_learning_rate: float = 0.0
-    hold_steps: int = 0
-    final_fraction: float = 0.0
-    rebound: bool = False
+    learning_rate: NonNegative
+    total_steps: Length
+    warmup_steps: Count = 0
+    warmup_learning_rate: NonNegative = 0.0
+    hold_steps: Count = 0
+    final_fraction: NonNegative = 0.0
+    rebound: Flag = False
     """Follow the cosine up again after `total_steps`, as torch and Paddle do."""
-
-    _checks = {
-        "learning_rate": NON_NEGATIVE,
-        "total_steps": checks.length,
-        "warmup_steps": checks.count,
-        "warmup_learning_rate": NON_NEGATIVE,
-        "hold_steps": checks.count,
-        "final_fraction": NON_NEGATIVE,
-        "rebound": flag,
-    }
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -100,40 +87,26 @@ class Cosine(Schedule):
         )
 
     def rate(self, xp: Any, step: Any) -> Any:
-        warm, start, end = (
-            float(self.warmup_steps),
-            float(self.warmup_steps + self.hold_steps),
-            float(self.total_steps),
-        )
+        start, end = float(self.warmup_steps + self.hold_steps), float(self.total_steps)
         if end > start:
             elapsed = xp.maximum(step - start, 0.0) if start else step
             progress = elapsed / (end - start)
             height = half_cosine(xp, progress if self.rebound else xp.minimum(progress, 1.0))
         else:
             height = xp.where(step > end, 0.0, 1.0)
-        rate = self.learning_rate * (self.final_fraction + (1.0 - self.final_fraction) * height)
-        if not warm:
-            return rate
-        return xp.where(step < warm, ramp(xp, step, warm, self.warmup_learning_rate, self.learning_rate), rate)
+        rate = self.learning_rate * down_to(self.final_fraction, height)
+        return after_ramp(xp, step, float(self.warmup_steps), self.warmup_learning_rate, self.learning_rate, rate)
 
 
 @dataclass(frozen=True, repr=False)
 class Polynomial(Schedule):
     """Reaches `end_learning_rate` at `decay_steps`, or with `cycle` at each next multiple of it."""
 
-    learning_rate: float
-    decay_steps: int
-    end_learning_rate: float = 0.0
-    power: float = 1.0
-    cycle: bool = False
-
-    _checks = {
-        "learning_rate": NON_NEGATIVE,
-        "decay_steps": checks.length,
-        "end_learning_rate": NON_NEGATIVE,
-        "power": NON_NEGATIVE,
-        "cycle": flag,
-    }
+    learning_rate: NonNegative
+    decay_steps: Length
+    end_learning_rate: NonNegative = 0.0
+    power: NonNegative = 1.0
+    cycle: Flag = False
 
     def rate(self, xp: Any, step: Any) -> Any:
         end = float(self.decay_steps)
@@ -147,17 +120,10 @@ class Polynomial(Schedule):
 class Transformer(Schedule):
     """A linear rise for `warmup_steps`, then the inverse square root of the step, all over √hidden_size."""
 
-    learning_rate: float
-    hidden_size: int
-    warmup_steps: int
-    step_scaling_rate: float = 1.0
-
-    _checks = {
-        "learning_rate": NON_NEGATIVE,
-        "hidden_size": checks.length,
-        "warmup_steps": checks.length,
-        "step_scaling_rate": Number("a number from 1e-12 to 1e12", lambda value: 1e-12 <= value <= 1e12),
-    }
+    learning_rate: NonNegative
+    hidden_size: Length
+    warmup_steps: Length
+    step_scaling_rate: Annotated[float, Number("a number from 1e-12 to 1e12", lambda x: 1e-12 <= x <= 1e12)] = 1.0
 
     def rate(self, xp: Any, step: Any) -> Any:
         scaled = self.step_scaling_rate * xp.maximum(step, 0.0) + 1.0
@@ -169,22 +135,14 @@ class Transformer(Schedule):
 class InverseTime(Schedule):
     """learning_rate / (1 + decay_rate · step / decay_steps); `staircase` rounds the quotient down."""
 
-    learning_rate: float
-    decay_steps: int
-    decay_rate: float
-    staircase: bool = False
-
-    _checks = {
-        "learning_rate": NON_NEGATIVE,
-        "decay_steps": checks.length,
-        "decay_rate": NON_NEGATIVE,
-        "staircase": flag,
-    }
+    learning_rate: NonNegative
+    decay_steps: Length
+    decay_rate: NonNegative
+    staircase: Flag = False
 
     def rate(self, xp: Any, step: Any) -> Any:
-        step, period = xp.maximum(step, 0.0), float(self.decay_steps)
-        periods = whole_periods(xp, step, period) if self.staircase else step / period
-        return self.learning_rate / (1.0 + self.decay_rate * periods)
+        elapsed = periods(xp, xp.maximum(step, 0.0), float(self.decay_steps), self.staircase)
+        return self.learning_rate / (1.0 + self.decay_rate * elapsed)
 
 
 @dataclass(frozen=True, repr=False)
@@ -194,19 +152,11 @@ class Power(Schedule):
     With `total_steps`, it also fades linearly to 0 over the last `linear_decay_fraction` of them.
     """
 
-    learning_rate: float
-    power: float = -0.5
-    max_learning_rate: float | None = None
-    total_steps: int | None = None
-    linear_decay_fraction: float = 0.1
-
-    _checks = {
-        "learning_rate": NON_NEGATIVE,
-        "power": checks.finite,
-        "max_learning_rate": optional(NON_NEGATIVE),
-        "total_steps": optional(checks.length),
-        "linear_decay_fraction": POSITIVE,
-    }
+    learning_rate: NonNegative
+    power: Annotated[float, checks.finite] = -0.5
+    max_learning_rate: Annotated[float | None, optional(NON_NEGATIVE)] = None
+    total_steps: Annotated[int | None, optional(checks.length)] = None
+    linear_decay_fraction: Positive = 0.1
 
     def __post_init__(self) -> None:
         super().__post_init__()

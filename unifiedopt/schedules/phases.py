@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from unifiedopt.options import NON_NEGATIVE, POSITIVE, UP_TO_ONE, Number, flag, one_of
+from unifiedopt.options import NON_NEGATIVE, UP_TO_ONE, Number, one_of
 from unifiedopt.schedules import checks
 from unifiedopt.schedules.base import Schedule
-from unifiedopt.schedules.curves import geometric, half_cosine, ramp, remaining, whole_periods
+from unifiedopt.schedules.checks import Boundaries, Count, Flag, Length, NonNegative, Positive
+from unifiedopt.schedules.curves import after_ramp, down_to, geometric, half_cosine, ramp, remaining, whole_periods
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,17 +20,10 @@ class ManualSteps(Schedule):
     climbs linearly from `values[0]` to `values[1]` until the first boundary.
     """
 
-    boundaries: Sequence[int]
-    values: Sequence[float]
-    warmup: bool = False
-    switch: str = "at"
-
-    _checks = {
-        "boundaries": checks.boundaries,
-        "values": checks.each(NON_NEGATIVE),
-        "warmup": flag,
-        "switch": one_of("at", "after"),
-    }
+    boundaries: Boundaries
+    values: Annotated[Sequence[float], checks.each(NON_NEGATIVE)]
+    warmup: Flag = False
+    switch: Annotated[str, one_of("at", "after")] = "at"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,10 +54,8 @@ class CosineSteps(Schedule):
     The first curve is measured from step 0, as in Model Garden, so the first boundary is normally 0.
     """
 
-    boundaries: Sequence[int]
-    values: Sequence[float]
-
-    _checks = {"boundaries": checks.boundaries, "values": checks.each(NON_NEGATIVE)}
+    boundaries: Boundaries
+    values: Annotated[Sequence[float], checks.each(NON_NEGATIVE)]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -90,19 +82,11 @@ class CosineRestarts(Schedule):
     Each cycle is `length_multiplier` times as long as the last, and rises `peak_multiplier` times as high.
     """
 
-    learning_rate: float
-    first_cycle_steps: int
-    length_multiplier: float = 1.0
-    peak_multiplier: float = 1.0
-    final_fraction: float = 0.0
-
-    _checks = {
-        "learning_rate": NON_NEGATIVE,
-        "first_cycle_steps": checks.length,
-        "length_multiplier": Number("a number from 1 to 1e6", lambda value: 1 <= value <= 1e6),
-        "peak_multiplier": NON_NEGATIVE,
-        "final_fraction": NON_NEGATIVE,
-    }
+    learning_rate: NonNegative
+    first_cycle_steps: Length
+    length_multiplier: Annotated[float, Number("a number from 1 to 1e6", lambda value: 1 <= value <= 1e6)] = 1.0
+    peak_multiplier: NonNegative = 1.0
+    final_fraction: NonNegative = 0.0
 
     def rate(self, xp: Any, step: Any) -> Any:
         step, first, growth = xp.maximum(step, 0.0), float(self.first_cycle_steps), self.length_multiplier
@@ -116,7 +100,7 @@ class CosineRestarts(Schedule):
             cycle = xp.where(self._start(xp, nearest) > step + slack, nearest - 1.0, nearest)
             progress = (step - self._start(xp, cycle)) / (first * xp.power(growth, cycle))
         height = geometric(xp, self.peak_multiplier, cycle) * half_cosine(xp, progress)
-        return self.learning_rate * (self.final_fraction + (1.0 - self.final_fraction) * height)
+        return self.learning_rate * down_to(self.final_fraction, height)
 
     def _start(self, xp: Any, cycle: Any) -> Any:
         growth = self.length_multiplier
@@ -133,23 +117,13 @@ class OneCycle(Schedule):
     With `three_phase` the fall first mirrors the rise.
     """
 
-    learning_rate: float
-    total_steps: int
-    warmup_fraction: float = 0.3
-    div_factor: float = 25.0
-    final_div_factor: float = 1e4
-    shape: str = "cosine"
-    three_phase: bool = False
-
-    _checks = {
-        "learning_rate": NON_NEGATIVE,
-        "total_steps": checks.length,
-        "warmup_fraction": UP_TO_ONE,
-        "div_factor": POSITIVE,
-        "final_div_factor": POSITIVE,
-        "shape": one_of("cosine", "linear"),
-        "three_phase": flag,
-    }
+    learning_rate: NonNegative
+    total_steps: Length
+    warmup_fraction: Annotated[float, UP_TO_ONE] = 0.3
+    div_factor: Positive = 25.0
+    final_div_factor: Positive = 1e4
+    shape: Annotated[str, one_of("cosine", "linear")] = "cosine"
+    three_phase: Flag = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -183,23 +157,13 @@ class WarmupStableDecay(Schedule):
     The `shape` of the fall is "linear", "cosine" or "sqrt" (1 − √progress).
     """
 
-    learning_rate: float
-    total_steps: int
-    warmup_steps: int
-    decay_steps: int
-    shape: str = "linear"
-    warmup_learning_rate: float = 0.0
-    final_fraction: float = 0.0
-
-    _checks = {
-        "learning_rate": NON_NEGATIVE,
-        "total_steps": checks.length,
-        "warmup_steps": checks.count,
-        "decay_steps": checks.length,
-        "shape": one_of("linear", "cosine", "sqrt"),
-        "warmup_learning_rate": NON_NEGATIVE,
-        "final_fraction": NON_NEGATIVE,
-    }
+    learning_rate: NonNegative
+    total_steps: Length
+    warmup_steps: Count
+    decay_steps: Length
+    shape: Annotated[str, one_of("linear", "cosine", "sqrt")] = "linear"
+    warmup_learning_rate: NonNegative = 0.0
+    final_fraction: NonNegative = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -210,13 +174,11 @@ class WarmupStableDecay(Schedule):
         )
 
     def rate(self, xp: Any, step: Any) -> Any:
-        warm, span, end = float(self.warmup_steps), float(self.decay_steps), float(self.total_steps)
+        span, end = float(self.decay_steps), float(self.total_steps)
         if self.shape == "linear":
             height = remaining(xp, step, end, span)
         else:
             progress = xp.where(step < end, xp.maximum(step - (end - span), 0.0) / span, 1.0)
             height = half_cosine(xp, progress) if self.shape == "cosine" else 1.0 - xp.sqrt(progress)
-        rate = self.learning_rate * (self.final_fraction + (1.0 - self.final_fraction) * height)
-        if not warm:
-            return rate
-        return xp.where(step < warm, ramp(xp, step, warm, self.warmup_learning_rate, self.learning_rate), rate)
+        rate = self.learning_rate * down_to(self.final_fraction, height)
+        return after_ramp(xp, step, float(self.warmup_steps), self.warmup_learning_rate, self.learning_rate, rate)

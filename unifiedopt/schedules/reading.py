@@ -1,12 +1,11 @@
 """Builds a schedule from the plain data that `Schedule.to_config` writes."""
 
 import dataclasses
-import difflib
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, unknown
 from unifiedopt.schedules import composers, decay, phases
 from unifiedopt.schedules.base import Schedule
 
@@ -33,11 +32,11 @@ def _build(config: Any, depth: int, allowance: Iterator[int]) -> Schedule:
     arguments = dict(config)
     name = arguments.pop("type", None)
     if not isinstance(name, str) or name not in KINDS:
-        raise InvalidValueError(f"unknown schedule type {reprlib.repr(name)}; {_suggest(name, KINDS)}")
+        raise InvalidValueError(unknown("schedule type", name, KINDS))
     fields = {field.name: field for field in dataclasses.fields(KINDS[name])}
     for key in arguments:
         if key not in fields:
-            raise InvalidValueError(f"{name} has no argument {reprlib.repr(key)}; {_suggest(key, fields)}")
+            raise InvalidValueError(unknown(f"argument of {name}", key, fields))
     missing = [key for key, field in fields.items() if field.default is dataclasses.MISSING and key not in arguments]
     if missing:
         raise InvalidValueError(f"{name} needs {', '.join(missing)}")
@@ -51,8 +50,3 @@ def _build(config: Any, depth: int, allowance: Iterator[int]) -> Schedule:
         arguments["schedules"] = [nested(value) for value in arguments["schedules"]]
     schedule: Schedule = KINDS[name](**arguments)
     return schedule
-
-
-def _suggest(name: Any, valid: Iterable[str]) -> str:
-    close = difflib.get_close_matches(str(name)[:100], list(valid), n=1)
-    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(valid)}"

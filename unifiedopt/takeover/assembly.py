@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 from unifiedopt.adapters.base import Array, Backend
 from unifiedopt.adapters.math import HOST
@@ -19,6 +19,8 @@ from unifiedopt.takeover.spelling import cannot_carry
 from unifiedopt.weights.checks import check_weight
 
 PRODUCT_TOLERANCE = 1e-5  # the frameworks keep the product in float32
+
+Kind = TypeVar("Kind")
 
 
 def by_name(snapshot: Snapshot) -> dict[str, Trained]:
@@ -35,19 +37,26 @@ def by_name(snapshot: Snapshot) -> dict[str, Trained]:
     return {names[id(item.weight)]: item for item in snapshot.trained}
 
 
+def names_by_kind(named: Iterable[tuple[str, Kind]]) -> list[tuple[Kind, list[str]]]:
+    """Each distinct kind, with the names that have it. Kinds hold dicts, so they are compared, not hashed."""
+    kinds: list[tuple[Kind, list[str]]] = []
+    for name, kind in named:
+        names = next((names for other, names in kinds if other == kind), None)
+        if names is None:
+            kinds.append((kind, names := []))
+        names.append(name)
+    return kinds
+
+
 def configure(snapshot: Snapshot, overrides: Mapping[str, Any]) -> Optimizer:
     """The largest weight gives the rule, and the first with that rule its settings. Other kinds become groups."""
     trained = by_name(snapshot)
     if not trained:
         raise cannot_carry("this optimizer", "it trains no weight")
-    kinds: list[tuple[tuple[Any, ...], list[str]]] = []
-    for name, item in trained.items():
-        kind = (item.native.rule, item.native.defaults() | item.options, item.multiplier)
-        names = next((names for other, names in kinds if other == kind), None)
-        if names is None:
-            kinds.append((kind, names := []))
-        names.append(name)
-
+    kinds = names_by_kind(
+        (name, (item.native.rule, item.native.defaults() | item.options, item.multiplier))
+        for name, item in trained.items()
+    )
     rule = max(trained.values(), key=lambda item: math.prod(item.weight.shape)).native.rule
     values = next(own for (own_rule, own, _), _ in kinds if own_rule is rule)
     exclusions = {

@@ -1,19 +1,17 @@
 """`compare`: check the arguments, then tune and run every entry."""
 
-import math
-import numbers
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-from rich.console import Console
-from rich.progress import Progress
 
 import unifiedopt as uo
+from unifiedopt.display.terminal import progress_bars
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptError
+from unifiedopt.options import NON_NEGATIVE, POSITIVE, Number
 from unifiedopt.teaching.outcome import Comparison, check_destination
 from unifiedopt.teaching.problems.base import Problem, Surface
 from unifiedopt.teaching.problems.custom import check_start, find_problem
@@ -73,8 +71,9 @@ def compare(
     for name in backends:
         with uo.use_backend(name):
             check_start(task)
-    with _progress_bar(sum(map(budget.runs_for, competitors)), progress) as advance:
-        results = tune(task, competitors, budget, advance)
+    runs = sum(map(budget.runs_for, competitors))
+    with progress_bars(wanted=progress) as bars:
+        results = tune(task, competitors, budget, partial(bars.advance, bars.add_task(f"{runs} runs", total=runs)))
     comparison = Comparison(task, budget, results)
     for destination in destinations:
         comparison.save(destination)
@@ -107,13 +106,12 @@ def _adjust(problem: Problem, steps: Any, seeds: Any, noise: Any, title: Any) ->
     if noise is not None:
         if not isinstance(problem, Surface):
             raise InvalidValueError(f"noise applies to functions of x and y, and {problem.title!r} is not one")
-        if not (isinstance(noise, numbers.Real) and 0 <= float(noise) < math.inf):
-            raise InvalidValueError(f"noise must be a finite number, 0 or more, got {noise!r}")
-        problem = replace(problem, noise=float(noise), seeds=NOISY_SEEDS if noise else 1)
+        noise = NON_NEGATIVE("noise", noise)
+        problem = replace(problem, noise=noise, seeds=NOISY_SEEDS if noise else 1)
     if steps is not None:
-        problem = replace(problem, steps=_check_count("steps", steps, MAX_STEPS))
+        problem = replace(problem, steps=_count("steps", steps, MAX_STEPS))
     if seeds is not None:
-        if _check_count("seeds", seeds, MAX_SEEDS) > problem.seeds == 1:
+        if _count("seeds", seeds, MAX_SEEDS) > problem.seeds == 1:
             raise InvalidValueError(f"seeds={seeds} would repeat one run: this problem has no noise")
         problem = replace(problem, seeds=int(seeds))
     if title is not None:
@@ -123,10 +121,8 @@ def _adjust(problem: Problem, steps: Any, seeds: Any, noise: Any, title: Any) ->
     return problem
 
 
-def _check_count(name: str, value: Any, limit: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 1 <= int(value) <= limit:
-        raise InvalidValueError(f"{name} must be a whole number from 1 to {limit}, got {value!r}")
-    return int(value)
+def _count(name: str, value: Any, limit: int) -> int:
+    return int(Number(f"a whole number from 1 to {limit}", lambda x: 1 <= x <= limit, whole=True)(name, value))
 
 
 def _check_rates(rates: Any) -> Sequence[float] | None:
@@ -136,9 +132,7 @@ def _check_rates(rates: Any) -> Sequence[float] | None:
         raise InvalidTypeError(f"rates must be a list of numbers, got {rates!r}")
     if len(rates) > MAX_RATES:
         raise InvalidValueError(f"rates can hold {MAX_RATES} numbers, got {len(rates)}")
-    if not all(isinstance(rate, numbers.Real) and 0 < float(rate) < math.inf for rate in rates):
-        raise InvalidValueError(f"rates must be finite numbers above 0, got {rates!r}")
-    return list(rates)
+    return [POSITIVE(f"rates[{index}]", rate) for index, rate in enumerate(rates)]
 
 
 def _holds_float64(backend: str) -> bool:
@@ -149,12 +143,3 @@ def _holds_float64(backend: str) -> bool:
         except UnifiedOptError:
             return False
     return True
-
-
-@contextmanager
-def _progress_bar(runs: int, wanted: bool) -> Iterator[Callable[[float], None]]:
-    """Gives the function that advances the bar by a number of runs."""
-    console = Console(stderr=True, force_jupyter=False)
-    with Progress(console=console, transient=True, disable=not (wanted and console.is_terminal)) as bar:
-        task = bar.add_task(f"{runs} runs", total=runs)
-        yield lambda done: bar.advance(task, done)

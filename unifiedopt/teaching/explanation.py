@@ -13,10 +13,10 @@ from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 
-from unifiedopt.display.terminal import RULED, plain_text
+from unifiedopt.adapters.base import Array
+from unifiedopt.display.terminal import plain_text, ruled_table
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.optimizer import Optimizer
-from unifiedopt.teaching.problems.base import Array
 from unifiedopt.teaching.race.entries import Entry
 from unifiedopt.teaching.variants import describe_rule, find_optimizer, show_value
 from unifiedopt.teaching.worked import RATE, STEPS, example, work_out
@@ -142,9 +142,4 @@ def _numbers(values: Array, digits: int) -> str:
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
-    table = Table(box=RULED, show_edge=False, pad_edge=False)
-    for name in header:
-        table.add_column(name, overflow="fold")
-    for row in rows:
-        table.add_row(*map(Text, row))
-    return table
+    return ruled_table(header, rows, show_edge=False, pad_edge=False)

@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Group
-from rich.table import Table
 from rich.text import Text
 
 from unifiedopt.display.extras import require
-from unifiedopt.display.terminal import RULED, plain_text
+from unifiedopt.display.terminal import plain_text, ruled_table
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.teaching.drawing.page import render_page
 from unifiedopt.teaching.drawing.scene import Scene, arrange
@@ -60,7 +59,7 @@ class Comparison:
         if suffix in (".html", ".csv"):
             content = (self.html() if suffix == ".html" else self.csv()).encode()
         else:
-            content = self._picture(suffix[1:])
+            content = self._picture().encode(suffix[1:])
         Path(path).write_bytes(content)
 
     def html(self) -> str:
@@ -69,10 +68,7 @@ class Comparison:
 
     def figure(self) -> Any:
         """The still picture, as a matplotlib figure."""
-        require("matplotlib")
-        from unifiedopt.teaching.drawing.figures import Picture
-
-        return Picture(self._scene()).figure
+        return self._picture().figure
 
     def csv(self) -> str:
         """A row for each entry, seed and recorded step of the ranked runs; a last row marks a divergence."""
@@ -97,18 +93,16 @@ class Comparison:
     def _scene(self) -> Scene:
         return arrange(self.problem, list(self.results.values()), self.method)
 
-    def _picture(self, kind: str) -> bytes:
+    def _picture(self) -> Any:
+        require("matplotlib")
         from unifiedopt.teaching.drawing.figures import Picture
 
-        return Picture(self._scene()).encode(kind)
+        return Picture(self._scene())
 
     def __rich__(self) -> Group:
         header, *rows = tabulate(self.problem, self.ranking)
-        table = Table(box=RULED)
-        for name in header:
-            table.add_column(name, overflow="fold")
-        for row, standing in zip(rows, self.ranking):
-            table.add_row(*map(Text, row), style=None if standing.diverged_at is None else "red")
+        styles = ["" if standing.diverged_at is None else "red" for standing in self.ranking]
+        table = ruled_table(header, rows, row_styles=styles)
         lesson = [Text(self.problem.lesson)] if self.problem.lesson else []
         return Group(Text(self.problem.title, "bold"), *lesson, table, Text(self.method, "dim"))
 
@@ -126,4 +120,4 @@ class Comparison:
 
     def _repr_png_(self) -> bytes | None:
         """For viewers that run no scripts."""
-        return self._picture("png") if importlib.util.find_spec("matplotlib") else None
+        return self._picture().encode("png") if importlib.util.find_spec("matplotlib") else None

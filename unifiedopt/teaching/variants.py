@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from unifiedopt import rules
+from unifiedopt.errors import InvalidValueError, unknown
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.rules.adam import MOMENTS
 
@@ -40,13 +41,9 @@ def find_optimizer(name: str) -> tuple[str, type[Optimizer], dict[str, Any]]:
     key = str(name).lower()
     if key in VARIANTS:
         return VARIANTS[key].title, VARIANTS[key].kind, {key: True}
-    kind = rules.find(name)
-    return kind.__name__, kind, {}
-
-
-def own_options(kind: type[Optimizer]) -> list[str]:
-    """The positional options: the rate and the rule's own hyperparameters."""
-    return [name for name, option in kind.options.items() if not option.kw_only]
+    if key not in rules.RULES:
+        raise InvalidValueError(unknown("optimizer", name, [*rules.RULES, *VARIANTS]))
+    return rules.RULES[key].__name__, rules.RULES[key], {}
 
 
 def describe_rule(kind: type[Optimizer], settings: Mapping[str, Any]) -> tuple[str, str]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import unifiedopt as uo
-from unifiedopt.teaching.problems.base import Array
+from unifiedopt.adapters.base import Array
 
 STEPS = 3
 RATE = 0.1  # large enough for each step to show in four digits

@@ -6,9 +6,9 @@ from unifiedopt.config.garden import rates
 from unifiedopt.config.garden.fields import EXPERIMENT, OPTIMIZERS, PLACEHOLDERS
 from unifiedopt.config.garden.optimizers import read_clipping, read_rule
 from unifiedopt.config.reading import Reading, Request, planned_steps
-from unifiedopt.config.schema import require_section, unknown
+from unifiedopt.config.schema import require_known, require_section
 from unifiedopt.config.section import Section
-from unifiedopt.config.syntax.document import Node, section_node
+from unifiedopt.config.syntax.document import Node, nested, section_node
 from unifiedopt.schedules import Schedule
 
 
@@ -62,9 +62,9 @@ def _type_of(choice: Section) -> str | None:
     kind: str | None = choice["type"]
     if kind in PLACEHOLDERS and kind in choice.schema:
         raise choice.error("type", f"is {kind!r}, a placeholder that Model Garden itself cannot build")
-    valid = [name for name in choice.schema if name != "type"]
-    if kind is not None and kind not in valid:
-        raise unknown(choice.path_of("type"), kind, choice.fields["type"], valid)
+    if kind is not None:
+        valid = [name for name in choice.schema if name != "type" and name not in PLACEHOLDERS]
+        require_known(choice.path_of("type"), kind, choice.fields["type"], valid)
     return kind
 
 
@@ -80,21 +80,11 @@ def _refuse_incomplete(config: Section) -> None:
         elif not optional or (choice.fields and "type" not in choice.fields):
             missing.append(choice.path_of("type"))
     if missing:
+        template = repr(nested(dict.fromkeys(missing, ...))).replace("Ellipsis", "...")
         raise config.place.error(
             f"optimizer_config lacks {', '.join(missing)}. Model Garden takes what a file leaves out from "
-            f"the Python experiment; supply it with base={_template(missing)}"
+            f"the Python experiment; supply it with base={template}"
         )
-
-
-def _template(paths: list[str]) -> str:
-    nested: dict[str, Any] = {}
-    for path in paths:
-        *parents, last = path.split(".")
-        level = nested
-        for parent in parents:
-            level = level.setdefault(parent, {})
-        level[last] = ...
-    return repr(nested).replace("Ellipsis", "...")
 
 
 def _rate(config: Section, optimizer: Section) -> Any:

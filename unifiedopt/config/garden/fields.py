@@ -3,8 +3,6 @@
 from typing import Any
 
 from unifiedopt.config.garden.typed import (
-    OPTIONAL_NUMBER,
-    OPTIONAL_PATTERNS,
     AdamConfig,
     AdamWeightDecayConfig,
     LAMBConfig,
@@ -12,17 +10,27 @@ from unifiedopt.config.garden.typed import (
     RMSPropConfig,
     SGDConfig,
 )
-from unifiedopt.config.schema import FLAG, NUMBER, REQUIRED, TEXT, WHOLE, Field, schema
+from unifiedopt.config.schema import (
+    FLAG,
+    NUMBER,
+    OPTIONAL_NUMBER,
+    OPTIONAL_PATTERNS,
+    REQUIRED,
+    REQUIRED_NUMBER,
+    REQUIRED_WHOLE,
+    TEXT,
+    WHOLE,
+    Field,
+    schema,
+)
 
-_A_NUMBER, _A_WHOLE = Field(NUMBER, REQUIRED), Field(WHOLE, REQUIRED)
 _STEPS = {
     "boundaries": Field(WHOLE, REQUIRED, repeated=True),
     "values": Field(NUMBER, REQUIRED, repeated=True),
     "offset": 0,
 }
-_DECAY = {"initial_learning_rate": _A_NUMBER, "decay_steps": _A_WHOLE, "offset": 0}
-_POWER = {"initial_learning_rate": _A_NUMBER, "power": -0.5}
-_ADAM = {"beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7, "amsgrad": False}
+_DECAY = {"initial_learning_rate": REQUIRED_NUMBER, "decay_steps": REQUIRED_WHOLE, "offset": 0}
+_POWER = {"initial_learning_rate": REQUIRED_NUMBER, "power": -0.5}
 
 
 def _named(**fields: Any) -> dict[str, Field]:
@@ -62,10 +70,9 @@ OPTIMIZERS = {config.type: config.fields() for config in TYPED} | {
         exclude_from_layer_adaptation=OPTIONAL_PATTERNS,
     ),
     "sgd_experimental": _optimizer(nesterov=False, momentum=0.0, jit_compile=False),
-    "adam_experimental": _optimizer(**_ADAM, jit_compile=False),
-    "adamw_experimental": _optimizer(
-        **_ADAM, weight_decay=0.0, global_clipnorm=Field(NUMBER, 1.0, nullable=True), jit_compile=False
-    ),
+    "adam_experimental": AdamConfig.fields() | schema(jit_compile=False),
+    "adamw_experimental": AdamConfig.fields()
+    | schema(weight_decay=0.0, global_clipnorm=Field(NUMBER, 1.0, nullable=True), jit_compile=False),
     "adafactor_keras": _optimizer(
         beta_2_decay=-0.8, epsilon_1=1e-30, epsilon_2=1e-3, clip_threshold=1.0, relative_step=True
     ),
@@ -73,17 +80,17 @@ OPTIMIZERS = {config.type: config.fields() for config in TYPED} | {
 RATES = {
     "constant": _named(learning_rate=0.1),
     "stepwise": _named(**_STEPS),
-    "exponential": _named(**_DECAY, decay_rate=_A_NUMBER, staircase=Field(FLAG)),
+    "exponential": _named(**_DECAY, decay_rate=REQUIRED_NUMBER, staircase=Field(FLAG)),
     "polynomial": _named(**_DECAY, end_learning_rate=1e-4, power=1.0, cycle=False),
     "cosine": _named(**_DECAY, alpha=0.0),
     "power": _named(**_POWER),
-    "power_linear": _named(**_POWER, total_decay_steps=_A_WHOLE, linear_decay_fraction=0.1, offset=0),
+    "power_linear": _named(**_POWER, total_decay_steps=REQUIRED_WHOLE, linear_decay_fraction=0.1, offset=0),
     "power_with_offset": _named(**_POWER, offset=0, pre_offset_learning_rate=1e6),
     "step_cosine_with_offset": _named(**_STEPS),
 }
 WARMUPS = {
-    "linear": _named(warmup_steps=_A_WHOLE, warmup_learning_rate=0.0),
-    "polynomial": _named(warmup_steps=_A_WHOLE, power=1.0),
+    "linear": _named(warmup_steps=REQUIRED_WHOLE, warmup_learning_rate=0.0),
+    "polynomial": _named(warmup_steps=REQUIRED_WHOLE, power=1.0),
 }
 OPTIMIZATION = schema(
     optimizer=schema(type=Field(TEXT), **OPTIMIZERS, **PLACEHOLDERS),

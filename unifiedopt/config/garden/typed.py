@@ -4,13 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from unifiedopt.config.schema import NUMBER, PATTERN, Field, schema
+from unifiedopt.config.schema import OPTIONAL_NUMBER, OPTIONAL_PATTERNS, Field, schema
 from unifiedopt.config.section import Record, Section
 from unifiedopt.config.syntax.document import from_data
 from unifiedopt.schedules import Schedule
-
-OPTIONAL_NUMBER = Field(NUMBER)
-OPTIONAL_PATTERNS = Field(PATTERN, repeated=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,28 +73,29 @@ class RMSPropConfig(OptimizerConfig):
 
 
 @dataclasses.dataclass(frozen=True)
-class AdamConfig(OptimizerConfig):
-    """Adam with ε before the bias correction."""
-
-    name: str = "Adam"
+class _TwoMomentsConfig(OptimizerConfig):
+    name: str
     learning_rate: float | Schedule = 0.001
     beta_1: float = 0.9
     beta_2: float = 0.999
     epsilon: float = 1e-7
+
+
+@dataclasses.dataclass(frozen=True)
+class AdamConfig(_TwoMomentsConfig):
+    """Adam with ε before the bias correction."""
+
+    name: str = "Adam"
     amsgrad: bool = False
 
     type = "adam"
 
 
 @dataclasses.dataclass(frozen=True)
-class AdamWeightDecayConfig(OptimizerConfig):
+class AdamWeightDecayConfig(_TwoMomentsConfig):
     """BERT's AdamW. It clips by global norm unless `gradient_clip_norm` is 0."""
 
     name: str = "AdamWeightDecay"
-    learning_rate: float | Schedule = 0.001
-    beta_1: float = 0.9
-    beta_2: float = 0.999
-    epsilon: float = 1e-7
     amsgrad: bool = False
     weight_decay_rate: float = 0.0
     include_in_weight_decay: Sequence[str] | None = None
@@ -108,13 +106,10 @@ class AdamWeightDecayConfig(OptimizerConfig):
 
 
 @dataclasses.dataclass(frozen=True)
-class LAMBConfig(OptimizerConfig):
+class LAMBConfig(_TwoMomentsConfig):
     """LAMB. Left empty, `exclude_from_layer_adaptation` is `exclude_from_weight_decay`."""
 
     name: str = "LAMB"
-    learning_rate: float | Schedule = 0.001
-    beta_1: float = 0.9
-    beta_2: float = 0.999
     epsilon: float = 1e-6
     weight_decay_rate: float = 0.0
     exclude_from_weight_decay: Sequence[str] | None = None

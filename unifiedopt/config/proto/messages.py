@@ -1,21 +1,20 @@
 """The optimizer messages of EasyRec and the Object Detection API, and protobuf's rules for merging them."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from unifiedopt.config.schema import (
-    NUMBER,
+    OPTIONAL_NUMBER,
     PATTERN,
-    REQUIRED,
-    WHOLE,
+    REQUIRED_NUMBER,
+    REQUIRED_WHOLE,
     Field,
     Kind,
     Schema,
+    require_known,
     require_section,
     scalar,
     schema,
     shown,
-    unknown,
 )
 from unifiedopt.config.section import Record, Section
 from unifiedopt.config.syntax.document import Entries, Node, section_node
@@ -25,7 +24,6 @@ def _one_of(**messages: Schema) -> dict[str, Field]:
     return {name: Field(message, alternative=True) for name, message in messages.items()}
 
 
-_A_NUMBER, _A_WHOLE = Field(NUMBER, REQUIRED), Field(WHOLE, REQUIRED)
 _PATTERNS = Field(PATTERN, [], repeated=True)
 
 _DETECTION_RATE = _one_of(
@@ -54,10 +52,13 @@ _DETECTION_RATE = _one_of(
 )
 _EASYREC_RATE = _DETECTION_RATE | _one_of(
     poly_decay_learning_rate=schema(
-        learning_rate_base=_A_NUMBER, total_steps=_A_WHOLE, power=_A_NUMBER, end_learning_rate=0.0
+        learning_rate_base=REQUIRED_NUMBER, total_steps=REQUIRED_WHOLE, power=REQUIRED_NUMBER, end_learning_rate=0.0
     ),
     transformer_learning_rate=schema(
-        learning_rate_base=_A_NUMBER, hidden_size=_A_WHOLE, warmup_steps=_A_WHOLE, step_scaling_rate=1.0
+        learning_rate_base=REQUIRED_NUMBER,
+        hidden_size=REQUIRED_WHOLE,
+        warmup_steps=REQUIRED_WHOLE,
+        step_scaling_rate=1.0,
     ),
 )
 
@@ -104,7 +105,7 @@ EASYREC_OPTIMIZER = _optimizers(
         "l2_reg": 0.0,
         "l2_shrinkage_reg": 0.0,
     },
-) | schema(use_moving_average=False, moving_average_decay=0.9999, embedding_learning_rate_multiplier=Field(NUMBER))
+) | schema(use_moving_average=False, moving_average_decay=0.9999, embedding_learning_rate_multiplier=OPTIONAL_NUMBER)
 
 EASYREC_TRAINING = schema(
     optimizer_config=Field(EASYREC_OPTIMIZER, repeated=True),
@@ -148,21 +149,20 @@ def _items(node: Node) -> list[Node]:
     return node.value if isinstance(node.value, list) else [node]
 
 
-def _run_together(parts: Iterable[Node]) -> Node:
-    parts = list(parts)
+def _run_together(parts: list[Node]) -> Node:
     return Node(Entries(tuple(pair for part in parts for pair in part.pairs)), parts[0].place)
 
 
 def _merged(node: Node, fields: Schema, record: Record, skip_unknown: bool = False) -> Node:
     """One entry a name: the last scalar wins, messages combine, and repeated fields become lists."""
-    names = {json_name(name): name for name in fields} | {name: name for name in fields}
+    names = {json_name(name): name for name in fields}
     found: dict[str, list[Node]] = {}
     replaced = {}
     for written, child in node.pairs:
-        name = names.get(written)
-        if name is None and not skip_unknown:
-            raise unknown("field", written, child, fields)
-        if name is None or child.value is None:
+        name = names.get(written, written)
+        if not skip_unknown:
+            require_known("field", name, child, fields)
+        if name not in fields or child.value is None:
             continue
         spec = fields[name]
         parts = _items(child) if spec.repeated else [child]

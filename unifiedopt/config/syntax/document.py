@@ -11,6 +11,7 @@ from unifiedopt.errors import InvalidValueError
 MAX_BYTES = 4 * 2**20
 MAX_VALUES = 200_000
 MAX_DEPTH = 64
+LONGEST_NUMBER = 100
 
 
 class Place(NamedTuple):
@@ -73,6 +74,18 @@ class Node:
 
 def section_node(fields: Mapping[str, Node], place: Place) -> Node:
     return Node(Entries(tuple(fields.items())), place)
+
+
+def nested(by_path: Mapping[str, Any]) -> dict[str, Any]:
+    """{"a.b": 1} as {"a": {"b": 1}}."""
+    tree: dict[str, Any] = {}
+    for path, value in by_path.items():
+        *parents, name = path.split(".")
+        level = tree
+        for parent in parents:
+            level = level.setdefault(parent, {})
+        level[name] = value
+    return tree
 
 
 class Budget:

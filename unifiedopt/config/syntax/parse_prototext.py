@@ -10,11 +10,10 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from unifiedopt.config.syntax.document import Budget, Entries, Node, Place
+from unifiedopt.config.syntax.document import LONGEST_NUMBER, Budget, Entries, Node, Place
 
 CLOSERS = {"{": "}", "<": ">"}
 WORDS = {"true": True, "True": True, "t": True, "false": False, "False": False, "f": False}
-LONGEST_NUMBER = 100
 
 
 def parse(text: str, source: str) -> Node:

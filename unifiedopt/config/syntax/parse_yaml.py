@@ -7,12 +7,11 @@ from typing import Any
 
 import yaml
 
-from unifiedopt.config.syntax.document import Budget, Entries, Node, Place, too_deep
+from unifiedopt.config.syntax.document import LONGEST_NUMBER, Budget, Entries, Node, Place, too_deep
 
 STANDARD = "tag:yaml.org,2002:"
 SCALARS = {STANDARD + kind for kind in ("null", "bool", "int", "float")}
 LISTS = {STANDARD + kind for kind in ("seq", "python/tuple", "python/list")}
-LONGEST_NUMBER = 100
 SafeLoader: Any = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 
 

@@ -13,8 +13,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogFormatter
 from PIL import Image
 
+from unifiedopt.adapters.base import Array
 from unifiedopt.teaching.drawing.scene import PEAK, VALLEY, Contours, Range, Scene, Style, caption, path_end
-from unifiedopt.teaching.problems.base import Array, Surface
+from unifiedopt.teaching.problems.base import Surface
 
 MARKERS = {
     "circle": "o",

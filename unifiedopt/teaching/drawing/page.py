@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from unifiedopt.display.extras import require
+from unifiedopt.options import positional_options
 from unifiedopt.teaching.drawing.scene import PEAK, VALLEY, Scene, Style, path_end
 from unifiedopt.teaching.problems.base import Surface
 from unifiedopt.teaching.race.training import Run
 from unifiedopt.teaching.race.tuning import Result
-from unifiedopt.teaching.variants import describe_rule, own_options, show_value
+from unifiedopt.teaching.variants import describe_rule, show_value
 
 
 def render_page(scene: Scene, rates: Sequence[float], table: list[list[str]]) -> str:
@@ -65,7 +66,7 @@ def _surface(scene: Scene) -> dict[str, Any] | None:
 def _entry(scene: Scene, result: Result, style: Style, rates: Sequence[float]) -> dict[str, Any]:
     competitor = result.competitor
     settings = competitor.build(1.0, 1).settings()
-    own = {name: settings[name] for name in own_options(competitor.kind) if name != "learning_rate"}
+    own = {name: settings[name] for name in positional_options(competitor.kind) if name != "learning_rate"}
     own |= {**competitor.settings, "schedule": competitor.schedule, "backend": competitor.backend}
     equation, paper = describe_rule(competitor.kind, settings)
     finals = np.array([run.final_losses for run in result.sweep]).reshape(-1, scene.problem.seeds)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 import unifiedopt as uo
-from unifiedopt.teaching.problems.base import Array, Problem, Surface, Window
+from unifiedopt.adapters.base import Array
+from unifiedopt.teaching.problems.base import Problem, Surface, Window
 from unifiedopt.teaching.race.standings import find_twins
 from unifiedopt.teaching.race.training import Run
 from unifiedopt.teaching.race.tuning import Result

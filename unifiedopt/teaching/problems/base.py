@@ -1,18 +1,27 @@
 """What a comparison needs from a problem, and the problems that are a function of x and y."""
 
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import unifiedopt as uo
+from unifiedopt.adapters.base import Array
 
-Array = NDArray[Any]
 Batch = tuple[Array, ...]
 Point = tuple[float, float]
 Window = tuple[float, float, float, float]  # x from, x to, y from, y to
+
+
+@contextmanager
+def tolerant() -> Iterator[None]:
+    """Overflow is an expected result here, reported as divergence, and a flat function is a fair problem."""
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Output seems independent of input")
+        yield
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 import unifiedopt as uo
+from unifiedopt.adapters.base import Array
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
-from unifiedopt.teaching.problems.base import Array, Point, Problem, Surface
+from unifiedopt.teaching.problems.base import Point, Problem, Surface, tolerant
 from unifiedopt.teaching.problems.catalogue import PROBLEMS
 from unifiedopt.teaching.problems.formula import parse_formula
-from unifiedopt.teaching.race.training import tolerant
 
 ADVICE = "write it with operators and uo.ops"
 

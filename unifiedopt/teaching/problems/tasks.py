@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import unifiedopt as uo
+from unifiedopt.adapters.base import Array
 from unifiedopt.display.extras import require
-from unifiedopt.teaching.problems.base import Array, Batch, Problem
+from unifiedopt.teaching.problems.base import Batch, Problem
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from typing import Any
 import unifiedopt as uo
 from unifiedopt import rules
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
-from unifiedopt.options import parse_assignments
+from unifiedopt.options import one_of, optional, parse_assignments
 from unifiedopt.schedules import Constant, Cosine
 from unifiedopt.teaching.problems.base import Problem
 from unifiedopt.teaching.variants import find_optimizer, show_value
@@ -40,8 +40,7 @@ class Entry:
             raise InvalidValueError(f"label must be one line of printable text, got {label!r}")
         if backend is not None and not (isinstance(backend, str) and backend):
             raise InvalidTypeError(f"backend must be a name such as 'torch', got {backend!r}")
-        if schedule not in (None, *SCHEDULES):
-            raise InvalidValueError(f"schedule must be one of {', '.join(SCHEDULES)}, got {schedule!r}")
+        optional(one_of(*SCHEDULES))("schedule", schedule)
         if "lr" in settings and "learning_rate" in settings:
             raise InvalidTypeError("lr and learning_rate are the same setting; give one")
         settings = {"learning_rate" if name == "lr" else name: value for name, value in settings.items()}

@@ -1,16 +1,15 @@
 """Running competitors at several rates and seeds, side by side."""
 
 import math
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 import unifiedopt as uo
-from unifiedopt.teaching.problems.base import Array, Problem
+from unifiedopt.adapters.base import Array
+from unifiedopt.teaching.problems.base import Problem, tolerant
 from unifiedopt.teaching.race.entries import Competitor
 
 BLOW_UP = 1e6  # a run has diverged when its loss is this many times the size of the first (or of 1)
@@ -35,9 +34,13 @@ class Run:
         return np.asarray(self.losses.mean(axis=0))
 
     @property
+    def _last_tenth(self) -> Array:
+        return np.asarray(self.steps > 0.9 * self.steps[-1])
+
+    @property
     def final_losses(self) -> Array:
         """By seed, the mean over the last tenth of the run; the last step alone would reward luck."""
-        return np.asarray(self.losses[:, self.steps > 0.9 * self.steps[-1]].mean(axis=1))
+        return np.asarray(self.losses[:, self._last_tenth].mean(axis=1))
 
     @property
     def final_loss(self) -> float:
@@ -48,7 +51,7 @@ class Run:
         if target is None:
             return None
         stays = np.logical_and.accumulate(self.curve[::-1] <= target)[::-1]
-        return int(self.steps[stays][0]) if stays[self.steps > 0.9 * self.steps[-1]].all() else None
+        return int(self.steps[stays][0]) if stays[self._last_tenth].all() else None
 
     def merit(self, target: float | None) -> tuple[int, float]:
         """Sorts the best first: solved soonest, then by final loss, then diverged latest."""
@@ -79,14 +82,6 @@ def train(problem: Problem, trials: Sequence[Trial], advance: Callable[[float], 
         with uo.use_backend(backend), tolerant():
             _fill(problem, members, steps, advance)
     return runs
-
-
-@contextmanager
-def tolerant() -> Iterator[None]:
-    """Overflow is an expected result here, reported as divergence, and a flat function is a fair problem."""
-    with np.errstate(all="ignore"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Output seems independent of input")
-        yield
 
 
 def _fill(

@@ -1,15 +1,19 @@
-"""The tables of docs/differences.md. `python -m unifiedopt.diagnosis.table` prints them."""
+"""Runs the trials of `diff`, and rewrites the two tables of differences.md."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from unifiedopt.diagnosis.causes import switch_each
 from unifiedopt.diagnosis.report import figure, shown
 from unifiedopt.diagnosis.sides import Side
 from unifiedopt.diagnosis.trials import Bench
+from unifiedopt.display.plain import markdown
 from unifiedopt.optimizer import RULES, Optimizer
 from unifiedopt.takeover.natives import NATIVES, has_default_rate, natives_of
 
+PAGE = Path(__file__).with_name("differences.md")
 CASES: list[tuple[str, dict[str, Any]]] = [
     ("sgd", {}),
     ("sgd", {"momentum": 0.9}),
@@ -55,11 +59,11 @@ def formulas() -> str:
             pair = f"{first.framework} / {other.framework}"
             rows.append([title, pair, figure(drift.ordinary), figure(drift.worst), named])
             title = ""
-    return _markdown(["Optimizer", "Frameworks", "Ordinary", "Worst", "Causes, largest first"], rows)
+    return markdown(["Optimizer", "Frameworks", "Ordinary", "Worst", "Causes, largest first"], rows)
 
 
 def defaults() -> str:
-    return _markdown(["Optimizer", "Option", *NATIVES], list(_differing_defaults()))
+    return markdown(["Optimizer", "Option", *NATIVES], list(_differing_defaults()))
 
 
 def _differing_defaults() -> Iterator[list[str]]:
@@ -78,9 +82,11 @@ def _differing_defaults() -> Iterator[list[str]]:
                 title = ""
 
 
-def _markdown(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (heads, ["---"] * len(heads), *rows))
+def page() -> str:
+    """The page as it is, with each table that starts with the column Optimizer made anew."""
+    tables = iter([formulas(), defaults()])
+    return re.sub(r"(?m)^\| Optimizer .*(\n\|.*)*", lambda _: next(tables), PAGE.read_text("utf-8"))
 
 
 if __name__ == "__main__":
-    print(formulas(), defaults(), sep="\n\n")
+    PAGE.write_text(page(), "utf-8")
