@@ -2,77 +2,110 @@
 else has them, and keep their slots in NumPy arrays."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax._src.array import ArrayImpl
 
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.adapters.memory import Memory, Successors, aligned_empty
-
-ADOPTED_FROM_BYTES = 1 << 19
-"""XLA allocates many arrays in one call, but clears them. From this size that costs more than adopting NumPy's."""
+from unifiedopt.adapters.memory import Access, Memory, array_addresses, row_major
+from unifiedopt.engines.cpu import kernels
+from unifiedopt.errors import UnsupportedError
 
 _READY, _ADDRESS = ArrayImpl.block_until_ready, ArrayImpl.unsafe_buffer_pointer
 
+_LOCATOR = """\
+def kernel(frame):
+    extension, api = frame[1], words(frame[2], 0)
+    if extension:  # XLA asks for our version. Minor ones only add fields, so any of major version 0 will do.
+        words(words(extension, 0)[3], 0)[3] = api[4] >> 32 << 32
+        return 0
+    argument_count, arguments, result_count, results = frame[7], frame[9], frame[12] - 1, frame[14]
+    found = words(words(words(results, result_count)[0], 0)[3], 0)
+    for k in range(argument_count):
+        found[k] = words(words(arguments, k)[0], 0)[3]
+    for k in range(result_count):
+        found[argument_count + k] = words(words(results, k)[0], 0)[3]
+    return 0
+"""
+"""A handler for XLA's foreign function interface, which writes the addresses of its arguments and its other
+results to its last result. It reads `XLA_FFI_CallFrame` and `XLA_FFI_Buffer`, of c_api.h, as 64-bit words."""
+
 
 class JaxMemory(Memory):
+    numpy_slots = True
+
     def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
         if type(tensor) is np.ndarray:
             plain = tensor.flags.c_contiguous
         else:
             plain = not isinstance(tensor, jax.core.Tracer) and _on_one_cpu(tensor.sharding)
-        return _row_major(tensor.shape) if plain else None
+        return row_major(tensor.shape) if plain else None
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
-        if type(tensors[0]) is np.ndarray:
-            return [slot.ctypes.data for slot in tensors]
+        if tensors and type(tensors[0]) is np.ndarray:
+            return array_addresses(tensors)
         return list(map(_ADDRESS, map(_READY, tensors)))  # JAX computes in the background
 
     def arranged(self, tensor: Tensor, like: Tensor | None) -> Tensor:
         return np.array(tensor, order="C")
 
-    def is_private(self, slot: Tensor) -> bool:
-        return type(slot) is np.ndarray
+    def access(self, weights: Sequence[Tensor], writes: bool, by_rows: frozenset[int]) -> Access:
+        return _Successors(self, by_rows) if writes else Access(self)
 
-    def successors(self, weights: Sequence[Tensor], copied: set[int]) -> Successors:
-        sharding = weights[0].sharding if weights[0].committed else None
-        specs = [(weight.shape, weight.dtype) for weight in weights]
-        apart = [i for i, weight in enumerate(weights) if i in copied or weight.nbytes >= ADOPTED_FROM_BYTES]
-        together = sorted(set(range(len(specs))).difference(apart))
-        allocate = _allocator(tuple(specs[i] for i in together), sharding)
 
-        def make(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
-            arrays = allocate()
-            one_of_them = arrays[:1]  # the results of a call are ready together
-            if apart:
-                adopted = iter(jax.device_put([aligned_empty(*specs[i]) for i in apart if i not in copied], sharding))
-                for i in apart:
-                    arrays.insert(i, _READY(jnp.copy(weights[i]) if i in copied else next(adopted)))
-            for array in one_of_them:
-                _READY(array)
-            return arrays, list(map(_ADDRESS, arrays))
+class _Successors(Access):
+    """One compiled call waits for all arrays, allocates the new weights without clearing them, and finds every
+    address. From Python, each of those would cost more than a small weight's update."""
 
-        return make
+    def __init__(self, memory: Memory, copied: frozenset[int]) -> None:
+        super().__init__(memory)
+        self._locate, self._copied, self._trusted = _locator(copied), copied, False
+        self._successors: list[Tensor] = []
+
+    def open(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> tuple[list[int], list[int], list[int]]:
+        if jax.config.jax_debug_nans or jax.config.jax_debug_infs:  # type: ignore[attr-defined]
+            with jax.debug_nans(False), jax.debug_infs(False):  # they would judge memory that is not filled yet
+                return self.open(weights, gradients)
+        *self._successors, located = self._locate(weights, gradients)
+        found, count = memoryview(located).cast("B").cast("q").tolist(), len(weights)
+        for place in self._copied:  # the handler saw the copy
+            found[place] = _ADDRESS(weights[place])
+        if not self._trusted:
+            self._trusted = found == self._memory.addresses([*weights, *gradients, *self._successors])
+            if not self._trusted:
+                raise UnsupportedError(f"JAX {jax.__version__} hands our kernels copies of arrays; use engine='ops'")
+        return found[:count], found[count:-count], found[-count:]
+
+    def close(self) -> list[Tensor]:
+        successors, self._successors = self._successors, []
+        return successors
 
 
 @functools.lru_cache(maxsize=64)
-def _allocator(specs: tuple[tuple[tuple[int, ...], Any], ...], sharding: Any) -> Callable[[], list[Tensor]]:
-    if not specs:
-        return list
-    return jax.jit(lambda: [jnp.zeros(*spec) for spec in specs], out_shardings=sharding)  # type: ignore[no-any-return]
+def _locator(copied: frozenset[int]) -> Callable[..., Any]:
+    """The new weights at the places `copied` start with the old values."""
+    target = _registered_target()
+
+    def locate(weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> Any:
+        results = [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights]
+        addresses = jax.ShapeDtypeStruct((2 * (2 * len(weights) + len(gradients)),), np.uint32)
+        aliases = {place: place for place in copied}
+        return jax.ffi.ffi_call(target, [*results, addresses], input_output_aliases=aliases)(*weights, *gradients)
+
+    return jax.jit(locate)
+
+
+@functools.cache
+def _registered_target() -> str:
+    name = "unifiedopt_locate"
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(kernels.load(_LOCATOR, "float64").call), platform="cpu")
+    return name
 
 
 @functools.lru_cache(maxsize=64)
 def _on_one_cpu(sharding: Any) -> bool:
     """Where there is an accelerator, new arrays may land on it, so there the CPU is left to XLA too."""
     return len(sharding.device_set) == 1 and jax.default_backend() == "cpu"
-
-
-@functools.lru_cache(maxsize=1024)
-def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -25,6 +25,7 @@ from .bridge import bridge  # now, so that Keras can load a model that has one
 from .clock import VariableClock
 from .compiled import NestedXlaRunner, XlaRunner
 from .math import MATH
+from .memory import SHAPE, TensorFlowMemory, unwrapped
 from .names import structural_names
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
     from unifiedopt.step.update import Hyper
     from unifiedopt.takeover.snapshot import Handover, Snapshot
 
-_EAGER_SIGNATURE = operator.methodcaller("_shape_tuple"), operator.methodcaller("_datatype_enum")
+_EAGER_SIGNATURE = SHAPE, operator.methodcaller("_datatype_enum"), operator.attrgetter("backing_device")
 
 
 def _constraint(weight: Tensor) -> Any:
@@ -59,16 +60,12 @@ class _Recordings(threading.local):
 _recordings = _Recordings()
 
 
-def unwrapped(value: Tensor) -> Tensor:
-    """The tf.Variable inside a Keras variable. Its `value` may be a cast copy under mixed precision."""
-    return value._value if isinstance(value, keras.Variable) else value
-
-
 class TensorFlowBackend(Backend):
     name = "tensorflow"
     version = tf.__version__
     math = MATH
     has_layers = True
+    memory = TensorFlowMemory()
     tensor_types = (tf.Tensor, tf.Variable, keras.Variable, tf.IndexedSlices, tf.SparseTensor)
 
     def tensor(self, array: Array, like: Tensor = None) -> Tensor:
@@ -78,12 +75,14 @@ class TensorFlowBackend(Backend):
         return tf.Variable(self.tensor(array))
 
     def to_numpy(self, tensor: Tensor) -> Array:
-        return np.array(unwrapped(tensor).numpy())
+        return np.array(tensor if type(tensor) is np.ndarray else unwrapped(tensor).numpy())
 
     def peek(self, tensor: Tensor) -> Array:
-        return np.asarray(self.read(tensor)._numpy())
+        return tensor if type(tensor) is np.ndarray else np.asarray(self.read(tensor)._numpy())
 
     def describe(self, tensor: Tensor) -> Spec:
+        if type(tensor) is np.ndarray:  # a slot of the Numba kernels
+            return Spec(tensor.shape, tensor.dtype.name, None)
         tensor = unwrapped(tensor)
         # TensorFlow moves tensors by itself, so only a variable is tied to a device.
         device = distributed.device(tensor) if isinstance(tensor, tf.Variable) else None
@@ -148,12 +147,15 @@ class TensorFlowBackend(Backend):
             return distributed.plain_variable(value)
 
     def read(self, cell: Tensor) -> Tensor:
-        return tf.convert_to_tensor(unwrapped(cell))
+        return self.tensor(cell) if type(cell) is np.ndarray else tf.convert_to_tensor(unwrapped(cell))
 
     copy = read
 
     def write(self, cell: Tensor, value: Tensor) -> Tensor:
-        unwrapped(cell).assign(value, read_value=False)
+        if type(cell) is np.ndarray:
+            cell[...] = value
+        else:
+            unwrapped(cell).assign(value, read_value=False)
         return cell
 
     def sparse_rows(self, gradient: Tensor) -> SparseRows | DenseRows | None:

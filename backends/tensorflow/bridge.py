@@ -17,8 +17,8 @@ from unifiedopt.optimizer import Optimizer
 from unifiedopt.rates import check_rate_value
 from unifiedopt.step.clock import Clock
 from unifiedopt.step.recipes import Rate, Recipe, Recipes
-from unifiedopt.step.state import Entry, follow_weight
-from unifiedopt.weights.checks import WORKING_DTYPES, check_weight
+from unifiedopt.step.state import Entry, complete
+from unifiedopt.weights.checks import check_weight
 from unifiedopt.weights.tree import flat_tree
 
 from .clock import VariableClock, counter
@@ -148,13 +148,9 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
                 self._adopt(cell, name)
         for entry, recipe in recipes.items():
             shape, dtype, _ = specs[entry]
-            follow_weight(backend, entry, entry.weight, specs[entry])
+            complete(backend, entry, entry.weight, specs[entry], recipe.slots(shape, dtype))
             self._adopt(entry.count, f"{entry.name}/count")
-            for slot, (initial, own_shape) in recipe.slots(shape, dtype).items():
-                if slot not in entry.slots:
-                    entry.slots[slot] = backend.new_slot(
-                        entry.weight, initial, WORKING_DTYPES[dtype], own_shape or shape
-                    )
+            for slot in recipe.slots(shape, dtype):
                 self._adopt(entry.slots[slot], f"{entry.name}/{slot}")
 
     def _compile_steps(self) -> None:

@@ -55,6 +55,7 @@ class XlaRunner(OpsRunner):
     def apply(
         self, weights: list[Tensor], gradients: list[Any], slots: list[Slots], numbers: list[Any], norm: Tensor
     ) -> list[Tensor]:
+        norm = tf.constant(norm, tf.float64) if type(norm) is float else norm
         tensors = self._flat(gradients) + numbers + ([] if norm is None else [norm])
         if self._update is None:
             apply = super().apply

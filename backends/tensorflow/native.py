@@ -13,8 +13,8 @@ from unifiedopt.engines.native import NativeKernel
 from unifiedopt.engines.ops import Slots
 from unifiedopt.step.update import Hyper
 
-from .adapter import unwrapped
 from .compiled import concrete
+from .memory import unwrapped
 
 
 class Wrapping(NamedTuple):

@@ -16,7 +16,7 @@ from unifiedopt.takeover.snapshot import Handover, Snapshot, Trained, identify
 from unifiedopt.takeover.spelling import Native, cannot_carry
 from unifiedopt.weights.tree import flatten
 
-from .adapter import unwrapped
+from .memory import unwrapped
 
 
 def snapshot(handover: Handover) -> Snapshot | None:

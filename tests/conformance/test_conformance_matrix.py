@@ -1,7 +1,7 @@
 """Every optimizer, variant, backend, engine and dtype, against the NumPy reference and against each other.
 
-If UNIFIEDOPT_TEST_RECORDS names a folder, its `<backend>.json` files, written by `unifiedopt conform --full`,
-are judged instead of running the same cases again.
+If UNIFIEDOPT_TEST_RECORDS names a folder, its `<backend>.json` files, written by `unifiedopt conform --wide`
+or `--full`, are judged instead of running the same cases again.
 """
 
 import functools
@@ -14,7 +14,7 @@ import pytest
 from unifiedopt.adapters.registry import BUILT_IN
 from unifiedopt.conformance import record
 from unifiedopt.conformance.catalogue import make_case, usual_cases
-from unifiedopt.conformance.selection import ENGINES, Selection
+from unifiedopt.conformance.selection import Selection
 from unifiedopt.conformance.trial import try_case
 from unifiedopt.conformance.verdict import Verdict
 from unifiedopt.rules import RULES
@@ -22,7 +22,8 @@ from unifiedopt.rules import RULES
 FOLDER = os.environ.get("UNIFIEDOPT_TEST_RECORDS")
 OPTIMIZERS = list(RULES)
 SHARED_BY_ALL_FRAMEWORKS = ["sgd", "momentum", "adagrad", "adadelta", "rmsprop", "adam", "adamw", "adamax"]
-FUSED_KERNELS = {"numpy": "numba", "torch": "numba", "paddle": "numba", "jax": "numba", "tensorflow": "xla"}
+WITH_XLA = ("tensorflow", "jax")
+FUSED_KERNELS = {"numpy": "numba", "torch": "numba", "paddle": "numba", "jax": "numba", "tensorflow": "numba"}
 
 
 @functools.cache
@@ -34,13 +35,15 @@ def recorded(backend):
 
 @functools.cache
 def column(backend, optimizer):
-    cases = [make_case(RULES[optimizer], name, full=True) for name in usual_cases(RULES[optimizer], full=True)]
+    selection = Selection(depth="full" if FOLDER and recorded(backend).selection.depth == "full" else "wide")
+    rule, engines = RULES[optimizer], selection.engines_for(optimizer, backend in WITH_XLA)
+    cases = [make_case(rule, name, selection.depth) for name in usual_cases(rule, selection.depth)]
     if FOLDER:
         runs = [run for run in recorded(backend).runs if run.optimizer == optimizer]
     else:
-        runs = [run for case in cases for run in try_case(case, backend)]
-    assert [(run.digest, run.engine) for run in runs] == list(itertools.product([c.digest() for c in cases], ENGINES))
-    return record.Record(backend, Selection(full=True), runs=runs)
+        runs = [run for case in cases for run in try_case(case, backend, engines)]
+    assert [(run.digest, run.engine) for run in runs] == list(itertools.product([c.digest() for c in cases], engines))
+    return record.Record(backend, selection, runs=runs)
 
 
 def complaints(*records):
@@ -61,6 +64,8 @@ def test_the_engines_that_were_compared_are_different_code(backend, optimizer):
     assert kernels["ops"].keys() == {"ops"}
     assert kernels["fused"] == {"fused": [FUSED_KERNELS[backend]]}
     assert ("native" in kernels["native"]) == (backend != "numpy")
+    if backend in WITH_XLA and optimizer == "adam":
+        assert kernels["compiled"] == {"fused": ["xla"]}
 
 
 @pytest.mark.backend(*BUILT_IN)

@@ -1,8 +1,9 @@
 """What the bridges to the frameworks' trainers share: whose state they use, their groups, and saving by weight."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import HOST, Tensor
@@ -17,6 +18,17 @@ from unifiedopt.step.recipes import Rate, Recipes
 from unifiedopt.step.state import Entry
 from unifiedopt.weights.checks import WORKING_DTYPES, check_weight
 from unifiedopt.weights.tree import Tree, flat_tree
+
+
+class Trainer(Protocol):
+    """The part of a bridge that a framework's schedulers and callbacks write to."""
+
+    def departs(self) -> bool:
+        """Whether it holds a setting that is not the optimizer's and not yet, or never, among the laid-over groups."""
+
+
+_trainers: weakref.WeakValueDictionary[int, Trainer] = weakref.WeakValueDictionary()
+"""By the id of its optimizer, the trainer that last laid its groups over it."""
 
 
 def claim(optimizer: Optimizer, weights: Sequence[Tensor]) -> Optimizer:
@@ -45,7 +57,9 @@ def warn_of_trainer_settings(optimizer: Optimizer) -> None:
         return recipe.values, (rate.source, rate.multiplier) if callable(rate.source) else rate.at(HOST, 0)
 
     names = [entry.name for entry in optimizer._stepper.state.entries.values()] if recipes.overlay else []
-    if optimizer._stepper.clock.overrides_rates or any(settings(recipes, n) != settings(plain, n) for n in names):
+    trainer = _trainers.get(id(optimizer))
+    departs = optimizer._stepper.clock.overrides_rates or (trainer is not None and trainer.departs())
+    if departs or any(settings(recipes, name) != settings(plain, name) for name in names):
         warn(
             "a scheduler, callback or param group has changed settings, and this checkpoint does not hold those "
             "changes; save the trainer's checkpoint too, or use uo.schedules and uo.Group"
@@ -157,7 +171,7 @@ class Link:
             and stepper.state.entries is self._entries
         )
 
-    def lay_over(self, sections: list[Section]) -> None:
+    def lay_over(self, sections: list[Section], trainer: Trainer) -> None:
         """Put these groups in force. If one is refused, nothing changes."""
         # A predicate that stays the same object keeps the plans valid.
         matches = {section.names: group.match for section, group in zip(self.sections, self._overlay)}
@@ -175,7 +189,7 @@ class Link:
             stepper.settings_changed("groups")
             raise
         self.sections, self._overlay, self._settings = sections, overlay, self.optimizer._values
-        self._entries = stepper.state.entries
+        self._entries, _trainers[id(self.optimizer)] = stepper.state.entries, trainer
 
     def set_rate(self, index: int, rate: float | None, multiplier: float) -> None:
         """The fast way to give a section a constant rate, or (None) another multiplier on the rate that it has."""
@@ -187,6 +201,10 @@ class Link:
             group._options["learning_rate"] = live.source = rate
             if live.by_name:
                 self.optimizer._stepper.settings_changed("groups")
+
+    def set_numbers(self, index: int, options: Mapping[str, Any]) -> bool:
+        """The fast way to give a section other values of some options. False if they need `lay_over`."""
+        return self._overlay[index].frozen or self.optimizer._stepper.recipes.follow_numbers(index, options)
 
     # State
 

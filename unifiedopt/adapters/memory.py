@@ -1,5 +1,7 @@
 """How the Numba kernels reach a framework's CPU memory."""
 
+import ctypes
+import functools
 import math
 import os
 from abc import ABC, abstractmethod
@@ -13,8 +15,8 @@ from unifiedopt.adapters.math import Tensor
 THREAD_LIMITS = ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS")
 CACHE_LINE = 64
 
-Successors = Callable[[Sequence[Tensor]], tuple[list[Tensor], list[int]]]
-"""From weights to their successors and the addresses of those."""
+_DATA_OFFSET = object.__basicsize__
+"""NumPy's ABI puts an array's data pointer right after the object header. `.ctypes.data` is ten times slower."""
 
 
 def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> Tensor:
@@ -23,11 +25,24 @@ def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> Tensor:
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
 
 
+def array_addresses(arrays: Sequence[Tensor]) -> list[int]:
+    read = ctypes.c_ssize_t.from_address
+    return [read(id(array) + _DATA_OFFSET).value for array in arrays]
+
+
+@functools.lru_cache(maxsize=1024)
+def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Memory(ABC):
+    numpy_slots = False
+    """True: the framework may share any tensor's memory, so the kernels keep their slots in NumPy arrays."""
+
     @abstractmethod
     def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
         """In elements. None unless `tensor` is of the plain type, and its values lie in CPU memory as is."""
@@ -40,19 +55,16 @@ class Memory(ABC):
     def arranged(self, tensor: Tensor, like: Tensor | None) -> Tensor:
         """A plain copy of `tensor` in the memory order of `like`, or in row-major order."""
 
-    def successors(self, weights: Sequence[Tensor], copied: set[int]) -> Successors:
-        """Where arrays are immutable: a function that gives new, private arrays for a kernel to fill.
+    def weight_strides(self, weight: Tensor) -> tuple[int, ...] | None:
+        """`strides`, where a weight is another kind of object than a gradient."""
+        return self.strides(weight)
 
-        Those at the places `copied` start with the values of the weights that the function is given.
-        """
-        raise NotImplementedError
+    def access(self, weights: Sequence[Tensor], writes: bool, by_rows: frozenset[int]) -> "Access":
+        """The way to these weights in each step. If it `writes` them, then at the places `by_rows` only in part."""
+        return Access(self)
 
     def written(self, weights: Sequence[Tensor]) -> None:  # noqa: B027
         """Tell the framework that the weights changed behind its back."""
-
-    def is_private(self, slot: Tensor) -> bool:
-        """Whether a kernel may write to this slot."""
-        return True
 
     def threads(self) -> int:
         """How many threads the user allows."""
@@ -61,4 +73,19 @@ class Memory(ABC):
 
     def team(self) -> Callable[[int, int, int], None] | None:
         """Runs `function(argument)`, given as two addresses, on that many of the framework's own threads."""
+        return None
+
+
+class Access:
+    """One step's hold on the memory of some weights. This one writes to them where they lie."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+
+    def open(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> tuple[list[int], list[int], list[int]]:
+        """The addresses of the weights, of the gradients and, where arrays are immutable, of the new weights."""
+        return self._memory.addresses(weights), self._memory.addresses(gradients), []
+
+    def close(self) -> Sequence[Tensor] | None:
+        """The kernels are done. Where arrays are immutable, this returns the new weights."""
         return None

@@ -32,7 +32,12 @@ def in_memory(backend: Backend, engine: str, weight: Tensor, spec: Spec, row_maj
     """Whether a Numba kernel can take this weight."""
     if engine in ("reference", "ops") or backend.memory is None or spec.dtype not in ("float32", "float64"):
         return False
-    return fills_its_memory(spec.shape, backend.memory.strides(weight), row_major)
+    return fills_its_memory(spec.shape, backend.memory.weight_strides(weight), row_major)
+
+
+def keeps_numpy_slots(backend: Backend, batch: Batch) -> bool:
+    own_kernel = batch.in_memory and batch.recipe.values["engine"] != "native" and CpuRunner.supports(batch.task)
+    return own_kernel and backend.memory is not None and backend.memory.numpy_slots
 
 
 def runners(

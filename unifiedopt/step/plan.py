@@ -16,7 +16,7 @@ from unifiedopt.step.batch import Batch, Task, picker
 from unifiedopt.step.clock import Clock
 from unifiedopt.step.recipes import Recipe, Recipes
 from unifiedopt.step.rows import RowConverter, as_sparse
-from unifiedopt.step.state import Entry, State, check_same_shape, check_slot_shape, follow_weight
+from unifiedopt.step.state import Entry, State, check_same_shape, check_slot_shape, complete
 from unifiedopt.weights.checks import check_gradient, check_weight
 from unifiedopt.weights.sparse import SparseRows
 from unifiedopt.weights.tree import Tree
@@ -161,16 +161,9 @@ class Plan:
         state.keep(backend, self._entries)
         for batch in self.batches:
             slots = batch.recipe.slots(batch.task.shape, batch.task.stored_dtype)
+            in_numpy = choose.keeps_numpy_slots(backend, batch)
             for position, entry in zip(batch.positions, batch.entries):
-                spec = self._specs[position]
-                follow_weight(backend, entry, weights[position], spec)
-                for name in entry.slots.keys() - slots.keys():  # stale by the time it is wanted again
-                    del entry.slots[name]
-                for name, (initial, shape) in slots.items():
-                    if name not in entry.slots:
-                        entry.slots[name] = backend.new_slot(
-                            weights[position], initial, batch.task.dtype, shape or spec.shape
-                        )
+                complete(backend, entry, weights[position], self._specs[position], slots, in_numpy)
             clock.enrol(batch.entries)
         self.runners, self._followers = choose.runners(backend, self.batches, weights, gradients, clock)
         self.committed = True

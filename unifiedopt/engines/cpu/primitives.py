@@ -131,7 +131,7 @@ def compile_kernel(text: str, dtype: str, machine: Any) -> tuple[str, bytes]:
     real = getattr(types, dtype)
     scope = _SHARED | {"real": real, "reals": _pointers_to(real), "__name__": "unifiedopt"}
     exec(text, scope)
-    compiled = numba.cfunc(types.void(types.CPointer(types.int64)), error_model="numpy")(scope["kernel"])
+    compiled = numba.cfunc(types.int64(types.CPointer(types.int64)), error_model="numpy")(scope["kernel"])
     module = binding.parse_assembly(compiled.inspect_llvm())
     # The entry point reports exceptions through Numba's runtime. Once LLVM may assume that the kernel has
     # no other caller, it sees that none is ever raised, and drops that code.

@@ -42,16 +42,19 @@ class CpuRunner(Runner):
         self._memory = memory = backend.memory
         self._team = memory.team()
         self._values_per_thread = VALUES_PER_TEAM_THREAD if self._team else VALUES_PER_THREAD
-        self._positions = sorted(position for batch in batches for position in batch.positions)
-        self._pick = picker(self._positions, len(weights))
-        places = {position: place for place, position in enumerate(self._positions)}
-        self._parts = [_Part(backend, memory, batch, weights, gradients, places) for batch in batches]
+        self._parts = [_Part(backend, memory, batch, weights, gradients) for batch in batches]
         self._writes_weights = batches[0].task.stage is update.update
+        self._positions: list[int] = []
+        plain: list[int] = []
+        for part in self._parts:
+            part.span = _append(self._positions, part.batch.positions)
+            if self._writes_weights and not part.doubtful:
+                part.gradient_span = _append(plain, part.batch.positions)
+        self._pick, self._pick_plain = picker(self._positions, len(weights)), picker(plain, len(weights))
+        self._takes_all = self._positions == list(range(len(weights)))
         own = self._pick(weights)
-        self._successors = None
-        if self._writes_weights and not backend.in_place:
-            partly_written = {places[batch.positions[0]] for batch in batches if batch.task.form == "rows"}
-            self._successors = memory.successors(own, partly_written)
+        by_rows = frozenset(part.span.start for part in self._parts if part.batch.task.form == "rows")
+        self._access = memory.access(own, self._writes_weights, by_rows)
         self._bytes = [math.prod(spec.shape) * np.dtype(spec.dtype).itemsize for spec in map(backend.describe, own)]
         self._addresses: list[int] = []
         self._occupied: set[int] = set()
@@ -68,23 +71,30 @@ class CpuRunner(Runner):
         return total
 
     def update(self, weights: list[Tensor], gradients: list[Any], norm: Tensor) -> None:
-        memory, own = self._memory, self._pick(weights)
-        addresses = memory.addresses(own)
+        own, occupied = self._pick(weights), self._occupied
+        addresses, of_gradients, of_successors = self._access.open(own, self._pick_plain(gradients))
         if addresses != self._addresses:
             self._move_to(addresses)
+        _require_memory(of_gradients, "gradient")
+        apart = not occupied or occupied.isdisjoint(of_gradients)
         if self._writes_weights:
             for part in self._parts:
-                part.load_gradients(part.job, weights, gradients, self._occupied)
-            memory.written(own)
-        successors = None
-        if self._successors:
-            successors, addresses = self._successors(own)
+                if apart and part.gradient_span:
+                    part.job.set_addresses("gradient", of_gradients[part.gradient_span])
+                else:
+                    part.load_gradients(part.job, weights, gradients, occupied)
+                if of_successors:
+                    part.job.set_addresses(SUCCESSOR, of_successors[part.span])
+            self._memory.written(own)
+        try:
             for part in self._parts:
-                part.job.set_addresses(SUCCESSOR, part.pick_own(addresses))
-        for part in self._parts:
-            self._run(part.job, part.batch, 0.0 if norm is None else float(norm))
-            part.copies = ()
-        if successors:
+                self._run(part.job, part.batch, 0.0 if norm is None else float(norm))
+                part.copies = ()
+        finally:
+            successors = self._access.close()
+        if successors and self._takes_all:
+            weights[:] = successors
+        elif successors:
             for position, successor in zip(self._positions, successors):
                 weights[position] = successor
 
@@ -99,43 +109,43 @@ class CpuRunner(Runner):
             # Weights that share memory are updated one after the other, as the other engines do it.
             spans = sorted(zip(addresses, self._bytes))
             self._overlapping = any(a + size > b for (a, size), (b, _) in itertools.pairwise(spans))
-            self._occupied = set(addresses)
+            self._occupied.clear()
+            self._occupied.update(addresses)
         for part in self._parts:
-            part.job.set_addresses("weight", part.pick_own(addresses))
+            part.job.set_addresses("weight", addresses[part.span])
         self._addresses = addresses
 
 
 class _Part:
     """One batch. A kernel runs over memory in order, so its arrays must all be laid out as the weight is."""
 
+    span: slice
+    """Where its weights are among the runner's."""
+    gradient_span: slice | None = None
+    """Where its gradients are among those that are used as they come."""
+
     def __init__(
-        self,
-        backend: Backend,
-        memory: Memory,
-        batch: Batch,
-        weights: list[Tensor],
-        gradients: list[Any],
-        places: dict[int, int],
+        self, backend: Backend, memory: Memory, batch: Batch, weights: list[Tensor], gradients: list[Any]
     ) -> None:
         self.batch, self._backend, self._memory = batch, backend, memory
         self.copies: Sequence[Tensor] = ()
         """Rearranged gradients, kept alive while the kernel reads them."""
-        self.pick_own = picker([places[position] for position in batch.positions], len(places))
         self._pick = picker(batch.positions, len(weights))
         own = self._pick(weights)
         self._shapes = [backend.describe(weight).shape for weight in own]
-        self._strides = [memory.strides(weight) for weight in own]
+        self._strides = [memory.weight_strides(weight) for weight in own]
         self.job = Job(batch.task if backend.in_place else batch.task._replace(weight_output=SUCCESSOR), self._shapes)
         self._measuring: Job | None = None
         for name in batch.entries[0].slots.keys() & self.job.arrays:
             for place, (entry, weight) in enumerate(zip(batch.entries, own)):
                 slot = entry.slots[name]
-                if not (memory.is_private(slot) and self._is_arranged(place, slot)):
+                is_private = type(slot) is np.ndarray or not memory.numpy_slots
+                if not (is_private and self._is_arranged(place, slot)):
                     reduced = backend.describe(slot).shape != self._shapes[place]
                     entry.slots[name] = memory.arranged(slot, None if reduced else weight)
             self.job.set_addresses(name, memory.addresses([entry.slots[name] for entry in batch.entries]))
         # Converted gradients are not guarded, so those are looked at in every step.
-        self._doubtful = [
+        self.doubtful = [
             place
             for place, position in enumerate(batch.positions)
             if "gradient" in self.job.arrays
@@ -152,9 +162,9 @@ class _Part:
         if rows:
             job.set_rows(own[0].indices)
             own = [own[0].values]
-        if self._doubtful:
+        if self.doubtful:
             own = list(own)
-            for place in self._doubtful:
+            for place in self.doubtful:
                 if not self._is_arranged(place, own[place]):
                     own[place] = memory.arranged(own[place], None if rows else weights[self.batch.positions[place]])
         addresses = memory.addresses(own)
@@ -171,6 +181,11 @@ class _Part:
         if shape != self._shapes[place]:  # some rows, or a slot that is summed along an axis
             return 0 in shape or fills_its_memory(shape, strides, row_major=True)
         return same_order(shape, strides, self._strides[place])
+
+
+def _append(values: list[int], more: list[int]) -> slice:
+    values += more
+    return slice(len(values) - len(more), len(values))
 
 
 def _require_memory(addresses: list[int], what: str) -> None:

@@ -88,7 +88,7 @@ class _Writer:
             for number, one in enumerate(self.passes):
                 body += [f"if (first_pass <= {number}) & ({number} <= last_pass):", *_indent(self.one_pass(one))]
             body += ["add_atomically(words(finished, weight))"]
-        lines = ["def kernel(job):", *_indent([*head, "while True:", *_indent(body)])]
+        lines = ["def kernel(job):", *_indent([*head, "while True:", *_indent(body), "return 0"])]
         text = _renumbered("\n".join(lines) + "\n")
         return Source(text, self.arrays, self.scratch, len(self.passes), len(self.totals))
 
