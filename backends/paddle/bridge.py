@@ -21,6 +21,8 @@ from .adapter import WRAPPERS
 SPELLINGS = {"beta1": "beta_1", "beta2": "beta_2", "use_nesterov": "nesterov"}
 PLAIN = "unifiedopt"
 """The key of all that is no tensor in a state dict."""
+DIALS = ("rate", "factor_on_schedule")
+"""The key in it for what `set_lr` has set, beside a constant rate and beside a schedule."""
 _gradients_of = paddle.base.core.eager.get_all_grads
 
 
@@ -83,13 +85,21 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
             place = link.place(entry)
             options = _options(link, place, entry.name, entry.weight, given)
             members.setdefault((place, repr(options)), (set(), options))[0].add(link.name(entry))
-        link.lay_over([Section(frozenset(names), place, own) for (place, _), (names, own) in members.items()])
+        sections = [Section(frozenset(names), place, own) for (place, _), (names, own) in members.items()]
+        link.lay_over(sections, self)
         self._tree = link.tree(self._weights)
         self._follows = [follows_rate(link.group(section.place), optimizer) for section in link.sections]
         if optimizer.learning_rate != self._source:
             self._source = optimizer.learning_rate
-            self._dial = 1.0 if callable(self._source) else self._source
+            self._dial = self._untouched_dial()
         self._applied: float | None = None
+
+    def _untouched_dial(self) -> Any:
+        return 1.0 if callable(self._source) else self._source
+
+    def departs(self) -> bool:
+        """Whether a scheduler or `set_lr` has taken over the rate."""
+        return bool(self._dial != self._untouched_dial())
 
     def _set_rates(self, dial: float) -> None:
         """Groups with a rate of their own move in proportion."""
@@ -139,8 +149,10 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
         for position, entry in enumerate(link.enrol(self._weights, self._names)):
             for name, value in link.state_of(entry).items():
                 (state if isinstance(value, paddle.Tensor) else plain)[f"{position}.{name}"] = value
-        if isinstance(self._dial, LRScheduler):
-            state["LR_Scheduler"] = self._dial.state_dict()
+        if isinstance(scheduler := self._learning_rate, LRScheduler):
+            state["LR_Scheduler"] = scheduler.state_dict()
+        elif self.departs():
+            plain[DIALS[callable(self._source)]] = self._dial
         return state
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -155,6 +167,10 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
             raise InvalidValueError(f"the state dict is of {state_dict.get('layout')}, and this is {self._layout()}")
         if isinstance(scheduler, LRScheduler) != ("LR_Scheduler" in state_dict):
             raise InvalidValueError("either both the state dict and this optimizer have a scheduler, or neither")
+        if DIALS[not callable(self._source)] in state_dict:
+            raise InvalidValueError("either both the state dict and this optimizer have a schedule, or neither")
+        dial = state_dict.get(DIALS[callable(self._source)])
+        dial = self._dial if dial is None else check_rate_value("the saved learning rate", dial)
         counters = link.checked_counters(state_dict["counters"])
         states: dict[str, dict[str, Any]] = {}
         for key, value in state_dict.items():
@@ -164,6 +180,7 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
         entries = link.enrol(self._weights, self._names)
         link.restore([link.staged(entry, states.get(str(position), {})) for position, entry in enumerate(entries)])
         link.set_counters(counters)
+        self._dial = dial
         if isinstance(scheduler, LRScheduler):
             scheduler.set_state_dict(state_dict["LR_Scheduler"])
 

@@ -107,16 +107,37 @@ def _rate(value: Any) -> float:
 class Seen:
     """One param group as it was last read."""
 
-    __slots__ = ("base", "group", "lr", "name", "read", "size", "values", "weights")
+    __slots__ = ("base", "group", "keys", "lr", "name", "read", "size", "values", "weights")
 
     def __init__(self, group: ParamGroup, base: Base, name: str) -> None:
         self.group, self.base, self.name, self.size = group, base, name, len(group)
-        watched = [key for key in group if key in base.keys or key in base.values or key in WATCHED]
-        self.read: Callable[[ParamGroup], Any] = operator.itemgetter(*watched, watched[0])
+        self.keys = [key for key in group if key in base.keys or key in base.values or key in WATCHED]
+        self.read: Callable[[ParamGroup], Any] = operator.itemgetter(*self.keys, self.keys[0])  # always a tuple
         # Tensors are changed in place, so their values are kept. They compare equal to those.
         self.values = tuple(list(_plain(v)) if type(v) is list else _plain(v) for v in self.read(group))
         self.weights = list(group["params"])
         self.lr: Any = None
+
+    def departs(self) -> bool:
+        """A scheduler writes after a step, so its newest values reach the optimizer only in the next one."""
+        group, rate = self.group, self.base.rate
+        own = {"lr": group.get(REFERENCE) if callable(rate.source) else rate.at(HOST, 0)}
+        own |= zip(self.keys, self.values)
+        return bool(group.get("maximize")) or any(_plain(group.get(key)) != _plain(own[key]) for key in own)
+
+    def changed_numbers(self, values: tuple[Any, ...]) -> dict[str, float] | None:
+        """The options in which the result of `read` differs from the last. None unless all are plain numbers."""
+        options: dict[str, float] = {}
+        for key, old, new in zip(self.keys, self.values, values):
+            if new is old:
+                continue
+            names = self.base.keys.get(key, (key,))
+            numbers = new if type(new) is tuple and len(names) > 1 else (new,)
+            if len(numbers) == len(names) and all(isinstance(number, float) for number in numbers):
+                options.update(zip(names, numbers))
+            else:
+                return None
+        return options
 
 
 class ParamGroups:
@@ -152,12 +173,15 @@ class ParamGroups:
 
     def follow(self, groups: list[ParamGroup]) -> None:
         """Pass on whatever has been written since the last step. This runs in every step."""
-        if not (self._has_same_weights(groups) and self._has_same_options(groups)):
+        if not (self._has_same_weights(groups) and self._follow_numbers(groups)):
             self.read(groups)
         for index, seen in enumerate(self._seen):
             lr = seen.group["lr"]
             if lr is not seen.lr:
                 self._set_rate(index, seen, lr)
+
+    def departs(self) -> bool:
+        return any(seen.departs() for seen in self._seen)
 
     def show_schedules(self) -> None:
         """After a step, put each schedule's next rate where loggers look, unless a scheduler owns that place."""
@@ -187,7 +211,7 @@ class ParamGroups:
                 options |= {"learning_rate": rate, "learning_rate_multiplier": 1.0}
             sections.append(Section(names, place, options))
             seen.append(Seen(group, base, name))
-        link.lay_over(sections)
+        link.lay_over(sections, self)
         self._seen, self._scheduled = seen, [item for item in seen if REFERENCE in item.group]
         signs = (group.get("maximize") for group in groups for _ in group["params"])
         self.maximized = [position for position, maximize in enumerate(signs) if maximize]
@@ -203,10 +227,16 @@ class ParamGroups:
                 return False
         return True
 
-    def _has_same_options(self, groups: list[ParamGroup]) -> bool:
-        for group, seen in zip(groups, self._seen):
-            if group is not seen.group or len(group) != seen.size or seen.read(group) != seen.values:
+    def _follow_numbers(self, groups: list[ParamGroup]) -> bool:
+        """False if anything else has changed than numbers such as those that OneCycleLR cycles."""
+        for index, (group, seen) in enumerate(zip(groups, self._seen)):
+            if group is not seen.group or len(group) != seen.size:
                 return False
+            if (values := seen.read(group)) != seen.values:
+                options = seen.changed_numbers(values)
+                if options is None or not self.link.set_numbers(index, options):
+                    return False
+                seen.values = values
         return True
 
     def _set_rate(self, index: int, seen: Seen, lr: Any) -> None:

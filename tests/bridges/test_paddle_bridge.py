@@ -103,6 +103,19 @@ def test_a_rate_set_by_hand_scales_our_schedule_and_groups():
     assert_same(train(ours, bridge, 3), train(expected, settings(2).as_paddle(expected), 3), 0)
 
 
+@pytest.mark.parametrize("rates", list(itertools.permutations([0.1, uo.schedules.Cosine(0.1, 9)])))
+def test_a_rate_set_by_hand_is_in_the_state_dict(rates):
+    bridge, resumed, other = (uo.SGD(rate).as_paddle(network()) for rate in (rates[0], *rates))
+    bridge.unified.state_dict()
+    bridge.set_lr(0.03)
+    with pytest.warns(uo.UnifiedOptWarning, match="scheduler"):
+        bridge.unified.state_dict()
+    resumed.set_state_dict(bridge.state_dict())
+    assert resumed.get_lr() == pytest.approx(0.03)
+    with pytest.raises(uo.InvalidValueError, match="have a schedule,"):
+        other.set_state_dict(bridge.state_dict())
+
+
 def test_a_rate_set_on_the_optimizer_itself():
     ours, theirs, settings = network(), network(), uo.SGD(0.1)
     bridge = settings.as_paddle(ours)

@@ -218,11 +218,38 @@ def test_loading_into_the_optimizer_behind_a_live_bridge():
     assert_same(train(model, bridge, range(3, 6)), expected)
 
 
-def test_our_checkpoint_warns_that_it_lacks_param_groups(tmp_path):
-    model, settings = network(), uo.AdamW(0.1)
-    train(model, settings.as_torch(two_groups(model)), range(1))
-    with pytest.warns(uo.UnifiedOptWarning, match="param group"):
-        uo.save(tmp_path / "run", settings, model)
+@pytest.mark.parametrize("rate", [0.1, uo.schedules.Cosine(0.1, 9)])
+@pytest.mark.parametrize("change", [{"lr": 0.01}, {"betas": (0.5, 0.9)}, {"maximize": True}])
+def test_our_checkpoint_warns_that_it_lacks_param_groups(rate, change):
+    model, settings = network(), uo.AdamW(rate)
+    bridge = settings.as_torch(model)
+    settings.state_dict(train(model, bridge, range(1)))
+    bridge.param_groups[0].update(change)
+    for steps in (0, 1):  # a scheduler writes between the last step and the save
+        with pytest.warns(uo.UnifiedOptWarning, match="param group"):
+            settings.state_dict(train(model, bridge, range(steps)))
+
+
+def test_numbers_that_change_in_every_step():
+    def run(make):
+        model = network()
+        optimizer = make(model)
+        for step, decay in enumerate([0.3, np.float64(0.2), 0.0, 0.4, 0.5]):
+            for group in optimizer.param_groups:
+                group["betas"] = 0.1 * step, 0.9
+            optimizer.param_groups[0]["weight_decay"] = decay
+            train(model, optimizer, [step])
+        return model, optimizer
+
+    def torchs(model):
+        kernels, biases = ([p for p in model.parameters() if p.ndim == rank] for rank in (2, 1))
+        return torch.optim.AdamW([{"params": kernels}, {"params": biases, "weight_decay": 0.0}], 0.1)
+
+    model, bridge = run(uo.AdamW(0.1, exclude_from_weight_decay="bias").as_torch)
+    assert_same(model, run(torchs)[0])
+    bridge.param_groups[0]["betas"] = 1.5, 0.9
+    with pytest.raises(uo.InvalidValueError, match="beta_1"):
+        bridge.step()
 
 
 def test_a_state_dict_that_does_not_fit_changes_nothing():

@@ -1,7 +1,7 @@
 """From an optimizer's options, groups and patterns to what applies to one named weight."""
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -158,6 +158,29 @@ class Recipes:
         if self._groups or rate.by_name or type(value) is not float:
             return False
         rate.source = value
+        return True
+
+    def follow_numbers(self, group: int, options: Mapping[str, Any]) -> bool:
+        """A shortcut for `refresh`, for schedulers that cycle the momentum or decay of a group of the overlay.
+
+        False, with nothing changed, unless each option that differs is `Live.NONZERO` and stays so.
+        """
+        rule, settings = self._resolved[group]
+        changes = {}
+        for name, value in options.items():
+            if name not in settings or not isinstance(value, float):
+                return False
+            if value != settings[name]:
+                declared = rule.options[name]
+                is_live = type(settings[name]) is float and not (declared.static or declared.spans_groups)
+                if not (is_live and value and settings[name]) or name in ("learning_rate", "gradient_scale"):
+                    return False
+                changes[name] = declared.check(name, value)
+        settings.update(changes)
+        self._groups[group]._options.update(changes)
+        for choice, recipe in self._recipes.items():
+            if choice.group == group:  # a weight that is spared the decay keeps its 0
+                recipe.values = recipe.values | {name: value for name, value in changes.items() if recipe.values[name]}
         return True
 
     def of(self, name: str) -> Recipe | None:
