@@ -69,11 +69,23 @@ def edited(saved, tmp_path, edit):
 def test_the_example_backend_installs_and_passes(with_example, tmp_path):
     result = with_example("--backends", "boxed", "--json", tmp_path / "boxed.json")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "boxed: 50%" in result.stderr
+    assert result.stderr.startswith("Checking boxed.")
+    assert "boxed: starting\nboxed: 10%\n" in result.stderr
     assert "ops, native" in result.stdout
     [found] = record.read([tmp_path / "boxed.json"])
     assert {run.engine for run in found.runs} == set(ENGINES)
     assert {"model", "recipe", "sparse", "half"} < {run.case for run in found.runs}
+
+
+def test_processes_that_run_together_start_apart_and_record_in_order(with_example, tmp_path):
+    """Otherwise both would compile each kernel."""
+    note = "import sys\nfrom unifiedopt.conformance import trial\nreal = trial.checkpoints\n"
+    note += f"log = open({str(tmp_path)!r} + '/' + sys.argv[1], 'w', 1)\n"
+    note += "trial.checkpoints = lambda steps: print(steps, file=log) or real(steps)"
+    chosen = ["--optimizers", "sgd", "--cases", "float64,recipe", "--engines", "ops", "--jobs", 2, "--setup", note]
+    assert with_example("--backends", "numpy,boxed", *chosen, "--json", tmp_path / "both.json").returncode == 0
+    assert [(tmp_path / name).read_text().split() for name in ("numpy", "boxed")] == [["14", "15"], ["15", "14"]]
+    assert [[run.steps for run in one.runs] for one in record.read([tmp_path / "both.json"])] == [[14, 15]] * 2
 
 
 def test_a_crash_costs_one_column(with_example):
@@ -127,16 +139,20 @@ def test_equal_records_agree(conform, saved):
     assert "PASSED: 4 runs on numpy, numpy#2" in out
 
 
-def test_records_that_each_pass_can_still_disagree(conform, saved, tmp_path):
+@pytest.mark.parametrize(
+    ("since", "when"), [(1, "1"), (2, "2"), (7, "10 (they agree after step 2, and none between is on record)")]
+)
+def test_records_that_each_pass_can_still_disagree(conform, saved, tmp_path, since, when):
     def shift(changed):
         for run in changed.runs:
-            run.final[Place("plain", "weight")] *= 1 + 1e-8
+            for step, snapshot in run.snapshots.items():
+                snapshot[Place("plain", "weight")] *= 1 + 1e-8 * (step >= since)
 
     other = edited(saved, tmp_path, shift)
     assert conform("--compare", other)[0] == 0
     status, out, _ = conform("--compare", saved, other, "--junit", tmp_path / "junit.xml")
     assert status == 1
-    assert "weight 'plain', slot 'weight': error 1.0e-08, bound 1e-10" in out
+    assert f"first differ after step {when}, in weight 'plain', slot 'weight': error 1.0e-08, bound 1e-10" in out
     failed = ElementTree.parse(tmp_path / "junit.xml").findall(".//testcase[failure]")
     assert [test.get("name") for test in failed] == ["numpy against numpy#2"]
 
@@ -172,10 +188,11 @@ def test_records_of_other_cases_are_refused(conform, saved, tmp_path, field, mes
     [
         lambda text: text[: len(text) // 2],
         lambda text: "[]",
-        lambda text: text.replace("conformance-1", "conformance-0"),
+        lambda text: text.replace("conformance-2", "conformance-0"),
         lambda text: text.replace("[4, 3]", "[4, 300]"),
         lambda text: text.replace('"runs": [', '"runs": [], "others": ['),
-        lambda text: text.replace('"final": [', '"final": [], "others": ['),
+        lambda text: text.replace('"snapshots": {', '"snapshots": {}, "others": {'),
+        lambda text: text.replace('"14": [', '"13": ['),
     ],
 )
 def test_a_damaged_record_is_refused(conform, saved, tmp_path, damage):
@@ -192,6 +209,7 @@ def test_a_damaged_record_is_refused(conform, saved, tmp_path, damage):
         ("--optimizers adamm", "did you mean 'adam'"),
         ("--cases dense", "unknown case 'dense'"),
         ("--engines auto", "unknown engine 'auto'"),
+        ("--wide --full", "not allowed with"),
         ("--jobs 0", "--jobs must be"),
         ("--timeout nan", "--timeout must be"),
         ("--setup 'import ('", "--setup must be Python"),

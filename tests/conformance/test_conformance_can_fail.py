@@ -14,9 +14,9 @@ from unifiedopt.rules import RULES
 def failure(monkeypatch):
     """What a case says of a kernel with this fault."""
 
-    def run(fault, optimizer="adam", case="float32", rounds=False, full=False):
+    def run(fault, optimizer="adam", case="float32", rounds=False, depth="short"):
         faults.install(fault, rounds, monkeypatch.setattr)
-        [result] = try_case(make_case(RULES[optimizer], case, full), "numpy", ["native"])
+        [result] = try_case(make_case(RULES[optimizer], case, depth), "numpy", ["native"])
         assert "raised" not in (result.failure or "")
         return result.failure
 
@@ -47,7 +47,7 @@ def test_step_off_by_one(failure, optimizer):
 
 @pytest.mark.parametrize("optimizer", list(RULES))
 def test_rate_read_one_step_late(failure, optimizer):
-    schedule = make_case(RULES[optimizer], "float32", full=False).weights[0].group["learning_rate"]
+    schedule = make_case(RULES[optimizer], "float32", "short").weights[0].group["learning_rate"]
 
     def fault(xp, arrays, h):
         return faults.faultless(xp, arrays, faults.changed(h, lr=schedule(int(h.step) + 1)))
@@ -66,8 +66,8 @@ def test_any_number_off_by_a_hundredth(failure, optimizer, option):
             xp, arrays, h if isinstance(value, str) else faults.changed(h, **{option: 0.99 * value})
         )
 
-    cases = [("float64", False), ("sparse", False), ("float64", True)]
-    assert any(failure(fault, optimizer, case, rounds=True, full=full) for case, full in cases)
+    cases = [("float64", "short"), ("sparse", "short"), ("float64", "wide")]
+    assert any(failure(fault, optimizer, case, rounds=True, depth=depth) for case, depth in cases)
 
 
 def test_the_first_step_weight_and_slot_are_named(failure):
@@ -95,6 +95,6 @@ def test_a_kernel_that_changes_the_gradient(failure):
 
 def test_an_exception_fails_its_own_run_only(monkeypatch):
     faults.install(lambda *args: 1 / 0, assign=monkeypatch.setattr)
-    broken, sound = try_case(make_case(RULES["sgd"], "float64", full=False), "numpy", ["native", "ops"])
+    broken, sound = try_case(make_case(RULES["sgd"], "float64", "short"), "numpy", ["native", "ops"])
     assert broken.failure.startswith("raised ZeroDivisionError")
     assert sound.failure is None

@@ -8,8 +8,9 @@ import pytest
 
 import unifiedopt as uo
 from unifiedopt.conformance.case import WEIGHT_SIZE, Source, Weight
-from unifiedopt.conformance.catalogue import make_case, usual_cases
-from unifiedopt.conformance.observe import WHOLE, Place, errors, observe
+from unifiedopt.conformance.catalogue import CASES, make_case, usual_cases
+from unifiedopt.conformance.observe import COMPILED, WHOLE, Place, errors, observe
+from unifiedopt.conformance.selection import Selection
 from unifiedopt.conformance.trial import try_case
 from unifiedopt.conformance.variants import axes, variants
 from unifiedopt.engines.cpu.source import source_of
@@ -34,7 +35,7 @@ def test_every_value_of_every_option_is_in_a_variant(rule):
 
 @each_rule
 def test_no_displacement_is_tiny_beside_its_weight(rule):
-    case = make_case(rule, "float32", full=True)
+    case = make_case(rule, "float32", "wide")
     first = observe(case, "numpy", "reference", [1]).snapshots[1]
     assert min(np.abs(first[Place(weight.name, "weight")]).max() for weight in case.weights) > 5e-3 * WEIGHT_SIZE
 
@@ -60,20 +61,35 @@ def idle_features(case):
 @pytest.mark.parametrize("name", ["recipe", "sparse", "half"])
 def test_every_feature_of_a_case_changes_its_result(name):
     """For one of two rules, because a decay mode changes nothing where it is the default."""
-    assert set.intersection(*(idle_features(make_case(rule, name, full=True)) for rule in (uo.Adam, uo.AdamW))) == set()
+    assert set.intersection(*(idle_features(make_case(rule, name, "wide")) for rule in (uo.Adam, uo.AdamW))) == set()
 
 
 def test_the_exclusion_from_the_trust_ratio_changes_the_result():
-    case = make_case(uo.Lamb, "half", full=True)
+    case = make_case(uo.Lamb, "half", "wide")
     assert "exclude_from_layer_adaptation" in case.options.keys() - idle_features(case)
 
 
 def test_the_recipe_accumulates_and_skips():
-    case = make_case(uo.Adam, "recipe", full=True)
+    case = make_case(uo.Adam, "recipe", "wide")
     result = final(case)
     assert result[Place(WHOLE, "skipped_steps")] == 1
     assert result[Place(WHOLE, "step_count")] == case.steps // 2 - 1
     assert result[Place("decoupled", "accumulated")].any()
+
+
+def test_a_full_run_takes_every_case_over_200_steps_and_a_short_one_is_a_part_of_it():
+    for name in CASES:
+        short, full = make_case(uo.Adam, name, "short"), make_case(uo.Adam, name, "full")
+        assert short.steps < 200 <= full.steps
+        assert repr(short.weights) == repr(full.weights[: len(short.weights)])
+
+
+def test_a_compiler_that_numba_hides_gets_the_typical_rules_and_in_a_full_run_all():
+    def compiled(depth, hidden=True):
+        return [name for name in RULES if COMPILED in Selection(depth=depth).engines_for(name, hidden)]
+
+    assert compiled("short") == compiled("wide") == ["adam", "lamb"]
+    assert (compiled("full"), compiled("full", hidden=False)) == (list(RULES), [])
 
 
 class Smoothed(uo.Optimizer, enrol=False):
@@ -102,13 +118,13 @@ def test_a_new_rule_gets_every_branch_tried_with_no_entry_anywhere():
         return options["smoothing"] > 0 and (options["blend"] if options["lookahead"] else True)
 
     assert {branch(variant.options) for variant in variants(Smoothed)} == {False, True, "mean", "larger"}
-    cases = [make_case(Smoothed, name, full=False) for name in usual_cases(Smoothed, full=True)]
+    cases = [make_case(Smoothed, name, "short") for name in usual_cases(Smoothed, "wide")]
     assert [run.failure for case in cases for run in try_case(case, "numpy", ["ops"])] == [None] * 5
 
 
 def test_a_digest_changes_with_the_case_and_only_then():
-    case = make_case(uo.Adam, "recipe", full=True)
-    assert case.digest() == make_case(uo.Adam, "recipe", full=True).digest()
+    case = make_case(uo.Adam, "recipe", "wide")
+    assert case.digest() == make_case(uo.Adam, "recipe", "wide").digest()
     assert " at 0x" not in repr((case.options, case.weights))
     changes = [{}, {"steps": 3}, {"rule": uo.AdamW}, {"options": {}}, {"weights": (Weight("w", Source()),)}]
     for a, b in itertools.combinations(changes, 2):
@@ -127,5 +143,5 @@ def test_decays_that_differ_only_on_the_host_share_a_kernel():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", ["recipe", "sparse"])
 def test_values_that_are_discarded_raise_no_numpy_warning(name):
-    [run] = try_case(make_case(uo.Lamb, name, full=True), "numpy", ["ops"])
+    [run] = try_case(make_case(uo.Lamb, name, "wide"), "numpy", ["ops"])
     assert run.failure is None

@@ -1,26 +1,31 @@
 """`unifiedopt conform`. This process imports no framework: each backend gets one of its own."""
 
 import argparse
+import contextlib
+import functools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsedColumn
 
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.memory import usable_cores
 from unifiedopt.cli.backends import installed_version
 from unifiedopt.conformance import processes, record, reports
-from unifiedopt.conformance.catalogue import CASES, FULL_STEPS
+from unifiedopt.conformance.catalogue import CASES, FULL_STEPS, Depth
+from unifiedopt.conformance.observe import COMPILED
 from unifiedopt.conformance.selection import ENGINES, Selection
 from unifiedopt.conformance.verdict import Verdict
+from unifiedopt.display.terminal import progress_bars
 from unifiedopt.errors import InvalidValueError, unknown
 from unifiedopt.options import POSITIVE, POSITIVE_COUNT
 
 TIMEOUT = 120.0
 MOST_JOBS = 4
 """Each process holds a framework, and with it up to a gigabyte."""
-RUN_OPTIONS = ("backends", "optimizers", "cases", "engines", "full", "setup", "jobs", "timeout")
+RUN_OPTIONS = ("backends", "optimizers", "cases", "engines", "wide", "full", "setup", "jobs", "timeout")
 EPILOG = """exit status: 0 if all agree; 1 if not, or if a backend is missing, crashes or hangs; 2 on misuse
 
 examples:
@@ -35,8 +40,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--backends", type=_names, metavar="A,B", help="default: all that are installed")
     add("--optimizers", type=_names, metavar="X,Y", help="default: all")
     add("--cases", type=_names, metavar="C,D", help=f"of {', '.join(CASES)}")
-    add("--engines", type=_names, metavar="E,F", help=f"of {', '.join(ENGINES)} (default: all)")
-    add("--full", action="store_true", default=None, help=f"every case for every optimizer, and {FULL_STEPS} steps")
+    add("--engines", type=_names, metavar="E,F", help=f"of {', '.join(ENGINES)}, {COMPILED}")
+    depth = functools.partial(parser.add_mutually_exclusive_group().add_argument, action="store_true", default=None)
+    depth("--wide", help=f"every case and variant of every optimizer, the variants over {FULL_STEPS} steps")
+    depth("--full", help=f"the same, with every case over {FULL_STEPS} steps and on every engine")
     add("--setup", metavar="PYTHON", help="statements that each backend's process runs first, as to pick a device")
     add("--jobs", type=int, metavar="N", help=f"backends that run at once (default: one a core, up to {MOST_JOBS})")
     add("--timeout", type=float, metavar="SECONDS", help=f"silence that counts as a hang (default: {TIMEOUT:g})")
@@ -83,29 +90,38 @@ def _read(args: argparse.Namespace) -> list[record.Record]:
 
 
 def _record(args: argparse.Namespace) -> list[record.Record]:
-    selection = Selection(
-        args.optimizers or (), args.cases or (), args.engines or (), bool(args.full), args.setup or ""
-    )
+    depth: Depth = "full" if args.full else "wide" if args.wide else "short"
+    selection = Selection(args.optimizers or (), args.cases or (), args.engines or (), depth, args.setup or "")
     selection.check()
     jobs = min(usable_cores(), MOST_JOBS) if args.jobs is None else int(POSITIVE_COUNT("--jobs", args.jobs))
     timeout = TIMEOUT if args.timeout is None else POSITIVE("--timeout", args.timeout)
     backends = _backends(args.backends)
+    with _progress(backends) as advance:
+        return processes.record_all(backends, selection, jobs, timeout, advance)
 
-    console = Console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
-        tasks = {name: bars.add_task(name, total=None) for name in backends}
-        reached: dict[str, str] = {}
+
+@contextlib.contextmanager
+def _progress(backends: list[str]) -> Iterator[processes.Progress]:
+    """A terminal gets a bar for each backend, with what it is running. A log gets a line for each tenth."""
+    name, activity = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[activity]}"))
+    with progress_bars(name, BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), activity) as bars:
+        say = functools.partial(bars.console.print, markup=False, highlight=False, soft_wrap=True)
+        say(f"Checking {', '.join(backends)}. A first run is slower: it compiles kernels, and keeps them.")
+        tasks = {name: bars.add_task(name, start=False, total=None, activity="waiting") for name in backends}
+        said: dict[str, str] = {}
 
         def advance(so_far: record.Record, total: int | None, ended: bool) -> None:
-            name, count = so_far.backend, len(so_far.runs)
-            bars.update(tasks[name], completed=count, total=total)
-            state = "stopped" if so_far.failure else "done" if ended else f"{count * 4 // (total or 1) * 25}%"
-            if bars.disable and state not in (reached.get(name), "100%"):  # a log gets a few lines instead of bars
-                reached[name] = state
-                console.print(f"{name}: {state}", markup=False, highlight=False)
+            backend, count = so_far.backend, len(so_far.runs)
+            share = f"{count * 10 // total * 10}%" if total else "starting"
+            state = "stopped" if so_far.failure else "done" if ended else share
+            bars.start_task(tasks[backend])
+            running = state if ended or not total else " ".join(so_far.stopped_at or ())
+            bars.update(tasks[backend], completed=count, total=total, activity=running)
+            if bars.disable and state not in (said.get(backend), "0%", "100%"):
+                said[backend] = state
+                say(f"{backend}: {state}")
 
-        return processes.record_all(backends, selection, jobs, timeout, advance)
+        yield advance
 
 
 def _backends(names: tuple[str, ...] | None) -> list[str]:

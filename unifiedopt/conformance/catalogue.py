@@ -1,7 +1,7 @@
-"""The cases of a rule. The tests run the full ones; the command's default is a shorter part of the same."""
+"""The cases of a rule, at three depths."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from unifiedopt.conformance import model, settings
 from unifiedopt.conformance.case import GRADIENT_SIZE, Case, Source, Weight
@@ -13,6 +13,8 @@ from unifiedopt.shared_options import DECAY_MODES
 
 CASES = ("float64", "float32", "recipe", "sparse", "half", "model")
 FULL_STEPS, SHORT_STEPS = 200, 14
+Depth: TypeAlias = Literal["short", "wide", "full"]
+"""short: a part of everything. wide: every case and variant, the variants at full length. full: all at full length."""
 SHORT_VARIANTS = {"float64": 3, "float32": 1}
 """How many a short run takes. Its time goes into compiling a kernel for each."""
 TYPICAL_RULES = (Adam, Lamb)
@@ -20,27 +22,29 @@ TYPICAL_RULES = (Adam, Lamb)
 TABLE = (6, 3)
 
 
-def usual_cases(rule: type[Optimizer], full: bool) -> Collection[str]:
+def usual_cases(rule: type[Optimizer], depth: Depth) -> Collection[str]:
     """The cases that run unless others are named. The model tries the backend, not the rule, so it runs once."""
-    return CASES if rule is Adam else CASES[:-1] if full or rule in TYPICAL_RULES else CASES[:2]
+    return CASES if rule is Adam else CASES[:-1] if depth != "short" or rule in TYPICAL_RULES else CASES[:2]
 
 
-def make_case(rule: type[Optimizer], name: str, full: bool) -> Case:
+def make_case(rule: type[Optimizer], name: str, depth: Depth) -> Case:
     features = {"recipe": _recipe, "sparse": _sparse, "half": _half, "model": _model}
-    return features[name](rule) if name in features else _variants(rule, name, full)
+    if name not in features:
+        return _variants(rule, name, depth)
+    return features[name](rule, FULL_STEPS if depth == "full" else SHORT_STEPS)
 
 
-def _variants(rule: type[Optimizer], dtype: str, full: bool) -> Case:
-    chosen = variants(rule) if full else variants(rule)[: SHORT_VARIANTS[dtype]]
+def _variants(rule: type[Optimizer], dtype: str, depth: Depth) -> Case:
+    chosen = variants(rule, SHORT_VARIANTS[dtype] if depth == "short" else None)
     weights = tuple(Weight(variant.name, Source(variant.shape, dtype), variant.options) for variant in chosen)
-    return Case(dtype, rule, {}, weights, FULL_STEPS if full else SHORT_STEPS)
+    return Case(dtype, rule, {}, weights, SHORT_STEPS if depth == "short" else FULL_STEPS)
 
 
 def _plain(rule: type[Optimizer]) -> dict[str, Any]:
-    return variants(rule)[0].options
+    return variants(rule, 1)[0].options
 
 
-def _recipe(rule: type[Optimizer]) -> Case:
+def _recipe(rule: type[Optimizer], steps: int) -> Case:
     """All that spans the groups at once, over weights that each have another decay, rate and clipping."""
     rate, source = settings.telling_rate(rule), Source()
 
@@ -64,10 +68,10 @@ def _recipe(rule: type[Optimizer]) -> Case:
         "ema_warmup": True,
         "ema_start_step": 2,
     }
-    return Case("recipe", rule, _plain(rule) | spanning, weights, SHORT_STEPS + 1)
+    return Case("recipe", rule, _plain(rule) | spanning, weights, steps + 1)  # it ends in mid-accumulation
 
 
-def _sparse(rule: type[Optimizer]) -> Case:
+def _sparse(rule: type[Optimizer], steps: int) -> Case:
     sparse = Source(TABLE, "float64", "sparse")
     weights = (
         Weight("as_dense,from_zero", sparse, size=0.0),  # rules that scale by the weight's norm need a way out of 0
@@ -75,16 +79,16 @@ def _sparse(rule: type[Optimizer]) -> Case:
         Weight("lazy,dense_gradient", sparse._replace(form="zero_rows"), {"step_counting": "shared"}),
         Weight("decays_its_rows", sparse, {"sparse_update": "lazy_decay"}),
     )
-    return Case("sparse", rule, _plain(rule) | {"lazy": "^lazy"}, weights, SHORT_STEPS)
+    return Case("sparse", rule, _plain(rule) | {"lazy": "^lazy"}, weights, steps)
 
 
-def _half(rule: type[Optimizer]) -> Case:
+def _half(rule: type[Optimizer], steps: int) -> Case:
     weights = (Weight("float16", Source(dtype="float16")), Weight("bfloat16,excluded", Source(dtype="bfloat16")))
     exclusions = {name: "excluded" for name in rule.options if name.startswith("exclude_from_")}
     options = _plain(rule) | exclusions | {"ema_decay": 0.8, "ema_init": "zero"}
-    return Case("half", rule, options, weights, SHORT_STEPS)
+    return Case("half", rule, options, weights, steps)
 
 
-def _model(rule: type[Optimizer]) -> Case:
+def _model(rule: type[Optimizer], steps: int) -> Case:
     weights = tuple(Weight(name, Source(shape)) for name, shape in model.SHAPES.items())
-    return Case("model", rule, _plain(rule), weights, SHORT_STEPS, differentiates=True)
+    return Case("model", rule, _plain(rule), weights, steps, differentiates=True)

@@ -1,5 +1,6 @@
 """Running a case, and measuring how far two runs are apart."""
 
+import contextlib
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,12 +13,15 @@ from unifiedopt.adapters.base import Array, Backend
 from unifiedopt.conformance import model
 from unifiedopt.conformance.case import Case
 from unifiedopt.data import to_numpy
+from unifiedopt.engines import choose
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.weights.checks import WORKING_DTYPES
 from unifiedopt.weights.sparse import SparseRows
 
 UNBOUNDED = sys.float_info.max
 """The error of a value that is missing, misshapen or not finite. JSON has no infinity."""
+COMPILED = "compiled"
+"""Passes for an engine here: `fused` without Numba. So a CPU can try the compiler that other devices get."""
 COUNTERS = ("step_count", "skipped_steps", "global_norm")
 WHOLE = "(optimizer)"
 """Stands in for a weight's name where a value belongs to none."""
@@ -46,8 +50,8 @@ class Observation:
 def observe(case: Case, backend_name: str, engine: str, steps: Collection[int]) -> Observation:
     """Run `case`, and look at everything after each of `steps`."""
     seen = Observation()
-    with registry.use_backend(backend_name):
-        backend, optimizer = registry.current(), case.optimizer(engine)
+    with registry.use_backend(backend_name), _without_numba() if engine == COMPILED else contextlib.nullcontext():
+        backend, optimizer = registry.current(), case.optimizer("fused" if engine == COMPILED else engine)
         initial = {weight.name: weight.initial() for weight in case.weights}
         weights = {name: backend.variable(value) for name, value in initial.items()}
         for step in range(1, max(steps) + 1):
@@ -57,6 +61,13 @@ def observe(case: Case, backend_name: str, engine: str, steps: Collection[int]) 
                 seen.snapshots[step] = dict(_look(optimizer, initial, weights, gradients))
                 _note_kernels(optimizer, seen)
     return seen
+
+
+def hides_compiler(backend: Backend) -> bool:
+    """Whether `fused` takes Numba on the default device, although the framework has a compiler for it."""
+    weight = backend.variable(np.zeros(1, np.float32))
+    spec = backend.describe(weight)
+    return choose.in_memory(backend, "fused", weight, spec, False) and backend.compiled_runner(spec.device) is not None
 
 
 def error(actual: Array | None, expected: Array | None) -> float:
@@ -72,6 +83,12 @@ def error(actual: Array | None, expected: Array | None) -> float:
 
 def errors(actual: Snapshot, expected: Snapshot) -> dict[Place, float]:
     return {place: error(actual.get(place), expected.get(place)) for place in expected | actual}
+
+
+def _without_numba() -> contextlib.AbstractContextManager[Any]:
+    from unittest import mock
+
+    return mock.patch.object(choose, "in_memory", lambda *_: False)
 
 
 def _gradients(

@@ -1,6 +1,7 @@
 """Running each backend in a process of its own, so that a crash or a hang costs one column."""
 
 import asyncio
+import bisect
 import contextlib
 import dataclasses
 import json
@@ -16,10 +17,10 @@ from unifiedopt.conformance.record import Record, Run
 from unifiedopt.conformance.selection import Selection
 
 Progress: TypeAlias = Callable[[Record, int | None, bool], None]
-"""Takes a record as far as it has got, the number of runs that it will have, and whether its process has ended."""
+"""Takes a record as far as it has got, its final number of runs if known, and whether its process has ended."""
 
-SLOWEST_FIRST = ("tensorflow", "numpy", "jax", "paddle", "torch")
-"""NumPy comes early because the Numba kernels that it compiles then serve the later ones."""
+SLOWEST_FIRST = ("jax", "tensorflow", "paddle", "torch", "numpy")
+"""JAX's Numba kernels fill new arrays and serve it alone. The others find most of theirs compiled by TensorFlow."""
 QUIET = {"TF_CPP_MIN_LOG_LEVEL": "2", "OMP_WAIT_POLICY": "PASSIVE"}
 """OpenMP's threads would spin between the tiny steps, on the cores that the other backends need."""
 LONGEST_MESSAGE = 1 << 26
@@ -32,15 +33,17 @@ def record_all(
     """`timeout` is the longest that a process may go without finishing a run."""
     records = [Record(backend, selection) for backend in backends]
     order = {name: place for place, name in enumerate(SLOWEST_FIRST)}
+    queue, jobs = sorted(records, key=lambda record: order.get(record.backend, len(order))), min(jobs, len(records))
 
     async def fill_all() -> None:
         free = asyncio.Semaphore(jobs)
 
-        async def fill(record: Record) -> None:
+        async def fill(record: Record, turn: int) -> None:
             async with free:
-                await _Worker(record, timeout, progress).fill()
+                # Processes that start at the same case would all compile the same kernels at the same time.
+                await _Worker(record, timeout, progress).fill(start=turn % jobs / jobs)
 
-        await asyncio.gather(*map(fill, sorted(records, key=lambda record: order.get(record.backend, len(order)))))
+        await asyncio.gather(*map(fill, queue, range(len(queue))))
 
     asyncio.run(fill_all())
     return records
@@ -49,20 +52,16 @@ def record_all(
 class _Worker:
     def __init__(self, record: Record, timeout: float, progress: Progress) -> None:
         self._record, self._timeout, self._progress = record, timeout, progress
-        self._running: list[str] | None = None
+        self._places: list[int] = []
         self._total: int | None = None
 
-    async def fill(self) -> None:
+    async def fill(self, start: float) -> None:
         record = self._record
         environment = {**QUIET, **os.environ, "JAX_ENABLE_X64": "1"}
         environment.pop(registry.VARIABLE, None)
-        arguments = (
-            "-P",
-            "-m",
-            f"{__package__}.worker",
-            record.backend,
-            json.dumps(dataclasses.asdict(record.selection)),
-        )
+        selection = json.dumps(dataclasses.asdict(record.selection))
+        arguments = "-P", "-m", f"{__package__}.worker", record.backend, selection, str(start)
+        self._progress(record, None, False)
         with tempfile.TemporaryFile() as output:
             process = await asyncio.create_subprocess_exec(
                 sys.executable,
@@ -89,18 +88,21 @@ class _Worker:
     async def _listen(self, process: asyncio.subprocess.Process) -> bool:
         """Whether the worker got to its end."""
         assert process.stdout
+        record = self._record
         while (line := await asyncio.wait_for(process.stdout.readline(), self._timeout)).endswith(b"\n"):
             if not line.startswith(b'{"'):  # printed at start-up, before the worker could divert it
                 continue
             message = json.loads(line)
             if "done" in message:
                 return True
-            self._running = message.get("starting")
+            record.stopped_at = message.get("starting")
             if "environment" in message:
-                self._record.environment, self._total = message["environment"], message["total"]
+                record.environment, self._total = message["environment"], message["total"]
             if "run" in message:
-                self._record.runs.append(Run.from_data(message["run"]))
-            self._progress(self._record, self._total, False)
+                index = bisect.bisect(self._places, message["place"])
+                self._places.insert(index, message["place"])
+                record.runs.insert(index, Run.from_data(message["run"]))
+            self._progress(record, self._total, False)
         return False
 
     async def _in_time(self, process: asyncio.subprocess.Process) -> int:
@@ -108,11 +110,10 @@ class _Worker:
 
     def _fail(self, ending: str, output: IO[bytes]) -> None:
         record = self._record
-        where = "during {} {} on the {} engine".format(*self._running) if self._running else "outside any case"
+        where = "during {} {} on the {} engine".format(*record.stopped_at) if record.stopped_at else "outside any case"
         output.seek(max(0, output.seek(0, os.SEEK_END) - 4096))
         last_lines = output.read().decode(errors="replace").strip().splitlines()[-OUTPUT_LINES:]
         record.failure = "\n".join([f"its process {ending} {where}", *last_lines])
-        record.stopped_at = self._running
 
 
 def _ending(code: int) -> str:

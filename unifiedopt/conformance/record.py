@@ -14,10 +14,12 @@ from unifiedopt.adapters.base import Array
 from unifiedopt.conformance.observe import Place, Snapshot
 from unifiedopt.conformance.selection import Selection
 from unifiedopt.errors import InvalidValueError
+from unifiedopt.weights.checks import WORKING_DTYPES
 from unifiedopt.weights.tree import distinct
 
-FORMAT = "unifiedopt-conformance-1"
+FORMAT = "unifiedopt-conformance-2"
 BOUNDS = {"float64": 1e-10, "float32": 1e-4}
+STORED = {name: np.dtype(name).newbyteorder("<") for name in WORKING_DTYPES}
 ROUNDING_BOUND = 2e-5
 """For a native kernel that rounds its hyperparameters to float32."""
 
@@ -42,16 +44,17 @@ class Run:
     error: float = 0.0
     """The worst against the NumPy reference, over all weights, slots and the steps that were looked at."""
     failure: str | None = None
-    final: Snapshot = field(default_factory=dict)
+    snapshots: dict[int, Snapshot] = field(default_factory=dict)
+    """By step, in order. Empty if the run raised an error."""
 
     def to_data(self) -> dict[str, Any]:
-        return vars(self) | {"final": [[*place, *_encoded(array)] for place, array in self.final.items()]}
+        return vars(self) | {"snapshots": {step: _encoded(then) for step, then in self.snapshots.items()}}
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Run":
         if data["dtype"] not in BOUNDS:
             raise ValueError(f"unknown dtype {data['dtype']!r}")
-        if not (data["final"] or data["failure"]):
+        if not (data["snapshots"].get(str(data["steps"])) if data["snapshots"] else data["failure"]):
             raise ValueError("a run has no result")
         return cls(
             optimizer=str(data["optimizer"]),
@@ -64,7 +67,7 @@ class Run:
             rounded=list(map(str, data["rounded"])),
             error=float(data["error"]),
             failure=None if data["failure"] is None else str(data["failure"]),
-            final={Place(str(weight), str(slot)): _decoded(*array) for weight, slot, *array in data["final"]},
+            snapshots={int(step): _decoded(then) for step, then in data["snapshots"].items()},
         )
 
 
@@ -79,7 +82,7 @@ class Record:
     failure: str | None = None
     """Why the process did not get to the end."""
     stopped_at: list[str] | None = None
-    """The optimizer, case and engine that it was running then."""
+    """The optimizer, case and engine of the run that it has begun and not finished."""
     label: str = ""
     """The backend's name, made unique among the records that are compared."""
 
@@ -128,13 +131,15 @@ def read(paths: Sequence[str | Path]) -> list[Record]:
     return records
 
 
-def _encoded(array: Array) -> tuple[str, list[int], str]:
-    data = np.asarray(array, array.dtype.newbyteorder("<")).tobytes()
-    return array.dtype.name, list(array.shape), base64.b64encode(data).decode()
+def _encoded(snapshot: Snapshot) -> list[list[Any]]:
+    def text(array: Array) -> str:
+        return base64.b64encode(np.asarray(array, array.dtype.newbyteorder("<")).tobytes()).decode()
+
+    return [[*place, array.dtype.name, array.shape, text(array)] for place, array in snapshot.items()]
 
 
-def _decoded(dtype: str, shape: list[int], text: str) -> Array:
-    stored = np.dtype(dtype).newbyteorder("<")
-    if stored.kind != "f":
-        raise ValueError(f"an array has dtype {dtype}")
-    return np.frombuffer(base64.b64decode(text), stored).reshape(shape).astype(dtype)
+def _decoded(rows: list[list[Any]]) -> Snapshot:
+    return {
+        Place(str(weight), str(slot)): np.frombuffer(base64.b64decode(text), STORED[dtype]).reshape(shape).astype(dtype)
+        for weight, slot, dtype, shape, text in rows
+    }

@@ -3,11 +3,13 @@
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from unifiedopt import rules
-from unifiedopt.conformance.catalogue import CASES, usual_cases
+from unifiedopt.conformance.catalogue import CASES, TYPICAL_RULES, Depth, usual_cases
+from unifiedopt.conformance.observe import COMPILED
 from unifiedopt.errors import InvalidValueError, unknown
+from unifiedopt.options import one_of
 
 ENGINES = ("reference", "ops", "fused", "native")
 """Not "auto", which always picks one of these."""
@@ -20,7 +22,7 @@ class Selection:
     optimizers: tuple[str, ...] = ()
     cases: tuple[str, ...] = ()
     engines: tuple[str, ...] = ()
-    full: bool = False
+    depth: Depth = "short"
     setup: str = ""
     """Python that each backend's process runs first."""
 
@@ -28,7 +30,7 @@ class Selection:
         """An optimizer that only `setup` defines is unknown here, so that is left to the backends' processes."""
         for name in () if self.setup else self.optimizers:
             rules.find(name)
-        for kind, chosen, known in (("case", self.cases, CASES), ("engine", self.engines, ENGINES)):
+        for kind, chosen, known in (("case", self.cases, CASES), ("engine", self.engines, (*ENGINES, COMPILED))):
             for name in chosen:
                 if name not in known:
                     raise InvalidValueError(unknown(kind, name, known))
@@ -40,15 +42,22 @@ class Selection:
     def pairs(self) -> Iterator[tuple[str, str]]:
         """The name of the optimizer and of the case, for each case."""
         for name in self.optimizers or list(rules.RULES):
-            yield from ((name, case) for case in self.cases or usual_cases(rules.find(name), self.full))
+            yield from ((name, case) for case in self.cases or usual_cases(rules.find(name), self.depth))
+
+    def engines_for(self, optimizer: str, hides_compiler: bool) -> tuple[str, ...]:
+        """A compiler is slow and its results are not cached, so it gets every rule in a full run only."""
+        compiles = hides_compiler and (self.depth == "full" or rules.find(optimizer) in TYPICAL_RULES)
+        return self.engines or (*ENGINES, *[COMPILED] * compiles)
 
     def command(self, *backends: str) -> str:
         words = ["unifiedopt", "conform", "--backends", ",".join(backends)]
         for flag in ("optimizers", "cases", "engines"):
             words += [f"--{flag}", ",".join(getattr(self, flag))] if getattr(self, flag) else []
-        return shlex.join(words + ["--full"] * self.full + ["--setup", self.setup] * bool(self.setup))
+        words += [] if self.depth == "short" else [f"--{self.depth}"]
+        return shlex.join(words + ["--setup", self.setup] * bool(self.setup))
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Selection":
         optimizers, cases, engines = (tuple(map(str, data[key])) for key in ("optimizers", "cases", "engines"))
-        return cls(optimizers, cases, engines, bool(data["full"]), str(data["setup"]))
+        depth: Any = one_of(*get_args(Depth))("depth", data["depth"])
+        return cls(optimizers, cases, engines, depth, str(data["setup"]))

@@ -1,7 +1,7 @@
 """One case on one backend, judged against the NumPy reference."""
 
 import traceback
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from unifiedopt.conformance.case import Case
 from unifiedopt.conformance.observe import UNBOUNDED, Observation, Place, Snapshot, errors, observe
@@ -15,7 +15,8 @@ def try_case(case: Case, backend: str, engines: Sequence[str] = ENGINES) -> Iter
     for engine in engines:
         run = Run(case.rule.__name__.lower(), case.name, digest, case.dtype, case.steps, engine)
         try:
-            _judge(run, case, backend, observe(case, backend, engine, steps), expected)
+            is_reference = (backend, engine) == ("numpy", "reference")
+            _judge(run, case, backend, expected if is_reference else observe(case, backend, engine, steps), expected)
         except Exception as error:  # whatever a backend raises is that run's failure, and the others go on
             last_frames = "".join(traceback.format_tb(error.__traceback__, -2)).rstrip()
             run.error, run.failure = UNBOUNDED, f"raised {type(error).__name__}: {error}\n{last_frames}"
@@ -27,20 +28,24 @@ def checkpoints(steps: int) -> Collection[int]:
     return {step for step in (1, 2, 10, *range(50, steps, 50), steps) if step <= steps}
 
 
-def first_difference(actual: Snapshot, expected: Snapshot, dtype: str, rounded: Collection[str]) -> str | None:
-    """The first place where the snapshots are further apart than the bound, in words."""
-    for place, error in errors(actual, expected).items():
-        limit = bound(dtype, place.weight in rounded)
-        if error > limit:
-            return f"weight {place.weight!r}, slot {place.slot!r}: {_how(place, actual, expected, error, limit)}"
+def first_difference(
+    actual: Mapping[int, Snapshot], expected: Mapping[int, Snapshot], dtype: str, rounded: Collection[str]
+) -> tuple[int, str] | None:
+    """The first step at which the snapshots are further apart than the bound, and the first such place in words."""
+    for step, then in expected.items():
+        seen = actual.get(step, {})
+        for place, error in errors(seen, then).items():
+            limit = bound(dtype, place.weight in rounded)
+            if error > limit:
+                return step, f"weight {place.weight!r}, slot {place.slot!r}: {_how(place, seen, then, error, limit)}"
     return None
 
 
 def _judge(run: Run, case: Case, backend: str, seen: Observation, expected: Observation) -> None:
     run.kernels = {engine: sorted(kernels) for engine, kernels in sorted(seen.kernels.items())}
-    run.rounded, run.final = sorted(seen.rounded), seen.snapshots[case.steps]
+    run.rounded, run.snapshots = sorted(seen.rounded), seen.snapshots
     run.error = max(max(errors(seen.snapshots[step], then).values()) for step, then in expected.snapshots.items())
-    if found := _first_failure(case, seen, expected):
+    if run.error > bound(case.dtype, rounded=False) and (found := _first_failure(case, seen, expected)):
         steps = range(1, found[0] + 1)  # again, to look at every step
         again = observe(case, backend, run.engine, steps), observe(case, "numpy", "reference", steps)
         step, difference = _first_failure(case, *again) or (found[0], f"{found[1]} (a second run agreed)")
@@ -48,10 +53,7 @@ def _judge(run: Run, case: Case, backend: str, seen: Observation, expected: Obse
 
 
 def _first_failure(case: Case, seen: Observation, expected: Observation) -> tuple[int, str] | None:
-    for step, snapshot in expected.snapshots.items():
-        if difference := first_difference(seen.snapshots[step], snapshot, case.dtype, seen.rounded):
-            return step, difference
-    return None
+    return first_difference(seen.snapshots, expected.snapshots, case.dtype, seen.rounded)
 
 
 def _how(place: Place, actual: Snapshot, expected: Snapshot, error: float, limit: float) -> str:

@@ -34,21 +34,10 @@ class Variant:
     shape: tuple[int, ...]
 
 
-@settings.once_a_rule
-def variants(rule: type[Optimizer]) -> tuple[Variant, ...]:
-    """The plain formula comes first."""
-    space = _Space(rule)
-    points: list[Point] = []
-    for point in space.conventional():
-        if all(space.differ(point, other) for other in points):
-            points.append(point)
-    untried = [(axis, value) for axis, values in space.axes.items() for value in values if axis != "decays"]
-    for point in points:
-        untried = space.still_untried(untried, point)
-    while untried:
-        found = space.search(untried)
-        points += [found] if found else []
-        untried = space.still_untried(untried, found) if found else untried[1:]
+def variants(rule: type[Optimizer], most: int | None = None) -> tuple[Variant, ...]:
+    """The plain formula comes first. The later ones take many runs to find, so `most` saves time."""
+    space = _space_of(rule)
+    points = itertools.islice(space.points(), most)
     return tuple(Variant(space.name(point), space.options(point), point["shape"]) for point in points)
 
 
@@ -78,6 +67,11 @@ def _zero_is_special(rule: type[Optimizer], name: str, numbers: dict[str, float]
     return on.keys() != off.keys() or (on == off and rule.options[name].default == 0)
 
 
+@settings.once_a_rule
+def _space_of(rule: type[Optimizer]) -> "_Space":
+    return _Space(rule)
+
+
 class _Space:
     def __init__(self, rule: type[Optimizer]) -> None:
         self.rule, self._option_axes = rule, axes(rule)
@@ -87,6 +81,20 @@ class _Space:
         }
         self._numbers, self._rate = settings.telling_numbers(rule), settings.telling_rate(rule)
         self._outcomes: dict[str, Snapshot] = {}
+
+    def points(self) -> Iterator[Point]:
+        points: list[Point] = []
+        for point in self.conventional():
+            if all(self.differ(point, other) for other in points):
+                points.append(point)
+                yield point
+        untried = [(axis, value) for axis, values in self.axes.items() for value in values if axis != "decays"]
+        for point in points:
+            untried = self.still_untried(untried, point)
+        while untried:
+            if found := self.search(untried):
+                yield found
+            untried = self.still_untried(untried, found) if found else untried[1:]
 
     def start(self, like: str | None) -> Point:
         """A convention as it comes, but with telling numbers."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from unifiedopt.conformance.observe import errors
-from unifiedopt.conformance.record import Record, Run
+from unifiedopt.conformance.record import Record, Run, bound
 from unifiedopt.conformance.trial import first_difference
 from unifiedopt.errors import InvalidValueError
 
@@ -43,16 +43,25 @@ class Verdict:
         worst = self.differences[a.label, b.label] = {}
         reported = set()
         for one, other in _comparable_runs(a, b):
-            error = max(errors(other.final, one.final).values())
+            error = max(errors(other.snapshots[other.steps], one.snapshots[one.steps]).values())
             worst[one.dtype] = max(error, worst.get(one.dtype, 0.0))
             # A run that is known to be wrong would disagree with every other.
             if one.failure or other.failure or (one.optimizer, one.case) in reported:
                 continue
-            if difference := first_difference(other.final, one.final, one.dtype, {*one.rounded, *other.rounded}):
+            if error > bound(one.dtype, rounded=False) and (message := _disagreement(one, other)):
                 reported.add((one.optimizer, one.case))
                 where = one.optimizer, one.case, one.engine, other.engine
-                message = f"they differ after step {one.steps}, the only one on record, in {difference}"
                 self.failures.append(Failure((a.label, b.label), where, message, _command(where, a, b)))
+
+
+def _disagreement(one: Run, other: Run) -> str | None:
+    found = first_difference(other.snapshots, one.snapshots, one.dtype, {*one.rounded, *other.rounded})
+    if not found:
+        return None
+    step, difference = found
+    agreed = max((earlier for earlier in one.snapshots if earlier < step), default=0)
+    gap = f" (they agree after step {agreed}, and none between is on record)" if agreed < step - 1 else ""
+    return f"they first differ after step {step}{gap}, in {difference}"
 
 
 def _own_failures(record: Record) -> Iterator[Failure]:
@@ -72,7 +81,7 @@ def _comparable_runs(a: Record, b: Record) -> Iterator[tuple[Run, Run]]:
         if ours[key][0].digest != theirs[key][0].digest:
             raise InvalidValueError(
                 f"the records of {a.label} and {b.label} hold different forms of the case {' '.join(key)}; "
-                "record both with the same release of unifiedopt, and with or without --full"
+                "record both with the same release of unifiedopt, and the same choice of --wide or --full"
             )
         yield from itertools.combinations(ours[key], 2) if a is b else itertools.product(ours[key], theirs[key])
 
@@ -80,7 +89,7 @@ def _comparable_runs(a: Record, b: Record) -> Iterator[tuple[Run, Run]]:
 def _by_case(record: Record) -> dict[tuple[str, str], list[Run]]:
     cases: dict[tuple[str, str], list[Run]] = {}
     for run in record.runs:
-        if run.final:
+        if run.snapshots:
             cases.setdefault((run.optimizer, run.case), []).append(run)
     return cases
 

@@ -1,6 +1,7 @@
-"""The process of one backend: `python -m unifiedopt.conformance.worker BACKEND SELECTION`.
+"""The process of one backend: `python -m unifiedopt.conformance.worker BACKEND SELECTION START`.
 
 It writes one JSON object a line: "environment" and "total" first, then "starting" before each "run", and "done".
+It begins the share START of the way through the cases, and comes round to the first ones afterwards.
 """
 
 import faulthandler
@@ -17,12 +18,13 @@ import unifiedopt
 from unifiedopt import rules
 from unifiedopt.adapters import registry
 from unifiedopt.conformance.catalogue import make_case
-from unifiedopt.conformance.selection import ENGINES, Selection
+from unifiedopt.conformance.observe import hides_compiler
+from unifiedopt.conformance.selection import Selection
 from unifiedopt.conformance.trial import try_case
 from unifiedopt.errors import UnifiedOptError
 
 
-def messages(name: str, selection: Selection) -> Iterator[dict[str, Any]]:
+def messages(name: str, selection: Selection, start: float) -> Iterator[dict[str, Any]]:
     backend = registry.load(name)
     exec(selection.setup, {"__name__": "setup"})
     environment = {
@@ -33,23 +35,26 @@ def messages(name: str, selection: Selection) -> Iterator[dict[str, Any]]:
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",
     }
-    pairs, engines = list(selection.pairs()), selection.engines or ENGINES
-    yield {"environment": environment, "total": len(pairs) * len(engines)}
-    for optimizer, case in pairs:
-        runs = try_case(make_case(rules.find(optimizer), case, selection.full), name, engines)
+    hidden = hides_compiler(backend)
+    tasks = [(optimizer, case, selection.engines_for(optimizer, hidden)) for optimizer, case in selection.pairs()]
+    yield {"environment": environment, "total": sum(len(engines) for _, _, engines in tasks)}
+    first = int(start * len(tasks))
+    for place in (*range(first, len(tasks)), *range(first)):
+        optimizer, case, engines = tasks[place]
+        runs = try_case(make_case(rules.find(optimizer), case, selection.depth), name, engines)
         for engine in engines:
             yield {"starting": [optimizer, case, engine]}
-            yield {"run": next(runs).to_data()}
+            yield {"run": next(runs).to_data(), "place": place}
     yield {"done": True}
 
 
-def main(name: str, selection: str) -> None:
+def main(name: str, selection: str, start: str) -> None:
     faulthandler.enable()
     # Frameworks print, from C++ too, so the messages get standard output to themselves.
     with os.fdopen(os.dup(sys.stdout.fileno()), "w") as channel:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         try:
-            for message in messages(name, Selection.from_data(json.loads(selection))):
+            for message in messages(name, Selection.from_data(json.loads(selection)), float(start)):
                 print(json.dumps(message), file=channel, flush=True)
         except UnifiedOptError as error:
             sys.exit(str(error))
