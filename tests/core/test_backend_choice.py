@@ -25,6 +25,7 @@ def test_importing_loads_no_framework_and_writes_nothing(tmp_path):
     result = run("import sys, unifiedopt as uo; uo.Adam(); print(*sys.modules)", tmp_path, UNIFIEDOPT_BACKEND="torch")
     modules = set(result.stdout.split())
     assert "unifiedopt" in modules and not modules & {*FRAMEWORKS, "numba", "autograd", "scipy", "rich", "yaml"}
+    assert "unifiedopt.engines" not in modules
     assert not result.stderr and not list(tmp_path.iterdir())
 
 

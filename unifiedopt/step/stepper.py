@@ -7,13 +7,13 @@ from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import UnsupportedError
 from unifiedopt.step import restore
 from unifiedopt.step.clock import Clock
-from unifiedopt.step.plan import Plan
 from unifiedopt.step.recipes import Recipes
 from unifiedopt.step.state import Saved, State
 from unifiedopt.weights.tree import Tree
 
 if TYPE_CHECKING:
     from unifiedopt.step.accumulation import Accumulator
+    from unifiedopt.step.plan import Plan
 
 PLANS_KEPT = 8
 
@@ -105,14 +105,16 @@ class Stepper:
             state.lineage.note(tree, weights, continued)
         return weights
 
-    def _plan_for(self, tree: Tree, gradients: list[Any]) -> Plan:
+    def _plan_for(self, tree: Tree, gradients: list[Any]) -> "Plan":
+        from unifiedopt.step.plan import Plan  # the engines are slow to import, and most commands make no step
+
         if not self.clock.traced:
             for plan in self._others:
                 if plan.matches(tree, gradients) and plan.can_resume():
                     return plan
         return Plan(tree, gradients, self.recipes, self.state, self.clock)
 
-    def _switch_to(self, plan: Plan, tree: Tree, gradients: list[Any]) -> None:
+    def _switch_to(self, plan: "Plan", tree: Tree, gradients: list[Any]) -> None:
         if not plan.committed:
             self.recipes.warn_of_unused_patterns([entry.name for entry in self.state.find(tree)])
         if self.plan and not self.clock.traced:
