@@ -1,15 +1,20 @@
 """Every other way in: bridges beside the direct call, files, commands, the import, and a long run for leaks.
 
-python benchmarks/interfaces.py bridges torch | files | commands | leaks torch
+python benchmarks/interfaces.py bridges torch | files numpy | commands | leaks torch
 """
 
 import argparse
+import compileall
+import functools
 import gc
 import json
+import multiprocessing
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -19,23 +24,54 @@ from harness import SIZES, duration, header, layers, race, random_arrays, row, t
 from peers import RATE, RECIPE, optax_optimizer, optax_step, our_step, ours
 
 import unifiedopt as uo
+import unifiedopt_backends
 
 PIPELINE = """train_config { optimizer { momentum_optimizer {
   learning_rate { cosine_decay_learning_rate { learning_rate_base: 0.04 total_steps: 25000 } } } } }
 """
 UNTUNED = {"8 tensors, 17 thousand values": layers(4, 65), "180 tensors, 11 million values": layers(90, 350)}
+FILE_SIZES = {"100 tensors, 40 million values": SIZES["large"], "10,000 tensors of 8 values": [(8,)] * 10_000}
 
 
-def bridge_step(weights, gradients):
-    optimizer, variables = uo.AdamW(RATE), uo.variables(weights)
-    tensors = [uo.tensor(gradient) for gradient in gradients]
+def bridge_steps(weights, gradients):
+    """By column. Keras and optax run a bridge inside their own compiled step, so their own AdamW is shown too."""
     if uo.backend() == "jax":
-        return optax_step(optimizer.as_optax(), weights, gradients)
+        optimizers = {"bridge": uo.AdamW(RATE).as_optax(), "optax.adamw": optax_optimizer("adamw")}
+        return {name: optax_step(optimizer, weights, gradients) for name, optimizer in optimizers.items()}
+    tensors = [uo.tensor(gradient) for gradient in gradients]
     if uo.backend() == "tensorflow":
-        return keras_step(optimizer.as_keras(), weights, tensors)
-    for variable, gradient in zip(variables, tensors):
-        (variable * gradient).sum().backward()
-    return (optimizer.as_torch if uo.backend() == "torch" else optimizer.as_paddle)(variables).step
+        import keras
+
+        optimizers = {"bridge": uo.AdamW(RATE).as_keras(), "Keras's AdamW": keras.optimizers.AdamW(RATE)}
+        return {name: keras_step(optimizer, weights, tensors) for name, optimizer in optimizers.items()}
+
+    def bridge():
+        variables = uo.variables(weights)
+        for variable, gradient in zip(variables, tensors):
+            (variable * gradient).sum().backward()
+        return getattr(uo.AdamW(RATE), f"as_{uo.backend()}")(variables)
+
+    scheduled, idle = bridge(), bridge()
+    scheduler = one_cycle(scheduled)
+    return {
+        "bridge": bridge().step,
+        "bridge and OneCycleLR": lambda: (scheduled.step(), scheduler.step()),
+        "OneCycleLR alone": one_cycle(idle).step,
+    }
+
+
+def one_cycle(optimizer):
+    """torch's cycles beta_1 as well as the rate."""
+    if uo.backend() == "torch":
+        import torch
+
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, RATE, total_steps=10**7)
+    else:
+        import paddle
+
+        optimizer.set_lr_scheduler(scheduler := paddle.optimizer.lr.OneCycleLR(RATE, 10**7))
+    optimizer.step()
+    return scheduler
 
 
 def keras_step(optimizer, weights, gradients):
@@ -49,28 +85,42 @@ def keras_step(optimizer, weights, gradients):
 
 
 def bridges(backend):
-    """Keras and optax run a bridge inside their own compiled step, so there their own AdamW is shown as well."""
     uo.set_backend(backend)
-    header(backend, "direct", "bridge", "own AdamW through the same interface")
-    for size, shapes in UNTUNED.items():
+    for place, (size, shapes) in enumerate(UNTUNED.items()):
         weights, gradients = random_arrays(shapes, 0), random_arrays(shapes, 1, 0.1)
-        steps = {"direct": our_step("adamw", weights, gradients), "bridge": bridge_step(weights, gradients)}
-        if backend == "jax":
-            steps["own"] = optax_step(optax_optimizer("adamw"), weights, gradients)
-        if backend == "tensorflow":
-            import keras
-
-            steps["own"] = keras_step(keras.optimizers.AdamW(RATE), weights, list(map(uo.tensor, gradients)))
+        steps = {"direct": our_step("adamw", weights, gradients)} | bridge_steps(weights, gradients)
+        if not place:
+            header(backend, *steps)
         row([size, *map(duration, race(steps, 1.5).values())])
 
 
-def files():
-    header("AdamW on NumPy", "uo.save", "safetensors and fsync", "uo.load", "safetensors")
+def timed_load(load, backend, small, path):
+    uo.set_backend(backend)
+    load(small)  # for the imports
+    start = time.perf_counter()
+    loaded = load(path)  # noqa: F841  (freeing it is not timed)
+    return time.perf_counter() - start
+
+
+def load_times(*arguments):
+    """Each in a new process, as when a run resumes. A loop would get back the memory of its last turn, or not, at the
+    allocator's whim, and fresh pages cost several times more than copying into them does."""
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        return [
+            statistics.median(pool.apply(timed_load, (load, *arguments)) for _ in range(3))
+            for load in (uo.load, safetensors.numpy.load_file)
+        ]
+
+
+def files(backend="numpy"):
+    uo.set_backend(backend)
+    header(f"AdamW on {backend}", "uo.save", "safetensors and fsync", "uo.load", "safetensors")
     with tempfile.TemporaryDirectory() as folder:
-        path, plain = Path(folder, "run.safetensors"), Path(folder, "plain.safetensors")
-        for size, shapes in (UNTUNED | {"large": SIZES["large"]}).items():
-            optimizer, weights = uo.AdamW(), random_arrays(shapes, 0)
-            optimizer.apply_gradients(random_arrays(shapes, 1), weights)
+        path, plain, small = (Path(folder, f"{name}.safetensors") for name in ("run", "plain", "small"))
+        uo.save(small, uo.AdamW(), uo.variables(random_arrays([(1,)], 0)))
+        for size, shapes in (UNTUNED | FILE_SIZES).items():
+            optimizer, gradients = uo.AdamW(), list(map(uo.tensor, random_arrays(shapes, 1)))
+            weights = optimizer.apply_gradients(gradients, uo.variables(random_arrays(shapes, 0)))
             uo.save(path, optimizer, weights)
             arrays = safetensors.numpy.load_file(path)
 
@@ -79,13 +129,8 @@ def files():
                 with plain.open("rb") as file:
                     os.fsync(file.fileno())
 
-            steps = {
-                "save": lambda optimizer=optimizer, weights=weights: uo.save(path, optimizer, weights),
-                "plain save": write_plain,
-                "load": lambda: uo.load(path),
-                "plain load": lambda: safetensors.numpy.load_file(plain),
-            }
-            row([size, *map(duration, race(steps, 1.0).values())])
+            saves = race({"ours": functools.partial(uo.save, path, optimizer, weights), "plain": write_plain}, 1.0)
+            row([size, *map(duration, [*saves.values(), *load_times(backend, small, path)])])
 
         header("uo.from_config", "time")
         filler = "".join(f'input {{ name: "feature {i}" size: {i} }}\n' for i in range(2000))
@@ -93,8 +138,8 @@ def files():
         for name, text in {"short.config": PIPELINE, "long.config": filler + PIPELINE, "own.json": own}.items():
             file = Path(folder, name)
             file.write_text(text)
-            time = race({"": lambda file=file: uo.from_config(file)}, 0.5)[""]
-            row([f"{name}, {len(text):,} bytes", duration(time)])
+            seconds = race({"": functools.partial(uo.from_config, file)}, 0.5)[""]
+            row([f"{name}, {len(text):,} bytes", duration(seconds)])
 
 
 def commands():
@@ -105,14 +150,18 @@ def commands():
         lines += ["compare adam momentum lars --problem rosenbrock --out page.html", "conform"]
         calls = {f"import {name}": ["-c", f"import {name}"] for name in ("numpy", "unifiedopt")}
         calls |= {f"unifiedopt {line}": ["-m", "unifiedopt", *line.split()] for line in lines}
-        environment = os.environ | {"UNIFIEDOPT_CACHE_DIR": folder}  # as on a first run
+        # As on a first run after pip: no kernel is compiled, and all Python source is.
+        for package in (uo, unifiedopt_backends):
+            compileall.compile_dir(package.__path__[0], quiet=1)
+        environment = os.environ | {"UNIFIEDOPT_CACHE_DIR": folder}
         for name, arguments in calls.items():
 
             def call(arguments=arguments):
                 done = subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True)
                 assert done.returncode == ("diff" in arguments), done.stderr.decode()
 
-            row([f"`{name}`", duration(timed(call, 1))])
+            repeats = 9 if name.startswith("import") else 1
+            row([f"`{name}`", duration(statistics.median(timed(call, 1) for _ in range(repeats)))])
 
 
 def leaks(backend):
@@ -121,8 +170,8 @@ def leaks(backend):
     step = our_step(RECIPE, weights, gradients)
     header(backend, "step", "resident memory", "Python objects")
     for done in np.arange(1, 5) * 25_000:
-        time = timed(step, 25_000)
-        row([f"{done:,} steps", duration(time), f"{resident_bytes() / 1e6:.1f} MB", len(gc.get_objects())])
+        seconds = timed(step, 25_000)
+        row([f"{done:,} steps", duration(seconds), f"{resident_bytes() / 1e6:.1f} MB", len(gc.get_objects())])
 
 
 if __name__ == "__main__":
