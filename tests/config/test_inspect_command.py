@@ -77,3 +77,21 @@ def test_plot_into_a_file(inspect, tmp_path):
     assert "Adam (groups[1])" in (tmp_path / "rate.svg").read_text()
     assert inspect("a.config", "--plot", "a.config")[0] == 2
     assert (tmp_path / "a.config").read_text() == PIPELINE
+
+
+def test_a_group_that_reads_the_schedule_from_another_origin_has_its_own_column(tmp_path, capsys):
+    opt = uo.SGD(uo.schedules.Polynomial(1.0, 10), groups=[uo.Group("b", schedule_origin=3)])
+    (tmp_path / "own.json").write_text(json.dumps(opt.to_config()))
+    assert main(["inspect", str(tmp_path / "own.json")]) == 0
+    assert ["0", "1", "0.7"] in [line.split() for line in capsys.readouterr().out.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "quoted"),
+    [("a.yaml", "trainer:\n\tsteps: 1", r"'\tsteps: 1'"), ("a.json", "{\n// rate\n}", "'// rate'")],
+)
+def test_a_syntax_error_quotes_its_line(tmp_path, capsys, name, text, quoted):
+    (tmp_path / name).write_text(text)
+    assert main(["inspect", str(tmp_path / name)]) == 2
+    message = capsys.readouterr().err
+    assert "line 2: not valid" in message and quoted in message

@@ -72,6 +72,12 @@ def test_a_printed_call_with_a_schedule_runs():
     assert eval(uo.diff("sgd", "torch", "paddle", learning_rate=rate).a.call).learning_rate == rate
 
 
+def test_a_setting_for_one_side_is_read_in_that_sides_spelling():
+    result = uo.diff("adafactor", "torch", "optax", **{"optax.eps": 1e-20, "a.eps": (1e-10, 0.5)})
+    epsilons = [(side.settings["epsilon_1"], side.settings["epsilon_2"]) for side in (result.a, result.b)]
+    assert epsilons == [(1e-10, 0.5), (1e-20, 1e-3)]
+
+
 def test_averages_and_accumulation_count():
     assert options(uo.diff(uo.SGD(ema_decay=0.9), uo.SGD()).causes) == ["ema_decay"]
     assert options(uo.diff(uo.SGD(ema_decay=0.9, ema_warmup=True), uo.SGD()).causes) == ["ema_decay", "ema_warmup"]
@@ -121,6 +127,7 @@ def test_groups_are_compared_weight_by_weight():
         ("adam tf1 tf2", 1, "No native call of tf2 is known"),
         ("adam torch torch b.eps=1e-3", 1, "To make B (torch) match A (torch)"),
         ("adm torch keras", 2, "did you mean 'adam'"),
+        ("adam torch keras betas=0.9,0.9,0.9", 2, "betas cannot be"),
         ("adam torch mxnet", 2, "unknown framework 'mxnet'"),
         ("lamb torch keras", 2, "like='torch' has no Lamb"),
         ("adam torch keras rho=0.9", 2, "no option 'rho'"),

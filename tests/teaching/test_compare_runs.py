@@ -208,6 +208,12 @@ def test_own_functions_in_every_form(tmp_path):
         assert run.curve[-1] == pytest.approx((1 - end_x) ** 2 + 100 * (end_y - end_x**2) ** 2)
 
 
+def test_an_origin_shifts_a_rate_under_a_schedule_once():
+    entry = Entry("sgd", lr=lambda step: 1e-4 * step, schedule="inverse_sqrt", schedule_origin=3)
+    (run,) = chosen(uo.compare(entry, problem="x + 0*y", start=(0, 0), steps=1, rates=[]))
+    assert run.tracked[0, -1, 0] == pytest.approx(-3e-4 / 2)
+
+
 @pytest.mark.parametrize(
     ("entry", "arguments", "message"),
     [
@@ -227,6 +233,7 @@ def test_own_functions_in_every_form(tmp_path):
         ([], {}, "empty"),
         (["sgd"] * 25, {}, "24 entries"),
         ("sgd", {"problem": "rosenbrok"}, "one of bowl, rosenbrock"),
+        ("sgd", {"problem": "rosenbrok", "start": (1, 1)}, "one of bowl, rosenbrock"),
         ("sgd", {"problem": 3}, "problem must be"),
         ("sgd", {"steps": 0}, "steps must be"),
         ("sgd", {"steps": 10**9}, "steps must be"),

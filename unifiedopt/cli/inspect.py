@@ -70,9 +70,13 @@ def _rates(reading: Reading) -> dict[str, Optimizer]:
         own = rule(settings["learning_rate"], schedule_origin=settings["schedule_origin"])
         if (factor := group.learning_rate_multiplier) != 1:
             own.learning_rate = Product([own.learning_rate, factor])
-        if all((own.learning_rate, rule) != (seen.learning_rate, type(seen)) for seen in rates.values()):
+        if _course(own) not in map(_course, rates.values()):
             rates[f"{rule.__name__} (groups[{index}])"] = own
     return rates
+
+
+def _course(rate: Optimizer) -> tuple[Any, ...]:
+    return type(rate), rate.learning_rate, rate.schedule_origin if callable(rate.learning_rate) else 0
 
 
 def _report(reading: Reading, file: str, rates: dict[str, Optimizer], steps: list[int]) -> Iterator[str]:

@@ -79,15 +79,12 @@ def named(rule: type[Optimizer], frameworks: Sequence[str], settings: Mapping[st
     own: list[dict[str, Any]] = [{}, {}]
     for written, value in settings.items():
         prefix, _, name = written.rpartition(".")
-        options = _in_our_names(rule, frameworks, name, value)
-        if not prefix:
-            shared |= options
-        elif prefix in ("a", "b"):
-            own["ab".index(prefix)] |= options
-        elif frameworks.count(framework_named(prefix)) == 1:
-            own[frameworks.index(framework_named(prefix))] |= options
+        if prefix:
+            side = _side_named(prefix, frameworks, name)
+            # Two frameworks can mean different things by one name, so this side's own spelling comes first.
+            own[side] |= _in_our_names(rule, [frameworks[side], frameworks[1 - side]], name, value)
         else:
-            raise InvalidValueError(f"{written} must name one of the two sides; write a.{name} or b.{name}")
+            shared |= _in_our_names(rule, frameworks, name, value)
     found = [
         Side(rule, rule(like=None if framework == OURS else framework, **shared | given).settings())
         for framework, given in zip(frameworks, own)
@@ -96,6 +93,14 @@ def named(rule: type[Optimizer], frameworks: Sequence[str], settings: Mapping[st
         if "learning_rate" not in shared | given and not has_default_rate(frameworks[index], rule):
             found[index] = found[index].changed(learning_rate=found[1 - index].settings["learning_rate"])
     return found
+
+
+def _side_named(prefix: str, frameworks: Sequence[str], name: str) -> int:
+    if prefix in ("a", "b"):
+        return "ab".index(prefix)
+    if frameworks.count(framework_named(prefix)) != 1:
+        raise InvalidValueError(f"{prefix}.{name} must name one of the two sides; write a.{name} or b.{name}")
+    return frameworks.index(framework_named(prefix))
 
 
 def _in_our_names(rule: type[Optimizer], frameworks: Sequence[str], name: str, value: Any) -> dict[str, Any]:
@@ -107,7 +112,7 @@ def _in_our_names(rule: type[Optimizer], frameworks: Sequence[str], name: str, v
         return rule.checked((), {name: value})
     try:
         options = argument.read(value)
-    except (LookupError, TypeError):
+    except (LookupError, TypeError, ValueError):
         options = {}
     if len(options) != len(argument.options):
         raise InvalidValueError(f"{name} cannot be {value!r}; it stands for {' and '.join(argument.options)}")

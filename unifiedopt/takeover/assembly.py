@@ -73,7 +73,7 @@ def configure(snapshot: Snapshot, overrides: Mapping[str, Any]) -> Optimizer:
         if own_rule is not rule:
             clips = {option: own[option] for option in ("clip_value", "clip_norm") if own[option] != values[option]}
             local = {o: v for o, v in shortest_call(own_rule, own).items() if not own_rule.options[o].spans_groups}
-            arguments = {"optimizer": own_rule(**local | own_patterns | clips)}
+            arguments: dict[str, Any] = {"optimizer": own_rule(**local | own_patterns | clips)}
         else:
             arguments = {option: value for option, value in own.items() if value != values[option]}
         if arguments or multiplier != 1:

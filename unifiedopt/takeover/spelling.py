@@ -31,7 +31,9 @@ def renamed(option: str) -> Argument:
 
 
 def several(*options: str) -> Argument:
-    return Argument(options, lambda values: dict(zip(options, values)), lambda ours: tuple(ours[o] for o in options))
+    return Argument(
+        options, lambda values: dict(zip(options, values, strict=True)), lambda ours: tuple(ours[o] for o in options)
+    )
 
 
 def words(option: str, meanings: Mapping[Any, Any]) -> Argument:

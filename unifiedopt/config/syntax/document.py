@@ -106,6 +106,12 @@ def too_deep(place: Place) -> InvalidValueError:
     return place.error(f"a config may be nested at most {MAX_DEPTH} levels deep")
 
 
+def not_valid(language: str, problem: str, text: str, place: Place) -> InvalidValueError:
+    """It quotes the line, since a parser's own words do not show a tab, a comment or a stray character."""
+    line = text.split("\n")[place.line - 1 : place.line] if place.line else []
+    return place.error(f"not valid {language}: {problem}" + "".join(f", in {each[:80]!r}" for each in line if each))
+
+
 def from_data(data: Any, source: str) -> Node:
     """The tree of Python mappings, lists and scalars."""
     budget, place = Budget(), Place(source)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from unifiedopt.config.syntax.document import Budget, Entries, Node, Place, too_deep
+from unifiedopt.config.syntax.document import Budget, Entries, Node, Place, not_valid, too_deep
 
 STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"(?P<is_name>\s*+:)?')
 
@@ -14,7 +14,7 @@ def parse(text: str, source: str) -> Node:
     try:
         data = json.loads(text, object_pairs_hook=tuple)
     except json.JSONDecodeError as error:
-        raise Place(source, error.lineno).error(f"not valid JSON: {error.msg}") from None
+        raise not_valid("JSON", error.msg, text, Place(source, error.lineno)) from None
     except RecursionError:
         raise too_deep(Place(source)) from None
     except ValueError:

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from unifiedopt.config.syntax.document import LONGEST_NUMBER, Budget, Entries, Node, Place, too_deep
+from unifiedopt.config.syntax.document import LONGEST_NUMBER, Budget, Entries, Node, Place, not_valid, too_deep
 
 STANDARD = "tag:yaml.org,2002:"
 SCALARS = {STANDARD + kind for kind in ("null", "bool", "int", "float")}
@@ -42,7 +42,7 @@ def parse(text: str, source: str) -> Node:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None
         problem = " ".join(filter(None, (error.context, error.problem)))
-        raise Place(source, line).error(f"not valid YAML: {problem}") from None
+        raise not_valid("YAML", problem, text, Place(source, line)) from None
     except yaml.YAMLError as error:
         raise Place(source).error(f"not valid YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:

@@ -10,7 +10,7 @@ import numpy as np
 
 import unifiedopt as uo
 from unifiedopt.adapters.base import Array
-from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, nearest
 from unifiedopt.teaching.problems.base import Point, Problem, Surface, tolerant
 from unifiedopt.teaching.problems.catalogue import PROBLEMS
 from unifiedopt.teaching.problems.formula import parse_formula
@@ -56,7 +56,7 @@ def find_problem(problem: Any, start: Any) -> Problem:
         if not callable(function):
             raise InvalidValueError(f"{path} defines no function named {name!r}")
         return _from_function(function, name, start)
-    if start is None:
+    if start is None or nearest(problem, PROBLEMS, 0.8):
         raise InvalidValueError(
             f"problem must be one of {', '.join(PROBLEMS)}, or your own function with a start; got {problem!r}"
         )

@@ -89,10 +89,10 @@ class Competitor:
         factor = SCHEDULES[self.schedule](steps)
         # On a few numbers, compiling a kernel would take longer than all the runs.
         settings = {"engine": "reference" if self.backend == "numpy" else "auto", **self.settings}
-        optimizer = self.kind(learning_rate=rate, **settings)
         if self.schedule == "constant":
-            return optimizer
-        return self.kind(lambda step: optimizer.learning_rate_at(step) * factor(step), **settings)
+            return self.kind(rate, **settings)
+        unscheduled = self.kind(rate).learning_rate_at
+        return self.kind(lambda step: unscheduled(step) * factor(step), **settings)
 
 
 def resolve(entry: Entry, problem: Problem, learning_rate: Any, backend: str | None) -> Competitor:
