@@ -97,7 +97,7 @@ def test_a_file_that_was_rewritten_is_refused(path, alter, message):
 
 
 def test_damage_to_a_large_array_is_found(tmp_path):
-    table = np.arange(1100 * 1000, dtype="float32").reshape(1100, 1000)  # two pieces, of unequal lengths
+    table = np.arange(1100 * 1000, dtype="float32").reshape(1100, 1000)  # read in pieces, the last one shorter
     uo.save(path := tmp_path / "large.safetensors", uo.SGD(), table)
     assert np.array_equal(uo.load(path)[1], table)
     path.write_bytes(path.read_bytes()[:-1] + b"\0")

@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -27,8 +27,8 @@ STORABLE = {*WORKING_DTYPES, "bool", "complex64", *(f"{u}int{bits}" for u in (""
 METADATA = {"format", "version", "run", "run_crc32"}
 WORTH_A_THREAD = 1 << 18
 """Bytes."""
-PIECE = 1 << 20
-"""Values. A larger array is read in pieces, into memory that gets huge pages, as the arrays of a new run do."""
+LARGE, PIECE = 1 << 20, 1 << 17
+"""Values. A large array is read in pieces that fit the cache, into memory that gets huge pages, as in a new run."""
 
 
 def write(path: Path, data: dict[str, Any]) -> None:
@@ -42,7 +42,7 @@ def write(path: Path, data: dict[str, Any]) -> None:
         return key
 
     data = _map_arrays(data, set_aside)
-    run = json.dumps(data | {"tensors": _fingerprints(arrays.items())})
+    run = json.dumps(data | {"tensors": _fingerprints(arrays)})
     metadata = {"format": FORMAT, "version": str(VERSION), "run": run, "run_crc32": _checksum(run)}
     try:
         _replace(path.resolve(), lambda new: save_file(arrays, new, metadata))
@@ -104,8 +104,8 @@ def _run(path: Path, metadata: dict[str, str]) -> Any:
 def _arrays(path: Path, file: Any, expected: dict[str, Any]) -> dict[str, Array]:
     if odd := sorted(expected.keys() ^ set(file.keys())):
         raise InvalidValueError(f"{path} was altered or damaged: {listed(odd)} had not been saved, or is missing")
-    arrays: dict[str, Array] = {}
-    found = _fingerprints((key, arrays.setdefault(key, _array(file, key))) for key in expected)
+    arrays = {key: _array(file, key) for key in expected}
+    found = _fingerprints(arrays)
     if changed := [key for key in expected if found[key] != expected[key]]:
         raise InvalidValueError(f"{path} was altered or damaged: the checksum fails for {listed(changed)}")
     return arrays
@@ -116,7 +116,7 @@ def _array(file: Any, key: str) -> Array:
     if stored.get_dtype() == "BF16":
         bfloat16()  # safetensors asks NumPy for it by name
     shape = stored.get_shape()
-    if math.prod(shape) <= PIECE:
+    if math.prod(shape) < LARGE:
         return file.get_tensor(key)  # type: ignore[no-any-return]
     array: Array = aligned_empty(shape, stored[:1].dtype)
     rows = max(1, PIECE // math.prod(shape[1:]))
@@ -147,13 +147,11 @@ def _map_arrays(data: dict[str, Any], change: Callable[[str, Any], Any]) -> dict
     return data | {"weights": weights}
 
 
-def _fingerprints(arrays: Iterable[tuple[str, Array]]) -> dict[str, dict[str, Any]]:
-    """Threads take the large arrays, each while the next is being fetched."""
-    found: dict[str, Any] = {}
+def _fingerprints(arrays: dict[str, Array]) -> dict[str, dict[str, Any]]:
+    large = {key: array for key, array in arrays.items() if array.nbytes >= WORTH_A_THREAD}
     with ThreadPoolExecutor(usable_cores()) as pool:
-        for key, array in arrays:
-            found[key] = _fingerprint(array) if array.nbytes < WORTH_A_THREAD else pool.submit(_fingerprint, array)
-    return {key: one if type(one) is dict else one.result() for key, one in found.items()}
+        found = dict(zip(large, pool.map(_fingerprint, large.values())))
+    return {key: found.get(key) or _fingerprint(array) for key, array in arrays.items()}
 
 
 def _fingerprint(array: Array) -> dict[str, Any]:
