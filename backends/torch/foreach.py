@@ -4,7 +4,7 @@ CUDA does that only for lists that agree in shapes, strides and dtype, beside nu
 Every other operation runs on the arrays packed into one tensor, so it too is one launch.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,10 +87,14 @@ class Evaluation:
             return self._total(torch.stack(torch._foreach_norm(self._listed(args[0]))).square(), None)
         if op not in SPELLINGS or type(args[0]) is float:
             return self._plain(step.node, args)
-        name, options = SPELLINGS[op], {FACTORS[op]: step.node.detail * args.pop()} if op in FACTORS else {}
         if type(args[0]) is not Arrays:
-            return _like(args, getattr(torch, name)(*self._packed(args)))
+            return _as_value(args, getattr(torch, SPELLINGS[op])(*self._packed(args)))
+        return self._elementwise(step, args)
 
+    def _elementwise(self, step: Step, args: list[Any]) -> Arrays:
+        """In place if an argument is spare. On the lists, unless all is packed already or CUDA would loop over them."""
+        op, name = step.node.op, SPELLINGS[step.node.op]
+        options = {FACTORS[op]: step.node.detail * args.pop()} if op in FACTORS else {}
         arrays = [arg for arg in args if type(arg) is Arrays]
         alike = type(self._packing) is Blocks or len(set(map(_shape, arrays))) == 1
         spare = [alike and self._is_spare(step, node, arg) for node, arg in zip(step.node.args, args)]
@@ -115,7 +119,7 @@ class Evaluation:
         return dtype is self._dtype and (value.cell is None or value.cell in step.cells)
 
     def _plain(self, node: Node, args: list[Any]) -> Any:
-        # `where` would copy a CPU scalar to the device, and wait for it.
+        """Numbers are made on the device, since `where` would copy a CPU scalar there and wait for it."""
         tensors = [
             torch.full((), arg, dtype=self._dtype, device=self._device) if type(arg) is float else arg
             for arg in self._packed(args)
@@ -130,7 +134,7 @@ class Evaluation:
         if type(args[0]) is Arrays and (result is first or node.op == "transpose"):
             args[0].shared = True
             return Arrays(packed=result, shared=True)
-        return _like(args, result)
+        return _as_value(args, result)
 
     def _listed(self, value: Arrays) -> list[Tensor]:
         value.listed = value.listed or self._packing.unpack(value.packed)
@@ -149,7 +153,7 @@ class Evaluation:
         return list(map(packed, args)) if Arrays in map(type, args) else args
 
 
-def _like(args: list[Any], result: Tensor) -> Any:
+def _as_value(args: list[Any], result: Tensor) -> Any:
     return Arrays(packed=result) if Arrays in map(type, args) else result
 
 
@@ -204,7 +208,7 @@ class ForeachRunner(OpsRunner):
                     start, size = place + 1, 0
 
 
-def _by_name(arrays: list[Slots], names: Any) -> dict[str, list[Tensor]]:
+def _by_name(arrays: list[Slots], names: Iterable[str]) -> dict[str, list[Tensor]]:
     return {name: [own[name] for own in arrays] for name in names}
 
 

@@ -160,7 +160,7 @@ class Recipes:
         rate.source = value
         return True
 
-    def follow_numbers(self, group: int, options: Mapping[str, Any]) -> bool:
+    def follow_numbers(self, group: int, options: Mapping[str, float]) -> bool:
         """A shortcut for `refresh`, for schedulers that cycle the momentum or decay of a group of the overlay.
 
         False, with nothing changed, unless each option that differs is `Live.NONZERO` and stays so.
@@ -168,7 +168,7 @@ class Recipes:
         rule, settings = self._resolved[group]
         changes = {}
         for name, value in options.items():
-            if name not in settings or not isinstance(value, float):
+            if name not in settings:
                 return False
             if value != settings[name]:
                 declared = rule.options[name]
