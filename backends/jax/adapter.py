@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src.array import ArrayImpl
 from jax._src.core import trace_state_clean  # its public counterparts differ between the supported versions
 
 from unifiedopt.adapters.base import Array, Backend, Derivative, Members, Objective, Spec, Watch, watch_attributes
@@ -32,7 +33,8 @@ if TYPE_CHECKING:
 
 _AND = " and "
 """Between the devices of an array that is on several."""
-_PLACEMENT = operator.attrgetter("aval", "sharding")
+_ARRAYS = ArrayImpl, np.ndarray, jax.Array
+_PLACEMENT = operator.attrgetter("aval", "_sharding")
 
 
 class JaxBackend(Backend):
@@ -91,13 +93,14 @@ class JaxBackend(Backend):
     def why_read_only(self, weight: Tensor) -> str | None:
         if _is_committed(weight) and not weight.is_fully_addressable:
             raise UnsupportedError("arrays that span several processes are not supported here; use opt.as_optax()")
-        deleted = not isinstance(weight, jax.core.Tracer) and weight.is_deleted()
-        return "the array was deleted, or donated to a jitted function" if deleted else None
+        return None
+
+    def is_deleted(self, tensor: Tensor) -> bool:
+        return type(tensor) is ArrayImpl and tensor.is_deleted()
 
     def watch(self, tensors: Sequence[Tensor]) -> Watch:
-        if any(isinstance(tensor, jax.core.Tracer) for tensor in tensors):
-            return lambda values: False
-        return watch_attributes(tensors, _PLACEMENT)
+        concrete = set(map(type, tensors)) <= {ArrayImpl}
+        return watch_attributes(tensors, _PLACEMENT, ArrayImpl.is_deleted) if concrete else lambda values: False
 
     def new_slot(self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]) -> Tensor:
         if trace_state_clean():
@@ -146,10 +149,10 @@ class JaxBackend(Backend):
         return loss, aux, [None if place in unused else gradient for place, gradient in enumerate(gradients)]
 
     def staged(self, loss: Callable[..., Any], args: tuple[Any, ...]) -> Callable[..., Any] | None:
-        if not isinstance(loss, jax.stages.Wrapped):
+        if not hasattr(loss, "lower"):  # the mark of jax.stages.Wrapped, for which isinstance takes 20 µs
             return None
         # Any other argument may be one that the loss takes as static.
-        if not all(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree_util.tree_leaves(args)):
+        if not all(isinstance(leaf, _ARRAYS) for leaf in jax.tree_util.tree_leaves(args)):
             return None
         compiled = self._derivatives.setdefault(loss, {})
 

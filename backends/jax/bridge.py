@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -68,6 +68,14 @@ class _Clock(TracedClock):
         if isinstance(recipe.rate.source, _Supplied):
             return dataclasses.replace(recipe.rate, source=self._supplied).at(XP, self.step)
         return super().rate(recipe)
+
+    def count(self, entries: Sequence[Entry]) -> Tensor:
+        return entries[0].count  # a lazy weight has a count and a batch of its own, and all others share one
+
+    def advance(self, entries: Sequence[Entry], gate: Tensor) -> None:
+        count = XP.where(gate, entries[0].count + 1, entries[0].count)
+        for entry in entries:
+            entry.count = count
 
 
 class _Displacer(Stepper):

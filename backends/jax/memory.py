@@ -45,8 +45,8 @@ class JaxMemory(Memory):
         return row_major(tensor.shape) if plain else None
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
-        if tensors and type(tensors[0]) is np.ndarray:
-            return array_addresses(tensors)
+        if np.ndarray in map(type, tensors):
+            return [(array_addresses if type(x) is np.ndarray else self.addresses)([x])[0] for x in tensors]
         return list(map(_ADDRESS, map(_READY, tensors)))  # JAX computes in the background
 
     def arranged(self, tensor: Tensor, like: Tensor | None) -> Tensor:

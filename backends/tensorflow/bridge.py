@@ -21,7 +21,7 @@ from unifiedopt.step.state import Entry, complete
 from unifiedopt.weights.checks import check_weight
 from unifiedopt.weights.tree import flat_tree
 
-from .clock import VariableClock, counter
+from .clock import VariableClock, count_vectors, counter
 
 KERAS_OPTIONS = {
     "weight_decay": "weight_decay",
@@ -54,12 +54,6 @@ class DialledClock(VariableClock):
             return dial * recipe.rate.multiplier
         # A group with a rate of its own moves in proportion.
         return super().rate(recipe) * self.xp.where(self._neutral > 0, dial / self._neutral, 1.0)
-
-    def count(self, entries: Sequence[Entry]) -> Tensor:
-        """Weights that are in step when they are traced together read one count: XLA compiles that much sooner."""
-        with tf.init_scope():
-            in_step = len({float(entry.count) for entry in entries}) == 1
-        return super().count(entries[:1] if in_step else entries)
 
     def settings_changed(self, option: str, recipes: Recipes) -> None:
         source = recipes.optimizer.learning_rate
@@ -146,10 +140,11 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         for name, cell in clock.variables.items():
             if name != "global_norm" or stepper.measures:
                 self._adopt(cell, name)
+        for vector in count_vectors(list(recipes)):
+            self._adopt(vector, "counts")
         for entry, recipe in recipes.items():
             shape, dtype, _ = specs[entry]
             complete(backend, entry, entry.weight, specs[entry], recipe.slots(shape, dtype))
-            self._adopt(entry.count, f"{entry.name}/count")
             for slot in recipe.slots(shape, dtype):
                 self._adopt(entry.slots[slot], f"{entry.name}/{slot}")
 

@@ -1,9 +1,12 @@
 """Counters in variables, so that a step inside `tf.function` advances without being traced again."""
 
+import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from unifiedopt.adapters.base import Backend
@@ -16,9 +19,24 @@ from unifiedopt.step.state import Entry
 from .distributed import plain_variable
 
 
-def counter(value: float) -> Tensor:
+def counter(value: float | list[int]) -> Tensor:
     with tf.init_scope():
-        return plain_variable(float(value), tf.float64)
+        return plain_variable(np.array(value, np.float64))
+
+
+@dataclass(eq=False)
+class Count:
+    """One weight's updates. A variable for each weight would slow every call, and double the time to compile."""
+
+    vector: Tensor
+    place: int
+
+    def __int__(self) -> int:
+        return int(self.vector.numpy()[self.place])
+
+
+def count_vectors(entries: Sequence[Entry]) -> list[Tensor]:
+    return list({id(entry.count.vector): entry.count.vector for entry in entries}.values())
 
 
 def _held_in_variable(name: str) -> Any:
@@ -56,9 +74,28 @@ class VariableClock(TracedClock):
         return None if unmeasured else super().report(counter, kind)
 
     def enrol(self, entries: Sequence[Entry]) -> None:
-        for entry in entries:
-            if isinstance(entry.count, int):
-                entry.count = counter(entry.count)
+        if new := [entry for entry in entries if isinstance(entry.count, int)]:
+            vector = counter([entry.count for entry in new])
+            for place, entry in enumerate(new):
+                entry.count = Count(vector, place)
+
+    def count(self, entries: Sequence[Entry]) -> Tensor:
+        vectors = count_vectors(entries)
+        starts = dict(zip(map(id, vectors), itertools.accumulate((v.shape[0] for v in vectors), initial=0)))
+        counts = tf.concat([vector.read_value() for vector in vectors], 0)
+        return tf.gather(counts, [starts[id(entry.count.vector)] + entry.count.place for entry in entries])
+
+    def advance(self, entries: Sequence[Entry], gate: Tensor) -> None:
+        for vector in count_vectors(entries):
+            moves = np.zeros(vector.shape)
+            moves[[entry.count.place for entry in entries if entry.count.vector is vector]] = 1
+            vector.assign_add(moves * tf.cast(gate, tf.float64), read_value=False)
+
+    def set_count(self, entry: Entry, count: int) -> None:
+        if isinstance(entry.count, int):
+            entry.count = count
+        else:
+            entry.count.vector.assign(tf.tensor_scatter_nd_update(entry.count.vector, [[entry.count.place]], [count]))
 
     def settings_changed(self, option: str, recipes: Recipes) -> None:
         rates = [(rate, *self._rates[group]) for group, rate in enumerate(recipes.rates) if group in self._rates]

@@ -1,6 +1,7 @@
 """The traced update as one XLA function. TensorFlow shares a variable's memory with its snapshots, so only
 its own kernels may write there."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -88,7 +89,12 @@ class NestedXlaRunner(OpsRunner):
 
     kernel = "xla"
 
-    def apply(self, weights: list[Tensor], *others: Any) -> list[Tensor]:
-        apply = super().apply
-        tf.function(lambda: apply(weights, *others) and None, jit_compile=True, autograph=False)()
-        return weights
+    def measure(self, weights: list[Tensor], gradients: list[Any]) -> Tensor:
+        return _nested(functools.partial(super().measure, weights, gradients))
+
+    def update(self, weights: list[Tensor], gradients: list[Any], norm: Tensor) -> None:
+        _nested(functools.partial(super().update, weights, gradients, norm))
+
+
+def _nested(function: Callable[[], Any]) -> Any:
+    return tf.function(lambda: function(), jit_compile=True, autograph=False)()  # it would trace a partial's arguments

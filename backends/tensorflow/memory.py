@@ -5,8 +5,10 @@ constants. So before each step TensorFlow is made to give every variable memory 
 copying only those that are shared.
 """
 
+import ctypes
 import functools
 import hashlib
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,10 +24,13 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.adapters.memory import Access, Memory, array_addresses, row_major
-from unifiedopt.errors import InvalidValueError, UnsupportedError
+from unifiedopt.errors import InvalidValueError
 
 SHAPE = operator.methodcaller("_shape_tuple")
 _IN_ORDER = ("executor_type", "SINGLE_THREADED_EXECUTOR")
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 def unwrapped(value: Tensor) -> Tensor:
@@ -47,11 +52,14 @@ class TensorFlowMemory(Memory):
         return row_major(tuple(variable.shape)) if plain else None
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
-        # Each view shares the memory of its tensor, which is what keeps the address good.
-        return array_addresses([x._numpy_internal() if type(x) is EagerTensor else x for x in tensors])
+        if not {EagerTensor}.issuperset(map(type, tensors)):
+            return [(self.addresses if type(x) is EagerTensor else array_addresses)([x])[0] for x in tensors]
+        capsules = list(map(pywrap_tfe.TFE_ToDlpackCapsule, tensors))
+        exports = map(_capsule_pointer, capsules, itertools.repeat(b"dltensor"))
+        return [word.value for word in map(ctypes.c_ssize_t.from_address, exports)]  # the data pointer comes first
 
     def arranged(self, tensor: Tensor, like: Tensor | None) -> Tensor:
-        return np.array(unwrapped(tensor), order="C")
+        return np.array(tensor if type(tensor) is np.ndarray else unwrapped(tensor).numpy(), order="C")
 
     def access(self, weights: Sequence[Tensor], writes: bool, by_rows: frozenset[int]) -> Access:
         return _Unshared(self, list(map(unwrapped, weights)))
@@ -68,9 +76,6 @@ class _Unshared(Access):
         kinds = tuple((variable.dtype, variable.shape.rank == 0) for variable in variables)
         self._unshare, self._assign = (_callable(define(kinds), variables[0].device) for define in (_unshare, _assign))
         self._values: list[Tensor] = []
-        probe = tf.constant([0.0, 1.0])
-        if not np.shares_memory(probe._numpy_internal(), probe._numpy_internal()):
-            raise UnsupportedError(f"TensorFlow {tf.__version__} hands our kernels copies of tensors; use engine='ops'")
 
     def open(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> tuple[list[int], list[int], list[int]]:
         values = self._unshare(self._handles)

@@ -21,6 +21,12 @@ class TorchMath(Math):
     def constant(self, value: float, like: Tensor) -> Tensor:
         return torch.scalar_tensor(value, dtype=like.dtype)
 
+    def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        """torch would copy a CPU scalar to the device of the others, and wait for that."""
+        parts = condition, a, b
+        device = next((x.device for x in parts if isinstance(x, torch.Tensor) and not x.is_cpu), None)
+        return torch.where(*(parts if device is None else (_made_on(device, x) for x in parts)))
+
     def sign(self, x: Tensor) -> Tensor:
         return torch.where(torch.isnan(x), x, torch.sign(x))  # torch gives 0 for NaN
 
@@ -32,6 +38,11 @@ class TorchMath(Math):
 
     def embedding(self, table: Tensor, ids: Tensor, sparse: bool) -> Tensor:
         return torch.nn.functional.embedding(ids, table, sparse=sparse) if table.ndim == 2 else table[ids]
+
+
+def _made_on(device: Any, x: Any) -> Any:
+    is_scalar = isinstance(x, torch.Tensor) and x.is_cpu and not (x.ndim or x.requires_grad)
+    return torch.full((), x.item(), dtype=x.dtype, device=device) if is_scalar else x
 
 
 MATH = TorchMath(torch)

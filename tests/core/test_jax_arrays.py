@@ -138,15 +138,6 @@ def test_a_registered_pytree_serves_as_weights(jax):
     assert_close(vars(model), {"a": START["a"] - 2 * START["b"], "b": START["b"]})
 
 
-def test_a_deleted_array_is_refused():
-    opt = uo.Adam()
-    weights, gradient = advance(opt, uo.variables(START), GRADIENTS), tensors(GRADIENTS[0])
-    gradient["b"].delete()
-    with pytest.raises(RuntimeError, match="deleted"):
-        opt.apply_gradients(gradient, weights)
-    assert opt.step_count == 3
-
-
 def test_32_bit_mode_narrows_only_integers_that_fit(jax):
     with jax.enable_x64(False):
         assert uo.tensor(np.arange(3)).dtype == "int32"

@@ -14,7 +14,7 @@ RECIPE = {"weight_decay": 0.1, "clip_value": 1.5, "clip_norm": 3.0, "global_clip
 
 def train(name, to_device=lambda tensor: tensor, **options):
     random = np.random.default_rng(0)
-    weights = [to_device(uo.tensor(random.standard_normal(shape))) for shape in SHAPES]
+    weights = [to_device(uo.variables(random.standard_normal(shape))) for shape in SHAPES]
     optimizer = RULES[name](lambda step: 0.1 / (1 + step), **options)
     for _ in range(7):
         gradients = [to_device(uo.tensor(random.standard_normal(shape))) for shape in SHAPES]
@@ -38,7 +38,7 @@ class TestTorch:
 
     @pytest.mark.parametrize("engine", ["auto", "ops"])
     def test_a_step_never_reads_the_device(self, name, engine):
-        optimizer, weights = train(name, lambda tensor: tensor.to("meta"), engine=engine, accumulate_steps=3, **RECIPE)
+        optimizer, weights = train(name, lambda tensor: tensor.detach().to("meta"), engine=engine, accumulate_steps=3, **RECIPE)
         slots = [slot for entry in optimizer._stepper.state.entries.values() for slot in entry.slots.values()]
         assert optimizer.step_count == 2
         assert all(tensor.is_meta for tensor in (*weights, *slots))
@@ -47,16 +47,41 @@ class TestTorch:
         import torch
 
         for device in ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]:
-            _, weights = train(name, lambda tensor, device=device: tensor.to(device), **RECIPE)
+            _, weights = train(name, lambda tensor, device=device: tensor.detach().to(device), **RECIPE)
             assert {str(weight.device) for weight in weights} == {device}
             assert_matches_reference(name, weights, **RECIPE)
 
 
-@pytest.mark.backend("jax")
+@pytest.mark.backend("torch")
+def test_torchs_where_gets_no_scalar_that_it_would_copy_to_the_device(monkeypatch):
+    import torch
+
+    uo.set_backend("torch")
+    where, devices = torch.where, set()
+    monkeypatch.setattr(torch, "where", lambda *parts: devices.update(x.device.type for x in parts) or where(*parts))
+    for name in ("ftrl", "lamb", "radam"):
+        train(name, lambda tensor: tensor.detach().to("meta"), engine="ops")
+    assert devices == {"meta"}
+
+
 @pytest.mark.parametrize("name", RULES)
-def test_jax_under_xla(monkeypatch, name):
-    uo.set_backend("jax")
+@pytest.mark.parametrize("framework", [pytest.param(f, marks=pytest.mark.backend(f)) for f in ("jax", "tensorflow")])
+def test_under_xla(monkeypatch, framework, name):
+    """These frameworks take a GPU by themselves, so this runs on one if there is one."""
+    uo.set_backend(framework)
     monkeypatch.setattr(choose, "in_memory", lambda *_: False)
     optimizer, weights = train(name, **RECIPE)
     assert optimizer.kernels_in_use == ["xla"]
     assert_matches_reference(name, weights, **RECIPE)
+
+
+@pytest.mark.backend("paddle")
+@pytest.mark.parametrize("name", RULES)
+def test_paddle_on_every_device_present(name):
+    import paddle
+
+    uo.set_backend("paddle")
+    for place in [paddle.CPUPlace(), *map(paddle.CUDAPlace, range(paddle.device.cuda.device_count()))]:
+        _, weights = train(name, lambda tensor, place=place: tensor.detach().to(place), **RECIPE)
+        assert {str(weight.place) for weight in weights} == {str(place)}
+        assert_matches_reference(name, weights, **RECIPE)

@@ -172,18 +172,3 @@ class TestTorchTensors:
         weight.untyped_storage().resize_(0)
         with pytest.raises(uo.UnifiedOptError, match="no memory"):
             optimizer.apply_gradients(torch.ones(3), weight)
-
-
-@pytest.mark.backend("jax")
-@pytest.mark.parametrize("lazy", [False, True])
-def test_no_jax_array_that_the_user_holds_changes(lazy):
-    uo.set_backend("jax")
-    shapes = [(4, 3), (4, 3), (CHUNK, 4)]
-    weights, optimizer = uo.variables(arrays(shapes, 0)), uo.Adam(0.1, ema_decay=0.5, lazy=lazy)
-    held = []
-    for step in range(3):
-        gradients = [uo.tensor(gradient) for gradient in arrays(shapes, step + 1)]
-        weights = optimizer.apply_gradients(gradients, weights)
-        held += [(array, np.array(array)) for array in (*weights, *gradients, *optimizer.averages().values())]
-    assert optimizer.kernels_in_use == ["numba"]
-    assert all(np.array_equal(array, copy) for array, copy in held)

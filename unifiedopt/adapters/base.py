@@ -191,6 +191,10 @@ class Backend(ABC):
         """Whether the framework keeps `weight` from being trained."""
         return False
 
+    def is_deleted(self, tensor: Tensor) -> bool:
+        """Whether the framework has taken back the memory of `tensor`."""
+        return False
+
     def why_read_only(self, weight: Tensor) -> str | None:
         """What keeps `weight` from being updated, if anything does."""
         return None

@@ -87,6 +87,6 @@ class _Reader:
     def _saved(self, backend: Backend, entry: Entry, shape: tuple[int, ...], origin: Origin) -> Saved:
         kind, read = entry.accumulated_kind if self._accumulating else None, self._reader(backend)
         slots = {name: read(cell) for name, cell in entry.slots.items() if kind or name != "accumulated"}
-        count = entry.count if isinstance(entry.count, int) else int(backend.to_numpy(entry.count))
+        count = int(entry.count)
         framework = origin.layout.framework if origin.layout else backend.name if backend.has_layers else None
         return Saved(shape, count, slots, kind, framework if len(shape) > 1 else None)

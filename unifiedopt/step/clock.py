@@ -38,6 +38,9 @@ class Clock:
             for entry in entries:
                 entry.count = count
 
+    def set_count(self, entry: Entry, count: int) -> None:
+        entry.count = count
+
     def note_norm(self, norm: Tensor, gate: Tensor) -> None:
         self.global_norm = norm
 
@@ -73,19 +76,6 @@ class TracedClock(Clock):
         """No trace reads a copy, so that counts on the host again."""
         counts = {name: self.report(name, int) for name in COUNTERS}
         return Clock, (), counts | {"global_norm": self.report("global_norm", float)}
-
-    def count(self, entries: Sequence[Entry]) -> Tensor:
-        if all(entry.count is entries[0].count for entry in entries):
-            return self.backend.read(entries[0].count)
-        return self.backend.math.stack([self.backend.read(entry.count) for entry in entries])
-
-    def advance(self, entries: Sequence[Entry], gate: Tensor) -> None:
-        cells = {id(entry.count): entry.count for entry in entries}
-        for key, cell in cells.items():
-            count = self.backend.read(cell)
-            cells[key] = self.backend.write(cell, self.xp.where(gate, count + 1, count))
-        for entry, cell in [(entry, cells[id(entry.count)]) for entry in entries]:
-            entry.count = cell
 
     def note_norm(self, norm: Tensor, gate: Tensor) -> None:
         old = self.global_norm

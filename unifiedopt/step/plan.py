@@ -164,7 +164,7 @@ class Plan:
             in_numpy = choose.keeps_numpy_slots(backend, batch)
             for position, entry in zip(batch.positions, batch.entries):
                 complete(backend, entry, weights[position], self._specs[position], slots, in_numpy)
-            clock.enrol(batch.entries)
+        clock.enrol([self._entries[position] for position in self._specs])
         self.runners, self._followers = choose.runners(backend, self.batches, weights, gradients, clock)
         self.committed = True
 

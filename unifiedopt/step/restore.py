@@ -80,7 +80,9 @@ def _commit(stepper: "Stepper", fresh: State, progress: Progress) -> None:
     clock, state = stepper.clock, stepper.state
     if clock.traced and state.backend:
         for key, entry in state.entries.items():
-            _refill(state.backend, entry, fresh.entries.get(key), stepper.recipes.of(entry.name))
+            new = fresh.entries.get(key) or restored_entry(state.backend, entry.name, entry.weight, None)
+            clock.set_count(entry, new.count)
+            _refill(state.backend, entry, new, stepper.recipes.of(entry.name))
         fresh.entries |= state.entries
     vars(state).update(vars(fresh))
     clock.step, clock.pending, clock.skipped = progress[:3]
@@ -88,14 +90,8 @@ def _commit(stepper: "Stepper", fresh: State, progress: Progress) -> None:
     stepper.forget_plans()
 
 
-def _refill(backend: Backend, entry: Entry, new: Entry | None, recipe: Recipe | None) -> None:
+def _refill(backend: Backend, entry: Entry, new: Entry, recipe: Recipe | None) -> None:
     """Traced steps hold on to their cells, so these get the new values, or their first ones."""
-    new = new or restored_entry(backend, entry.name, entry.weight, None)
-    if isinstance(entry.count, int):
-        entry.count = new.count
-    else:
-        count = backend.scalar(new.count, backend.describe(entry.count).dtype, entry.count)
-        entry.count = backend.write(entry.count, count)
     for name, cell in entry.slots.items():
         value: Tensor = new.slots.get(name)
         if value is None:

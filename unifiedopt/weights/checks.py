@@ -23,6 +23,8 @@ def check_owner(backend: Backend, what: str, value: Any) -> None:
         other = registry.owner(value)
         came = f"a {other.name} tensor" if other else type(value).__name__
         raise InvalidTypeError(f"{what} must be a {backend.name} tensor, got {came}")
+    if backend.is_deleted(value):
+        raise InvalidValueError(f"{what} was deleted, or donated to a compiled function")
 
 
 def check_weight(backend: Backend, name: str, weight: Tensor) -> Spec:

@@ -67,7 +67,7 @@ class Tree:
 
 
 def flatten(weights: Any) -> Tree:
-    if type(weights) is not list and isinstance(weights, Iterator):
+    if type(weights) not in (list, dict) and isinstance(weights, Iterator):
         weights = list(weights)
         if weights and all(type(item) is tuple and len(item) == 2 and type(item[0]) is str for item in weights):
             # model.named_parameters(). Those of several models, chained, repeat names.
@@ -220,7 +220,7 @@ def _rebuild(structure: Structure, source: Any, leaves: Iterator[Any], plain: bo
         leaves = iter([_rebuild(child, part, leaves, plain) for child, part in zip(children, parts)])
     if kind is dict:
         return dict(zip(keys, leaves))
-    values = [leaf for _, leaf in zip(_labels(keys), leaves)]
+    values = list(itertools.islice(leaves, keys if type(keys) is int else len(keys)))
     if kind is list or source is None:
         return None if source is None else values
     if type(kind) is Members:
