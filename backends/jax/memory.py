@@ -10,7 +10,7 @@ import numpy as np
 from jax._src.array import ArrayImpl
 
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.adapters.memory import Access, Memory, array_addresses, row_major
+from unifiedopt.adapters.memory import Access, Memory, array_addresses, call_slices, row_major
 from unifiedopt.engines.cpu import kernels
 from unifiedopt.errors import UnsupportedError
 
@@ -53,31 +53,45 @@ class JaxMemory(Memory):
         return np.array(tensor, order="C")
 
     def access(self, weights: Sequence[Tensor], writes: bool, by_rows: frozenset[int]) -> Access:
-        return _Successors(self, by_rows) if writes else Access(self)
+        return _Successors(self, len(weights), by_rows) if writes else Access(self)
 
 
 class _Successors(Access):
-    """One compiled call waits for all arrays, allocates the new weights without clearing them, and finds every
+    """A compiled call waits for its arrays, allocates the new weights without clearing them, and finds every
     address. From Python, each of those would cost more than a small weight's update."""
 
-    def __init__(self, memory: Memory, copied: frozenset[int]) -> None:
+    def __init__(self, memory: Memory, count: int, copied: frozenset[int]) -> None:
         super().__init__(memory)
-        self._locate, self._copied, self._trusted = _locator(copied), copied, False
+        self._calls = [
+            (span, _locator(frozenset(place - span.start for place in copied if span.start <= place < span.stop)))
+            for span in call_slices(count)
+        ]
+        self._copied, self._trusted = copied, False
         self._successors: list[Tensor] = []
 
     def open(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> tuple[list[int], list[int], list[int]]:
-        if jax.config.jax_debug_nans or jax.config.jax_debug_infs:  # type: ignore[attr-defined]
+        if jax.debug_nans.value or jax.debug_infs.value:
             with jax.debug_nans(False), jax.debug_infs(False):  # they would judge memory that is not filled yet
                 return self.open(weights, gradients)
-        *self._successors, located = self._locate(weights, gradients)
-        found, count = memoryview(located).cast("B").cast("q").tolist(), len(weights)
+        of_weights: list[int] = []
+        of_gradients: list[int] = []
+        of_successors: list[int] = []
+        self._successors = []
+        for span, locate in self._calls:
+            successors = locate(weights[span], gradients[span])
+            found, count = memoryview(successors.pop()).cast("B").cast("q").tolist(), len(successors)
+            self._successors += successors
+            of_weights += found[:count]
+            of_gradients += found[count:-count]
+            of_successors += found[-count:]
         for place in self._copied:  # the handler saw the copy
-            found[place] = _ADDRESS(weights[place])
+            of_weights[place] = _ADDRESS(weights[place])
         if not self._trusted:
-            self._trusted = found == self._memory.addresses([*weights, *gradients, *self._successors])
-            if not self._trusted:
+            arrays = [*weights, *gradients, *self._successors]
+            if of_weights + of_gradients + of_successors != self._memory.addresses(arrays):
                 raise UnsupportedError(f"JAX {jax.__version__} hands our kernels copies of arrays; use engine='ops'")
-        return found[:count], found[count:-count], found[-count:]
+            self._trusted = True
+        return of_weights, of_gradients, of_successors
 
     def close(self) -> list[Tensor]:
         successors, self._successors = self._successors, []
@@ -93,7 +107,8 @@ def _locator(copied: frozenset[int]) -> Callable[..., Any]:
         results = [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights]
         addresses = jax.ShapeDtypeStruct((2 * (2 * len(weights) + len(gradients)),), np.uint32)
         aliases = {place: place for place in copied}
-        return jax.ffi.ffi_call(target, [*results, addresses], input_output_aliases=aliases)(*weights, *gradients)
+        call = jax.ffi.ffi_call(target, [*results, addresses], input_output_aliases=aliases)
+        return list(call(*weights, *gradients))
 
     return jax.jit(locate)
 

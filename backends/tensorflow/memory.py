@@ -7,27 +7,24 @@ copying only those that are shared.
 
 import ctypes
 import functools
-import hashlib
 import itertools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import context
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.adapters.memory import Access, Memory, array_addresses, row_major
+from unifiedopt.adapters.memory import Access, Memory, array_addresses, call_slices, row_major
 from unifiedopt.errors import InvalidValueError
 
+from .unsharing import unshare_and_assign
+
 SHAPE = operator.methodcaller("_shape_tuple")
-_IN_ORDER = ("executor_type", "SINGLE_THREADED_EXECUTOR")
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -71,14 +68,12 @@ class TensorFlowMemory(Memory):
 class _Unshared(Access):
     def __init__(self, memory: Memory, variables: list[Tensor]) -> None:
         super().__init__(memory)
-        self._handles = [variable.handle for variable in variables]
         self._shapes = [tuple(variable.shape) for variable in variables]
-        kinds = tuple((variable.dtype, variable.shape.rank == 0) for variable in variables)
-        self._unshare, self._assign = (_callable(define(kinds), variables[0].device) for define in (_unshare, _assign))
+        self._calls = [(span, *unshare_and_assign(variables[span])) for span in call_slices(len(variables))]
         self._values: list[Tensor] = []
 
     def open(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> tuple[list[int], list[int], list[int]]:
-        values = self._unshare(self._handles)
+        values = [value for _, unshare, _ in self._calls for value in unshare([])]
         if (shapes := list(map(SHAPE, values))) != self._shapes:  # an assignment inside a graph is not checked
             wanted, found = next(pair for pair in zip(self._shapes, shapes) if pair[0] != pair[1])
             raise InvalidValueError(f"a variable of shape {wanted} holds a value of shape {found}")
@@ -88,75 +83,8 @@ class _Unshared(Access):
     def close(self) -> None:
         """Mostly this assigns each variable the memory that it has. But another thread's lookup can have moved it."""
         values, self._values = self._values, []
-        self._assign(self._handles + values)
-
-
-Kinds = tuple[tuple[tf.DType, bool], ...]
-"""Each variable's dtype, and whether it is a scalar."""
-
-
-def _unshare(kinds: Kinds) -> FunctionDef:
-    """Looking up no rows makes a variable the only owner of its memory, and makes every read a copy until that is
-    turned off again. A scalar has no rows, but subtracting zero does the same."""
-    function = _over_variables(kinds)
-    _constant(function, "no_rows", np.zeros(0, np.int32))
-    for dtype in dict.fromkeys(dtype for dtype, is_scalar in kinds if is_scalar):
-        _constant(function, f"zero_{dtype.name}", np.zeros((), dtype.name))
-    for k, (dtype, is_scalar) in enumerate(kinds):
-        variable = f"variable{k}"
-        _node(function, f"reset{k}", "DisableCopyOnRead", [variable])
-        if is_scalar:
-            inputs = [variable, f"zero_{dtype.name}:output:0", f"^reset{k}"]
-            _node(function, f"own{k}", "AssignSubVariableOp", inputs, dtype=dtype)
-        else:
-            inputs = [variable, "no_rows:output:0", f"^reset{k}"]
-            _node(function, f"own{k}", "ResourceGather", inputs, dtype=dtype, Tindices=tf.int32)
-        _node(function, f"direct{k}", "DisableCopyOnRead", [variable, f"^own{k}"])
-        _node(function, f"read{k}", "ReadVariableOp", [variable, f"^direct{k}"], dtype=dtype)
-        function.signature.output_arg.add(name=f"value{k}", type=dtype.as_datatype_enum)
-        function.ret[f"value{k}"] = f"read{k}:value:0"
-    return function
-
-
-def _assign(kinds: Kinds) -> FunctionDef:
-    function = _over_variables(kinds)
-    for k, (dtype, _) in enumerate(kinds):
-        function.signature.input_arg.add(name=f"value{k}", type=dtype.as_datatype_enum)
-        _node(function, f"assign{k}", "AssignVariableOp", [f"variable{k}", f"value{k}"], dtype=dtype)
-        function.signature.control_output.append(f"assign{k}")
-        function.control_ret[f"assign{k}"] = f"assign{k}"
-    return function
-
-
-def _over_variables(kinds: Kinds) -> FunctionDef:
-    """Functions are written out as protocol buffers, because tracing one takes a millisecond for each variable."""
-    function = FunctionDef()
-    function.signature.is_stateful = True
-    for k in range(len(kinds)):
-        function.signature.input_arg.add(name=f"variable{k}", type=tf.resource.as_datatype_enum)
-    return function
-
-
-def _node(function: FunctionDef, name: str, op: str, inputs: list[str], /, **types: tf.DType) -> Any:
-    node = function.node_def.add(name=name, op=op, input=inputs)
-    for attribute, dtype in types.items():
-        node.attr[attribute].type = dtype.as_datatype_enum
-    return node
-
-
-def _constant(function: FunctionDef, name: str, value: Tensor) -> None:
-    node = _node(function, name, "Const", [], dtype=tf.as_dtype(value.dtype))
-    node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value))
-
-
-def _callable(function: FunctionDef, device: str) -> Callable[[list[Tensor]], Any]:
-    """Named by its content, so that optimizers over similar variables share it."""
-    name = "unifiedopt_" + hashlib.sha256(function.SerializeToString(deterministic=True)).hexdigest()[:32]
-    runtime, outputs = context.context(), len(function.signature.output_arg)
-    if not runtime.has_function(name):
-        function.signature.name = name
-        runtime.add_function_def(function)
-    return lambda inputs: pywrap_tfe.TFE_Py_Execute(runtime._handle, device, name, inputs, _IN_ORDER, outputs)
+        for span, _, assign in self._calls:
+            assign(values[span])
 
 
 @functools.cache

@@ -38,7 +38,9 @@ class TestTorch:
 
     @pytest.mark.parametrize("engine", ["auto", "ops"])
     def test_a_step_never_reads_the_device(self, name, engine):
-        optimizer, weights = train(name, lambda tensor: tensor.detach().to("meta"), engine=engine, accumulate_steps=3, **RECIPE)
+        optimizer, weights = train(
+            name, lambda tensor: tensor.detach().to("meta"), engine=engine, accumulate_steps=3, **RECIPE
+        )
         slots = [slot for entry in optimizer._stepper.state.entries.values() for slot in entry.slots.values()]
         assert optimizer.step_count == 2
         assert all(tensor.is_meta for tensor in (*weights, *slots))

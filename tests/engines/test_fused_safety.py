@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import unifiedopt as uo
+from unifiedopt.adapters.memory import WEIGHTS_PER_CALL
 from unifiedopt.engines.cpu.job import CHUNK
 from unifiedopt.engines.cpu.passes import split
 from unifiedopt.rules import RULES
@@ -31,6 +32,15 @@ def test_large_weights_match_the_reference(backend, rule):
     fused = train(rule(0.01, **RECIPE), SEVERAL_CHUNKS, "float64")
     for got, wanted in zip(fused, train(rule(0.01, engine="reference", **RECIPE), SEVERAL_CHUNKS, "float64")):
         np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-13)
+
+
+def test_more_weights_than_one_call_takes(backend):
+    shapes, lazy = [(3, 2), (2,), ()] * (WEIGHTS_PER_CALL // 2), [f"^{WEIGHTS_PER_CALL + 1}$", "^3$"]
+    fused = train(uo.Adam(0.01, lazy=lazy, exclude_from_weight_decay="7", **RECIPE), shapes, "float64")
+    with uo.use_backend("numpy"):
+        reference = uo.Adam(0.01, lazy=lazy, exclude_from_weight_decay="7", engine="reference", **RECIPE)
+        for got, wanted in zip(fused, train(reference, shapes, "float64")):
+            np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-13)
 
 
 @pytest.mark.parametrize("name", [name for name in RULES if name != "muon"])

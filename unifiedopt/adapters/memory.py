@@ -14,6 +14,8 @@ from unifiedopt.adapters.math import Tensor
 
 THREAD_LIMITS = ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS")
 CACHE_LINE = 64
+WEIGHTS_PER_CALL = 128
+"""A framework takes more than linear time to set up a function over many tensors, so weights go in slices."""
 
 _DATA_OFFSET = object.__basicsize__
 """NumPy's ABI puts an array's data pointer right after the object header. `.ctypes.data` is ten times slower."""
@@ -33,6 +35,10 @@ def array_addresses(arrays: Sequence[Tensor]) -> list[int]:
 @functools.lru_cache(maxsize=1024)
 def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def call_slices(count: int) -> list[slice]:
+    return [slice(start, start + WEIGHTS_PER_CALL) for start in range(0, count, WEIGHTS_PER_CALL)]
 
 
 def usable_cores() -> int:
