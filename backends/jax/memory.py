@@ -8,30 +8,23 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src.array import ArrayImpl
+from jaxlib.xla_client import batched_block_until_ready
 
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.adapters.memory import Access, Memory, array_addresses, call_slices, row_major
 from unifiedopt.engines.cpu import kernels
-from unifiedopt.errors import UnsupportedError
 
-_READY, _ADDRESS = ArrayImpl.block_until_ready, ArrayImpl.unsafe_buffer_pointer
+_ADDRESS = ArrayImpl.unsafe_buffer_pointer
 
-_LOCATOR = """\
+_DO_NOTHING = """\
 def kernel(frame):
-    extension, api = frame[1], words(frame[2], 0)
-    if extension:  # XLA asks for our version. Minor ones only add fields, so any of major version 0 will do.
-        words(words(extension, 0)[3], 0)[3] = api[4] >> 32 << 32
-        return 0
-    argument_count, arguments, result_count, results = frame[7], frame[9], frame[12] - 1, frame[14]
-    found = words(words(words(results, result_count)[0], 0)[3], 0)
-    for k in range(argument_count):
-        found[k] = words(words(arguments, k)[0], 0)[3]
-    for k in range(result_count):
-        found[argument_count + k] = words(words(results, k)[0], 0)[3]
+    if frame[1]:
+        words(words(frame[1], 0)[3], 0)[3] = words(frame[2], 0)[4] >> 32 << 32
     return 0
 """
-"""A handler for XLA's foreign function interface, which writes the addresses of its arguments and its other
-results to its last result. It reads `XLA_FFI_CallFrame` and `XLA_FFI_Buffer`, of c_api.h, as 64-bit words."""
+"""A handler for XLA's foreign function interface. Its results are arrays that nothing has cleared, which JAX has no
+other way to make. Given an extension (word 1 of `XLA_FFI_CallFrame`), it is being asked for its version, and
+answers with major version 0 and XLA's own minor one, since minor versions only add fields."""
 
 
 class JaxMemory(Memory):
@@ -47,76 +40,56 @@ class JaxMemory(Memory):
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         if np.ndarray in map(type, tensors):
             return [(array_addresses if type(x) is np.ndarray else self.addresses)([x])[0] for x in tensors]
-        return list(map(_ADDRESS, map(_READY, tensors)))  # JAX computes in the background
+        batched_block_until_ready(tensors)  # JAX computes in the background
+        return list(map(_ADDRESS, tensors))
 
     def arranged(self, tensor: Tensor, like: Tensor | None) -> Tensor:
         return np.array(tensor, order="C")
 
     def access(self, weights: Sequence[Tensor], writes: bool, by_rows: frozenset[int]) -> Access:
-        return _Successors(self, len(weights), by_rows) if writes else Access(self)
+        return _Successors(self, weights, by_rows) if writes else Access(self)
 
 
 class _Successors(Access):
-    """A compiled call waits for its arrays, allocates the new weights without clearing them, and finds every
-    address. From Python, each of those would cost more than a small weight's update."""
+    """New weights for the kernels to fill. Those at the places `copied` start with the old values."""
 
-    def __init__(self, memory: Memory, count: int, copied: frozenset[int]) -> None:
+    def __init__(self, memory: Memory, weights: Sequence[Tensor], copied: frozenset[int]) -> None:
         super().__init__(memory)
-        self._calls = [
-            (span, _locator(frozenset(place - span.start for place in copied if span.start <= place < span.stop)))
-            for span in call_slices(count)
-        ]
-        self._copied, self._trusted = copied, False
+        sharding = weights[0].sharding if weights[0].committed else None
+        specs = tuple((weight.shape, weight.dtype) for place, weight in enumerate(weights) if place not in copied)
+        self._allocators = [_allocator(specs[span], sharding) for span in call_slices(len(specs))]
+        self._copied = sorted(copied)
         self._successors: list[Tensor] = []
 
     def open(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> tuple[list[int], list[int], list[int]]:
         if jax.debug_nans.value or jax.debug_infs.value:
             with jax.debug_nans(False), jax.debug_infs(False):  # they would judge memory that is not filled yet
                 return self.open(weights, gradients)
-        of_weights: list[int] = []
-        of_gradients: list[int] = []
-        of_successors: list[int] = []
-        self._successors = []
-        for span, locate in self._calls:
-            successors = locate(weights[span], gradients[span])
-            found, count = memoryview(successors.pop()).cast("B").cast("q").tolist(), len(successors)
-            self._successors += successors
-            of_weights += found[:count]
-            of_gradients += found[count:-count]
-            of_successors += found[-count:]
-        for place in self._copied:  # the handler saw the copy
-            of_weights[place] = _ADDRESS(weights[place])
-        if not self._trusted:
-            arrays = [*weights, *gradients, *self._successors]
-            if of_weights + of_gradients + of_successors != self._memory.addresses(arrays):
-                raise UnsupportedError(f"JAX {jax.__version__} hands our kernels copies of arrays; use engine='ops'")
-            self._trusted = True
-        return of_weights, of_gradients, of_successors
+        successors = self._successors = []
+        for allocate in self._allocators:
+            successors += allocate()
+        for place in self._copied:
+            successors.insert(place, jax.numpy.copy(weights[place]))
+        arrays, count = [*weights, *gradients, *successors], len(weights)
+        batched_block_until_ready(arrays)
+        found = list(map(_ADDRESS, arrays))
+        return found[:count], found[count:-count], found[-count:]
 
     def close(self) -> list[Tensor]:
         successors, self._successors = self._successors, []
         return successors
 
 
-@functools.lru_cache(maxsize=64)
-def _locator(copied: frozenset[int]) -> Callable[..., Any]:
-    """The new weights at the places `copied` start with the old values."""
-    target = _registered_target()
-
-    def locate(weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> Any:
-        results = [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights]
-        addresses = jax.ShapeDtypeStruct((2 * (2 * len(weights) + len(gradients)),), np.uint32)
-        aliases = {place: place for place in copied}
-        call = jax.ffi.ffi_call(target, [*results, addresses], input_output_aliases=aliases)
-        return list(call(*weights, *gradients))
-
-    return jax.jit(locate)
+@functools.lru_cache(maxsize=256)
+def _allocator(specs: tuple[tuple[tuple[int, ...], Any], ...], sharding: Any) -> Callable[[], Any]:
+    call = jax.ffi.ffi_call(_registered_target(), [jax.ShapeDtypeStruct(*spec) for spec in specs])
+    return jax.jit(lambda: call(), out_shardings=sharding)  # type: ignore[no-any-return]
 
 
 @functools.cache
 def _registered_target() -> str:
-    name = "unifiedopt_locate"
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(kernels.load(_LOCATOR, "float64").call), platform="cpu")
+    name = "unifiedopt_allocate"
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(kernels.load(_DO_NOTHING, "float64").call), platform="cpu")
     return name
 
 

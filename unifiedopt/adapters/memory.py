@@ -27,9 +27,9 @@ def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> Tensor:
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
 
 
-def array_addresses(arrays: Sequence[Tensor]) -> list[int]:
+def array_addresses(tensors: Sequence[Tensor]) -> list[int]:
     read = ctypes.c_ssize_t.from_address
-    return [read(id(array) + _DATA_OFFSET).value for array in arrays]
+    return [read(id(array) + _DATA_OFFSET).value for array in tensors]
 
 
 @functools.lru_cache(maxsize=1024)
