@@ -11,8 +11,11 @@ from jax._src.array import ArrayImpl
 from jaxlib.xla_client import batched_block_until_ready
 
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.adapters.memory import Access, Memory, array_addresses, call_slices, row_major
+from unifiedopt.adapters.memory import WEIGHTS_PER_CALL, Access, Memory, array_addresses, call_slices, row_major
 from unifiedopt.engines.cpu import kernels
+
+STOCKED_BYTES = 1 << 18
+"""A call into XLA costs more than a small model's update, so one call makes its new weights for several steps."""
 
 _ADDRESS = ArrayImpl.unsafe_buffer_pointer
 
@@ -40,8 +43,7 @@ class JaxMemory(Memory):
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         if np.ndarray in map(type, tensors):
             return [(array_addresses if type(x) is np.ndarray else self.addresses)([x])[0] for x in tensors]
-        batched_block_until_ready(tensors)  # JAX computes in the background
-        return list(map(_ADDRESS, tensors))
+        return _addresses(tensors)
 
     def arranged(self, tensor: Tensor, like: Tensor | None) -> Tensor:
         return np.array(tensor, order="C")
@@ -57,27 +59,39 @@ class _Successors(Access):
         super().__init__(memory)
         sharding = weights[0].sharding if weights[0].committed else None
         specs = tuple((weight.shape, weight.dtype) for place, weight in enumerate(weights) if place not in copied)
+        size = sum(weight.nbytes for weight in weights)
+        self._sets = max(1, min(WEIGHTS_PER_CALL // len(weights), STOCKED_BYTES // size))
+        specs *= self._sets
         self._allocators = [_allocator(specs[span], sharding) for span in call_slices(len(specs))]
         self._copied = sorted(copied)
+        self._stock: list[tuple[list[Tensor], list[int]]] = []
         self._successors: list[Tensor] = []
 
     def open(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> tuple[list[int], list[int], list[int]]:
-        if jax.debug_nans.value or jax.debug_infs.value:
-            with jax.debug_nans(False), jax.debug_infs(False):  # they would judge memory that is not filled yet
-                return self.open(weights, gradients)
-        successors = self._successors = []
-        for allocate in self._allocators:
-            successors += allocate()
+        if not self._stock:
+            self._restock()
+        self._successors, addresses = self._stock.pop()
         for place in self._copied:
-            successors.insert(place, jax.numpy.copy(weights[place]))
-        arrays, count = [*weights, *gradients, *successors], len(weights)
-        batched_block_until_ready(arrays)
-        found = list(map(_ADDRESS, arrays))
-        return found[:count], found[count:-count], found[-count:]
+            copy = jax.numpy.copy(weights[place])
+            self._successors.insert(place, copy)
+            addresses.insert(place, *_addresses([copy]))
+        return _addresses(weights), _addresses(gradients), addresses
+
+    def _restock(self) -> None:
+        with jax.debug_nans(False), jax.debug_infs(False):  # they would judge memory that is not filled yet
+            arrays = [array for allocate in self._allocators for array in allocate()]
+        addresses, sets = _addresses(arrays), self._sets
+        size = len(arrays) // sets
+        self._stock = [(arrays[k * size : (k + 1) * size], addresses[k * size : (k + 1) * size]) for k in range(sets)]
 
     def close(self) -> list[Tensor]:
         successors, self._successors = self._successors, []
         return successors
+
+
+def _addresses(arrays: Sequence[Tensor]) -> list[int]:
+    batched_block_until_ready(arrays)  # JAX computes in the background
+    return list(map(_ADDRESS, arrays))
 
 
 @functools.lru_cache(maxsize=256)

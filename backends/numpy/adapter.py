@@ -87,7 +87,7 @@ class NumpyBackend(Backend):
         return np.full_like(weight, weight if initial is None else initial, dtype, subok=False, shape=shape)
 
     def adopt_slot(self, weight: Tensor, array: Array, dtype: str) -> Tensor:
-        fits = (array.dtype, array.shape, array.strides) == (dtype, weight.shape, weight.strides)
+        fits = array.dtype == dtype and (array.shape, array.strides) == (weight.shape, weight.strides)
         return array if fits and type(array) is np.ndarray else super().adopt_slot(weight, array, dtype)
 
     def write(self, cell: Tensor, value: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import unifiedopt as uo
+from unifiedopt.adapters.memory import WEIGHTS_PER_CALL
 from unifiedopt.engines.cpu.job import CHUNK, Job
 
 
@@ -32,6 +33,13 @@ class TestJax:
             held += [(array, np.array(array)) for array in (*weights, *gradients, *optimizer.averages().values())]
         assert optimizer.kernels_in_use == ["numba"]
         assert all(np.array_equal(array, copy) for array, copy in held)
+
+    @pytest.mark.parametrize("lazy", [False, True])
+    def test_a_small_model_gets_new_arrays_in_every_step(self, jax, lazy):
+        optimizer, history = uo.SGD(1.0, lazy=lazy), [[ones(), ones((2,))]]
+        for _ in range(WEIGHTS_PER_CALL + 2):  # past the arrays that one call into XLA makes
+            history.append(optimizer.apply_gradients([ones(), ones((2,))], history[-1]))
+        assert all((np.asarray(weight) == 1 - step).all() for step, weights in enumerate(history) for weight in weights)
 
     def test_a_gradient_that_python_still_computes_is_waited_for(self, jax):
         started = threading.Event()
@@ -97,7 +105,7 @@ class TestTensorFlow:
             share = [
                 weight.read_value,
                 lambda: tf.Variable(weight.read_value()),
-                lambda: np.from_dlpack(weight.value()),
+                lambda: np.asarray(memoryview(weight.value())),
                 tf.function(lambda: weight.assign(weight + 0), jit_compile=True),
             ][step]
             held.append((share(), 1 - step))
@@ -129,7 +137,7 @@ class TestTensorFlow:
         weight, optimizer, addresses = tf.Variable(ones((CHUNK,))), uo.Adam(), set()
         for _ in range(3):
             optimizer.apply_gradients(ones((CHUNK,)), weight)
-            addresses.add(np.from_dlpack(weight.value()).ctypes.data)
+            addresses.add(np.asarray(memoryview(weight.value())).ctypes.data)
         assert len(addresses) == 1
 
     def test_a_lookup_during_the_step_does_not_lose_it(self, tf, monkeypatch):
