@@ -22,12 +22,13 @@ _ADDRESS = ArrayImpl.unsafe_buffer_pointer
 _DO_NOTHING = """\
 def kernel(frame):
     if frame[1]:
-        words(words(frame[1], 0)[3], 0)[3] = words(frame[2], 0)[4] >> 32 << 32
+        words(words(frame[1], 0)[3], 0)[3] = (words(frame[2], 0)[4] >> 32 if frame[2] else 1) << 32
     return 0
 """
 """A handler for XLA's foreign function interface. Its results are arrays that nothing has cleared, which JAX has no
 other way to make. Given an extension (word 1 of `XLA_FFI_CallFrame`), it is being asked for its version, and
-answers with major version 0 and XLA's own minor one, since minor versions only add fields."""
+answers with major version 0 and XLA's own minor one, since minor versions only add fields. JAX 0.8.0 and
+older pass no API (word 2) with the question, and want 0.1."""
 
 
 class JaxMemory(Memory):
