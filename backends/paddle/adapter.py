@@ -70,7 +70,7 @@ class PaddleBackend(Backend):
     tensor_types = (paddle.Tensor,)
 
     def tensor(self, array: Array, like: Tensor = None) -> Tensor:
-        array = np.array(array, order="C", copy=None)
+        array = np.asarray(array, order="C")
         if array.dtype.name == "bfloat16":
             array = array.view(np.uint16)  # Paddle's name for bfloat16
         return paddle.to_tensor(array, place=None if like is None else like.place)
