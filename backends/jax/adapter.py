@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 _AND = " and "
 """Between the devices of an array that is on several."""
 _ARRAYS = ArrayImpl, np.ndarray, jax.Array
-_PLACEMENT = operator.attrgetter("aval", "_sharding")
+_PLACEMENT = operator.attrgetter("aval", "_sharding", "_committed")
+_LAYOUT = operator.attrgetter("_pjrt_layout")
 
 
 class JaxBackend(Backend):
@@ -99,8 +100,11 @@ class JaxBackend(Backend):
         return type(tensor) is ArrayImpl and tensor.is_deleted()
 
     def watch(self, tensors: Sequence[Tensor]) -> Watch:
-        concrete = set(map(type, tensors)) <= {ArrayImpl}
-        return watch_attributes(tensors, _PLACEMENT, ArrayImpl.is_deleted) if concrete else lambda values: False
+        if not set(map(type, tensors)) <= {ArrayImpl}:
+            return lambda values: False
+        # Only committed arrays differ in layout, which only the Numba kernels notice.
+        laid_out = any(tensor.committed and self.is_on_host(tensor) for tensor in tensors)
+        return watch_attributes(tensors, _PLACEMENT, ArrayImpl.is_deleted, *[_LAYOUT] * laid_out)
 
     def new_slot(self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]) -> Tensor:
         if trace_state_clean():

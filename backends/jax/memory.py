@@ -18,6 +18,8 @@ STOCKED_BYTES = 1 << 18
 """A call into XLA costs more than a small model's update, so one call makes its new weights for several steps."""
 
 _ADDRESS = ArrayImpl.unsafe_buffer_pointer
+_NO_MESH = jax.sharding.Mesh(np.empty((), object), ())
+"""Under the user's mesh, new arrays would be spread over its devices."""
 
 _DO_NOTHING = """\
 def kernel(frame):
@@ -38,7 +40,7 @@ class JaxMemory(Memory):
         if type(tensor) is np.ndarray:
             plain = tensor.flags.c_contiguous
         else:
-            plain = not isinstance(tensor, jax.core.Tracer) and _on_one_cpu(tensor.sharding)
+            plain = not isinstance(tensor, jax.core.Tracer) and _on_one_cpu(tensor.sharding) and _is_row_major(tensor)
         return row_major(tensor.shape) if plain else None
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
@@ -69,17 +71,20 @@ class _Successors(Access):
         self._successors: list[Tensor] = []
 
     def open(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> tuple[list[int], list[int], list[int]]:
-        if not self._stock:
+        # Programs free memory by deleting `jax.live_arrays()`, and those include the stock.
+        if not self._stock or any(map(ArrayImpl.is_deleted, self._stock[-1][0])):
             self._restock()
         self._successors, addresses = self._stock.pop()
         for place in self._copied:
-            copy = jax.numpy.copy(weights[place])
+            with jax.set_mesh(_NO_MESH):
+                copy = jax.numpy.copy(weights[place])
             self._successors.insert(place, copy)
             addresses.insert(place, *_addresses([copy]))
         return _addresses(weights), _addresses(gradients), addresses
 
     def _restock(self) -> None:
-        with jax.debug_nans(False), jax.debug_infs(False):  # they would judge memory that is not filled yet
+        # The debugging modes would judge memory that is not filled yet.
+        with jax.set_mesh(_NO_MESH), jax.debug_nans(False), jax.debug_infs(False):
             arrays = [array for allocate in self._allocators for array in allocate()]
         addresses, sets = _addresses(arrays), self._sets
         size = len(arrays) // sets
@@ -88,6 +93,11 @@ class _Successors(Access):
     def close(self) -> list[Tensor]:
         successors, self._successors = self._successors, []
         return successors
+
+
+def _is_row_major(array: Tensor) -> bool:
+    """DLPack and `Format` can give an array another layout, and both commit it."""
+    return not array.committed or array.format.layout.major_to_minor == tuple(range(array.ndim))
 
 
 def _addresses(arrays: Sequence[Tensor]) -> list[int]:

@@ -13,6 +13,7 @@ RUNS = {
     "reference": ["adamw"],
     "explicit": ["lars"],
     "set_mesh": ["muon", "lazy"],
+    "unplaced": ["lazy"],
     "moved": ["adamw"],
     "sparse": ["lazy"],
     "resumed": ["accumulate"],

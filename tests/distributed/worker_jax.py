@@ -64,6 +64,15 @@ def explicit(case, in_context):
     return outcome(opt, weights)
 
 
+def unplaced_under_a_mesh():
+    opt, weights = CASES["lazy"](), uo.variables(problem.initial())
+    for step in range(STEPS):
+        gradients = opt.gradient(loss, weights, *problem.batch(step)).gradients
+        with jax.set_mesh(AUTO):
+            weights = opt.apply_gradients(gradients, weights)
+    return outcome(opt, weights)
+
+
 def moved():
     """From one device to replicas, whose gradients are split, and then to shards."""
     opt = CASES["adamw"]()
@@ -119,5 +128,6 @@ serve(
     | {("explicit", case): call(explicit, case, False) for case in ("lars",)}
     | {("set_mesh", case): call(explicit, case, True) for case in ("muon", "lazy")}
     | {("moved", "adamw"): moved, ("sparse", "lazy"): sparse_rows, ("resumed", "accumulate"): saved_and_resumed}
+    | {("unplaced", "lazy"): unplaced_under_a_mesh}
     | {"pure_form": pure_form, "several_processes": several_processes}
 )

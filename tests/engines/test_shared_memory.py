@@ -57,6 +57,25 @@ class TestJax:
         threading.Timer(0.2, started.set).start()
         assert (np.asarray(optimizer.apply_gradients(gradient(ones((200, 200))), weight)) == -2).all()
 
+    @pytest.mark.parametrize("first_committed", [False, True])
+    def test_column_major_arrays_at_any_step(self, jax, first_committed):
+        from jax.experimental.layout import Format, Layout
+
+        values, optimizer = np.arange(12, dtype=np.float32).reshape(4, 3), uo.SGD(0.5)
+        plain = jax.device_put(values, jax.devices()[0] if first_committed else None)
+        turned = jax.device_put(plain, Format(Layout((1, 0)), plain.sharding))
+        pairs = (plain, plain), (turned, plain), (plain, turned)
+        results = [optimizer.apply_gradients(gradient, weight) for gradient, weight in pairs]
+        np.testing.assert_array_equal(results, [values / 2] * 3)
+
+    def test_deleting_live_arrays_does_not_reach_later_weights(self, jax):
+        before, optimizer = jax.live_arrays(), uo.SGD(1.0)
+        weight = optimizer.apply_gradients(ones(), ones())
+        for array in jax.live_arrays():
+            if array.shape == (4, 3) and not any(array is kept for kept in (weight, *before)):
+                array.delete()
+        assert (np.asarray(optimizer.apply_gradients(ones(), weight)) == -1).all()
+
     def test_one_array_in_every_place(self, jax):
         array = ones()
         assert (np.array(uo.SGD(0.25).apply_gradients([array, array], [array, array])) == 0.75).all()
