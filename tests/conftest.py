@@ -61,6 +61,15 @@ def backend(request):
 
 
 @pytest.fixture(autouse=True)
+def _x64_switch_of_old_jax(request):
+    if any("jax" in mark.args for mark in request.node.iter_markers("backend")):
+        import jax.experimental
+
+        if not hasattr(jax, "enable_x64"):  # before 0.8
+            jax.enable_x64 = jax.experimental.enable_x64
+
+
+@pytest.fixture(autouse=True)
 def _unselect_backend():
     yield
     uo.set_backend(None)
