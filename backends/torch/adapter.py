@@ -1,5 +1,6 @@
 """torch tensors, modules and autograd."""
 
+import importlib.util
 import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ from unifiedopt.adapters.base import (
 )
 from unifiedopt.adapters.layout import Part
 from unifiedopt.adapters.math import Tensor
+from unifiedopt.errors import UnsupportedError
 from unifiedopt.weights.sparse import DenseRows, SparseRows
 from unifiedopt.weights.tree import Tree, without_wrappers
 
@@ -29,6 +31,7 @@ from .math import MATH
 from .memory import TorchMemory, empty_like
 
 if TYPE_CHECKING:
+    from unifiedopt.engines.loops.runner import LoopRunner
     from unifiedopt.engines.native import NativeKernel
     from unifiedopt.engines.ops import OpsRunner
     from unifiedopt.engines.runner import Runner
@@ -39,6 +42,7 @@ if TYPE_CHECKING:
 
 WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module")
 _GRADIENT = operator.attrgetter("grad")
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
 _GRAD_OWNERS = GradOwners()
 _has_process_group = torch.distributed.is_initialized if torch.distributed.is_available() else bool
 
@@ -203,6 +207,10 @@ class TorchBackend(Backend):
     def run_step(self, stepper: "Stepper", tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
         if torch.compiler.is_compiling():  # the step is compiled already, and works on addresses
             return torch.compiler.disable(self.run_step)(stepper, tree, gradients)  # type: ignore[no-any-return]
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise UnsupportedError(
+                "a CUDA graph would repeat this step's rate and count for ever; apply the gradients outside it"
+            )
         if _has_process_group():
             gradients = distributed.prepare(stepper, tree, gradients)
         if torch._C._is_any_autocast_enabled():  # it would take a rule's matrix products to half precision
@@ -224,6 +232,13 @@ class TorchBackend(Backend):
         from .sharded_runner import ShardedRunner
 
         return ShardedRunner
+
+    def loop_runner(self, device: str | None) -> "type[LoopRunner] | None":
+        if not (str(device).startswith("cuda") and _HAS_TRITON):
+            return None
+        from .triton_runner import TritonRunner
+
+        return TritonRunner
 
     def compiled_runner(self, device: str | None) -> "type[OpsRunner] | None":
         from .foreach import ForeachRunner

@@ -1,7 +1,8 @@
-"""torch's CPU memory and threads."""
+"""torch's memory and CPU threads."""
 
 import ctypes
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -19,8 +20,11 @@ class TorchMemory(Memory):
     threads = staticmethod(torch.get_num_threads)
     written = staticmethod(torch.autograd.graph.increment_version)
 
+    def __init__(self, device_type: str = "cpu") -> None:
+        self._is_here = operator.attrgetter(f"is_{device_type}")
+
     def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
-        plain = type(tensor) in PLAIN_TYPES and tensor.is_cpu and tensor.layout is torch.strided
+        plain = type(tensor) in PLAIN_TYPES and self._is_here(tensor) and tensor.layout is torch.strided
         if not plain or tensor.is_neg() or tensor._is_zerotensor() or not torch._C._has_storage(tensor):
             return None
         return tensor.stride()  # type: ignore[no-any-return]
@@ -29,7 +33,10 @@ class TorchMemory(Memory):
         return list(map(torch.Tensor.data_ptr, tensors))
 
     def arranged(self, tensor: Tensor, like: Tensor | None) -> Tensor:
-        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") if like is None else torch.empty_like(like)
+        if like is None:
+            copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        else:
+            copy = torch.empty_like(like, dtype=tensor.dtype)
         return copy.copy_(tensor.detach())
 
     def team(self) -> Callable[[int, int, int], None] | None:

@@ -17,7 +17,7 @@ from torch.optim.sgd import sgd
 from unifiedopt import rules
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.engines import mappings
-from unifiedopt.engines.cpu.layout import fills_its_memory
+from unifiedopt.engines.loops.layout import fills_its_memory
 from unifiedopt.engines.native import NativeKernel
 from unifiedopt.engines.ops import Slots
 from unifiedopt.rules.adafactor import factored_axes
@@ -113,7 +113,7 @@ class TorchKernel(NativeKernel):
         self._wrapping = wrapping
         self._on_cuda = weights[0].is_cuda
         self._strides = [weight.stride() for weight in weights]
-        self._can_fuse = weights[0].device.type in wrapping.fused_on and all(
+        self.is_fused = weights[0].device.type in wrapping.fused_on and all(
             fills_its_memory(weight.shape, weight.stride(), row_major=False) for weight in weights
         )
         self._state_fits: bool | None = None
@@ -169,7 +169,7 @@ class TorchKernel(NativeKernel):
             return plain and list(map(torch.Tensor.stride, tensors)) == self._strides
 
         if self._state_fits is None:
-            self._state_fits = self._can_fuse and all(map(fit, state.values()))
+            self._state_fits = self.is_fused and all(map(fit, state.values()))
         return self._state_fits and fit(gradients)
 
     def _other(self, name: str, weights: list[Tensor], fused: bool, h: Hyper) -> list[Any]:

@@ -8,7 +8,7 @@ import pytest
 import unifiedopt as uo
 from unifiedopt.adapters.memory import WEIGHTS_PER_CALL
 from unifiedopt.engines.cpu.job import CHUNK
-from unifiedopt.engines.cpu.passes import split
+from unifiedopt.engines.loops.passes import split
 from unifiedopt.rules import RULES
 
 RECIPE = {"weight_decay": 0.1, "clip_norm": 50.0, "global_clip_norm": 60.0, "ema_decay": 0.9}

@@ -17,6 +17,7 @@ from unifiedopt.errors import InvalidTypeError, UnsupportedError
 
 if TYPE_CHECKING:
     from unifiedopt.adapters.memory import Memory
+    from unifiedopt.engines.loops.runner import LoopRunner
     from unifiedopt.engines.native import NativeKernel
     from unifiedopt.engines.ops import OpsRunner
     from unifiedopt.engines.runner import Runner
@@ -301,8 +302,12 @@ class Backend(ABC):
         """The runner, for every engine, of weights on this device, if each worker holds only a part of them."""
         return None
 
+    def loop_runner(self, device: str | None) -> "type[LoopRunner] | None":
+        """The runner of generated kernels on this device, in place of Numba's."""
+        return None
+
     def compiled_runner(self, device: str | None) -> "type[OpsRunner] | None":
-        """A faster form of the operations runner, for weights that Numba does not take."""
+        """A faster form of the operations runner, for weights that no generated kernel takes."""
         return None
 
     def take_over(self, handover: "Handover") -> "Snapshot | None":

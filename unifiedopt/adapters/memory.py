@@ -1,4 +1,4 @@
-"""How the Numba kernels reach a framework's CPU memory."""
+"""How generated kernels reach a framework's memory."""
 
 import ctypes
 import functools
@@ -51,7 +51,7 @@ class Memory(ABC):
 
     @abstractmethod
     def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
-        """In elements. None unless `tensor` is of the plain type, and its values lie in CPU memory as is."""
+        """In elements. None unless `tensor` is of the plain type, and its values lie in this memory as is."""
 
     @abstractmethod
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:

@@ -5,8 +5,9 @@ from typing import Any
 
 from unifiedopt.adapters.base import Backend, Spec
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.engines.cpu.layout import fills_its_memory
 from unifiedopt.engines.cpu.runner import CpuRunner
+from unifiedopt.engines.loops.layout import fills_its_memory
+from unifiedopt.engines.loops.runner import LoopRunner
 from unifiedopt.engines.native import NativeRunner
 from unifiedopt.engines.ops import OpsRunner
 from unifiedopt.engines.reference import ReferenceRunner
@@ -29,15 +30,24 @@ def check_engine(engine: str, traced: bool) -> None:
 
 
 def in_memory(backend: Backend, engine: str, weight: Tensor, spec: Spec, row_major: bool) -> bool:
-    """Whether a Numba kernel can take this weight."""
-    if engine in ("reference", "ops") or backend.memory is None or spec.dtype not in ("float32", "float64"):
+    """Whether a generated kernel can take this weight."""
+    if engine in ("reference", "ops"):
         return False
-    return fills_its_memory(spec.shape, backend.memory.weight_strides(weight), row_major)
+    memory = _loop_runner(backend, spec.device).memory_for(backend, spec.dtype)
+    return memory is not None and fills_its_memory(spec.shape, memory.weight_strides(weight), row_major)
 
 
-def keeps_numpy_slots(backend: Backend, batch: Batch) -> bool:
-    own_kernel = batch.in_memory and batch.recipe.values["engine"] != "native" and CpuRunner.supports(batch.task)
-    return own_kernel and backend.memory is not None and backend.memory.numpy_slots
+def keeps_numpy_slots(backend: Backend, batch: Batch, gradients: list[Any]) -> bool:
+    wanted = backend.memory is not None and backend.memory.numpy_slots and batch.recipe.values["engine"] != "native"
+    return wanted and _has_loop(backend, batch, gradients)
+
+
+def _loop_runner(backend: Backend, device: str | None) -> type[LoopRunner]:
+    return backend.loop_runner(device) or CpuRunner
+
+
+def _has_loop(backend: Backend, batch: Batch, gradients: list[Any]) -> bool:
+    return batch.in_memory and _loop_runner(backend, batch.device).supports(backend, batch, gradients)
 
 
 def runners(
@@ -53,6 +63,9 @@ def runners(
         runner = None
         if wants_native and not clock.traced and not backend.sharded_runner(batch.device):
             runner = NativeRunner.create(backend, batch, weights, gradients, clock.xp)
+        in_one_pass = runner and runner.is_one_pass and not task.averages
+        if engine == "auto" and not in_one_pass and _has_loop(backend, batch, gradients):
+            runner = None
         if task.averages and (runner or task.form == "rows"):
             later.append(dataclasses.replace(batch, task=task._replace(stage=update.average, form="dense")))
             task = task._replace(averages=False)
@@ -64,13 +77,13 @@ def runners(
     def grouped(some: list[Batch]) -> list[Runner]:
         groups: dict[tuple[type[Runner], str | None], list[Batch]] = {}
         for batch in some:
-            groups.setdefault((_runner_type(backend, batch, clock.traced), batch.device), []).append(batch)
+            groups.setdefault((_runner_type(backend, batch, gradients, clock.traced), batch.device), []).append(batch)
         return [kind(backend, group, weights, gradients, clock.xp) for (kind, _), group in groups.items()]
 
     return native + grouped(first), grouped(later)
 
 
-def _runner_type(backend: Backend, batch: Batch, traced: bool) -> type[Runner]:
+def _runner_type(backend: Backend, batch: Batch, gradients: list[Any], traced: bool) -> type[Runner]:
     engine = batch.recipe.values["engine"]
     if sharded := backend.sharded_runner(batch.device):
         return sharded
@@ -78,8 +91,8 @@ def _runner_type(backend: Backend, batch: Batch, traced: bool) -> type[Runner]:
         return ReferenceRunner
     if engine == "ops":
         return ChosenOpsRunner
-    if batch.in_memory and CpuRunner.supports(batch.task):
-        return CpuRunner
+    if _has_loop(backend, batch, gradients):
+        return _loop_runner(backend, batch.device)
     if batch.task.form == "rows":  # compiled forms need fixed shapes
         return OpsRunner
     return (backend.traced_runner if traced else backend.compiled_runner)(batch.device) or OpsRunner

@@ -30,6 +30,8 @@ class NativeKernel(ABC):
     """Whether `step` does the weight decay. If not, it is done before."""
     rounds_hyperparameters = False
     """It takes some of them as float32, so float64 weights follow the rule to 2e-5, not to 1e-10."""
+    is_fused = False
+    """It passes over memory once."""
     prepare_together: Together | None = None
     """Clips all gradients with a few launches, for a kernel that `decays`. None: one gradient at a time."""
 
@@ -71,6 +73,10 @@ class NativeRunner(OpsRunner):
     _native: NativeKernel
     _preparing: list[Task]
     _prepares: bool
+
+    @property
+    def is_one_pass(self) -> bool:
+        return self._native.is_fused and not self._prepares
 
     def update(self, weights: list[Tensor], gradients: list[Any], norm: Tensor) -> None:
         h = self.batches[0].hyper()

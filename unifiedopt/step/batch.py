@@ -15,7 +15,7 @@ from unifiedopt.weights.checks import WORKING_DTYPES
 if TYPE_CHECKING:
     from unifiedopt.optimizer import Optimizer
 
-Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Task(NamedTuple):
@@ -41,7 +41,7 @@ class Task(NamedTuple):
         return Hyper(**values, **fixed, lr=lr, t=t, step=step, gate=gate if self.gated else None)
 
 
-def cached_by_task(function: Callable[[Task], Result]) -> Callable[[Task], Result]:
+def cached_by_task(function: Function) -> Function:
     return functools.lru_cache(maxsize=1024)(function)  # type: ignore[return-value]
 
 
@@ -51,7 +51,7 @@ class Batch:
     recipe: Recipe
     device: str | None
     in_memory: bool
-    """Whether the weights are plain CPU memory."""
+    """Whether the weights are plain memory that a generated kernel can reach."""
     positions: list[int]
     """Where the weights are in the call's flat list."""
     entries: list[Entry]

@@ -161,7 +161,7 @@ class Plan:
         state.keep(backend, self._entries)
         for batch in self.batches:
             slots = batch.recipe.slots(batch.task.shape, batch.task.stored_dtype)
-            in_numpy = choose.keeps_numpy_slots(backend, batch)
+            in_numpy = choose.keeps_numpy_slots(backend, batch, gradients)
             for position, entry in zip(batch.positions, batch.entries):
                 complete(backend, entry, weights[position], self._specs[position], slots, in_numpy)
         clock.enrol([self._entries[position] for position in self._specs])

@@ -8,8 +8,8 @@ import numpy as np
 
 from unifiedopt.adapters.base import Array
 from unifiedopt.engines.cpu import kernels, threads
-from unifiedopt.engines.cpu.passes import COLUMN, ROW
 from unifiedopt.engines.cpu.source import ITEM, JOB, source_of
+from unifiedopt.engines.loops.passes import COLUMN, ROW
 from unifiedopt.engines.program import trace
 from unifiedopt.step.batch import Task
 

@@ -1,8 +1,7 @@
-"""Hands the addresses of weights, gradients and slots to the Numba kernels."""
+"""Runs the Numba kernels, on as many threads as pay."""
 
 import itertools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,183 +10,47 @@ from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.adapters.memory import Memory
 from unifiedopt.engines.cpu.job import Job
-from unifiedopt.engines.cpu.layout import fills_its_memory, same_order
 from unifiedopt.engines.cpu.source import source_of
-from unifiedopt.engines.runner import Runner
-from unifiedopt.errors import InvalidValueError
-from unifiedopt.step import update
-from unifiedopt.step.batch import Batch, Task, picker
+from unifiedopt.engines.loops.runner import LoopRunner
+from unifiedopt.step.batch import Batch, Task
 
-SUCCESSOR = "new_weight"
 VALUES_PER_THREAD = 1 << 18
 """Less work than this does not pay for waking a thread."""
 VALUES_PER_TEAM_THREAD = 1 << 15
 """A framework's own threads spin between jobs, so they start sooner."""
 
 
-class CpuRunner(Runner):
-    """The plan's guards hold every shape, dtype and stride to what is seen here. Addresses are read each step."""
-
+class CpuRunner(LoopRunner):
     kernel = "numba"
 
-    @staticmethod
-    def supports(task: Task) -> bool:
-        return task.form in ("dense", "rows") and source_of(task) is not None
+    @classmethod
+    def memory_for(cls, backend: Backend, dtype: str) -> Memory | None:
+        return backend.memory if dtype in ("float32", "float64") else None
+
+    @classmethod
+    def supports(cls, backend: Backend, batch: Batch, gradients: list[Any]) -> bool:
+        return batch.task.form in ("dense", "rows") and source_of(batch.task) is not None
 
     def __init__(
         self, backend: Backend, batches: list[Batch], weights: list[Tensor], gradients: list[Any], xp: Namespace
     ) -> None:
         super().__init__(backend, batches, weights, gradients, xp)
-        assert backend.memory is not None
-        self._memory = memory = backend.memory
-        self._team = memory.team()
+        self._team = self.memory.team()
         self._values_per_thread = VALUES_PER_TEAM_THREAD if self._team else VALUES_PER_THREAD
-        self._parts = [_Part(backend, memory, batch, weights, gradients) for batch in batches]
-        self._writes_weights = batches[0].task.stage is update.update
-        self._positions: list[int] = []
-        plain: list[int] = []
-        for part in self._parts:
-            part.span = _append(self._positions, part.batch.positions)
-            if self._writes_weights and not part.doubtful:
-                part.gradient_span = _append(plain, part.batch.positions)
-        self._pick, self._pick_plain = picker(self._positions, len(weights)), picker(plain, len(weights))
-        self._takes_all = self._positions == list(range(len(weights)))
-        own = self._pick(weights)
-        by_rows = frozenset(part.span.start for part in self._parts if part.batch.task.form == "rows")
-        self._access = memory.access(own, self._writes_weights, by_rows)
-        self._bytes = [math.prod(spec.shape) * np.dtype(spec.dtype).itemsize for spec in map(backend.describe, own)]
-        self._addresses: list[int] = []
-        self._occupied: set[int] = set()
+        specs = map(backend.describe, self.pick(weights))
+        self._bytes = [math.prod(spec.shape) * np.dtype(spec.dtype).itemsize for spec in specs]
         self._overlapping = False
 
-    def measure(self, weights: list[Tensor], gradients: list[Any]) -> Tensor:
-        total = 0.0
-        for part in self._parts:
-            job = part.measuring()
-            part.load_gradients(job, weights, gradients, ())
-            self._run(job, part.batch, 0.0)
-            total += job.total()
-            part.copies = ()
-        return total
+    def job(self, batch: Batch, task: Task, shapes: list[tuple[int, ...]], gradients: list[Any]) -> Job:
+        return Job(task, shapes)
 
-    def update(self, weights: list[Tensor], gradients: list[Any], norm: Tensor) -> None:
-        own, occupied = self._pick(weights), self._occupied
-        addresses, of_gradients, of_successors = self._access.open(own, self._pick_plain(gradients))
-        if addresses != self._addresses:
-            self._move_to(addresses)
-        _require_memory(of_gradients, "gradient")
-        apart = not occupied or occupied.isdisjoint(of_gradients)
-        if self._writes_weights:
-            for part in self._parts:
-                if apart and part.gradient_span:
-                    part.job.set_addresses("gradient", of_gradients[part.gradient_span])
-                else:
-                    part.load_gradients(part.job, weights, gradients, occupied)
-                if of_successors:
-                    part.job.set_addresses(SUCCESSOR, of_successors[part.span])
-            self._memory.written(own)
-        try:
-            for part in self._parts:
-                self._run(part.job, part.batch, 0.0 if norm is None else float(norm))
-                part.copies = ()
-        finally:
-            successors = self._access.close()
-        if successors and self._takes_all:
-            weights[:] = successors
-        elif successors:
-            for position, successor in zip(self._positions, successors):
-                weights[position] = successor
-
-    def _run(self, job: Job, batch: Batch, norm: float) -> None:
+    def run(self, job: Job, batch: Batch, norm: Tensor) -> None:
         threads = job.size // self._values_per_thread
-        threads = min(threads, self._memory.threads()) if threads > 1 and not self._overlapping else 1
-        job.run(job.program.scalars(HOST, batch.recipe.values, *batch.numbers), norm, threads, self._team)
+        threads = min(threads, self.memory.threads()) if threads > 1 and not self._overlapping else 1
+        scalars = job.program.scalars(HOST, batch.recipe.values, *batch.numbers)
+        job.run(scalars, 0.0 if norm is None else float(norm), threads, self._team)
 
-    def _move_to(self, addresses: list[int]) -> None:
-        _require_memory(addresses, "weight")
-        if self.backend.in_place:
-            # Weights that share memory are updated one after the other, as the other engines do it.
-            spans = sorted(zip(addresses, self._bytes))
-            self._overlapping = any(a + size > b for (a, size), (b, _) in itertools.pairwise(spans))
-            self._occupied.clear()
-            self._occupied.update(addresses)
-        for part in self._parts:
-            part.job.set_addresses("weight", addresses[part.span])
-        self._addresses = addresses
-
-
-class _Part:
-    """One batch. A kernel runs over memory in order, so its arrays must all be laid out as the weight is."""
-
-    span: slice
-    """Where its weights are among the runner's."""
-    gradient_span: slice | None = None
-    """Where its gradients are among those that are used as they come."""
-
-    def __init__(
-        self, backend: Backend, memory: Memory, batch: Batch, weights: list[Tensor], gradients: list[Any]
-    ) -> None:
-        self.batch, self._backend, self._memory = batch, backend, memory
-        self.copies: Sequence[Tensor] = ()
-        """Rearranged gradients, kept alive while the kernel reads them."""
-        self._pick = picker(batch.positions, len(weights))
-        own = self._pick(weights)
-        self._shapes = [backend.describe(weight).shape for weight in own]
-        self._strides = [memory.weight_strides(weight) for weight in own]
-        self.job = Job(batch.task if backend.in_place else batch.task._replace(weight_output=SUCCESSOR), self._shapes)
-        self._measuring: Job | None = None
-        for name in batch.entries[0].slots.keys() & self.job.arrays:
-            for place, (entry, weight) in enumerate(zip(batch.entries, own)):
-                slot = entry.slots[name]
-                is_private = type(slot) is np.ndarray or not memory.numpy_slots
-                if not (is_private and self._is_arranged(place, slot)):
-                    reduced = backend.describe(slot).shape != self._shapes[place]
-                    entry.slots[name] = memory.arranged(slot, None if reduced else weight)
-            self.job.set_addresses(name, memory.addresses([entry.slots[name] for entry in batch.entries]))
-        # Converted gradients are not guarded, so those are looked at in every step.
-        self.doubtful = [
-            place
-            for place, position in enumerate(batch.positions)
-            if "gradient" in self.job.arrays
-            and (position in batch.converted or not self._is_arranged(place, gradients[position]))
-        ]
-
-    def measuring(self) -> Job:
-        if self._measuring is None:
-            self._measuring = Job(self.batch.task._replace(stage=update.measure), self._shapes)
-        return self._measuring
-
-    def load_gradients(self, job: Job, weights: list[Tensor], gradients: list[Any], occupied: Any) -> None:
-        memory, own, rows = self._memory, self._pick(gradients), self.batch.task.form == "rows"
-        if rows:
-            job.set_rows(own[0].indices)
-            own = [own[0].values]
-        if self.doubtful:
-            own = list(own)
-            for place in self.doubtful:
-                if not self._is_arranged(place, own[place]):
-                    own[place] = memory.arranged(own[place], None if rows else weights[self.batch.positions[place]])
-        addresses = memory.addresses(own)
-        if occupied and not occupied.isdisjoint(addresses):  # a gradient that is a weight would change under us
-            own = [memory.arranged(g, g) if address in occupied else g for g, address in zip(own, addresses)]
-            addresses = memory.addresses(own)
-        if job.size:
-            _require_memory(addresses, "gradient")
-            job.set_addresses("gradient", addresses)
-        self.copies = own
-
-    def _is_arranged(self, place: int, tensor: Tensor) -> bool:
-        shape, strides = self._backend.describe(tensor).shape, self._memory.strides(tensor)
-        if shape != self._shapes[place]:  # some rows, or a slot that is summed along an axis
-            return 0 in shape or fills_its_memory(shape, strides, row_major=True)
-        return same_order(shape, strides, self._strides[place])
-
-
-def _append(values: list[int], more: list[int]) -> slice:
-    values += more
-    return slice(len(values) - len(more), len(values))
-
-
-def _require_memory(addresses: list[int], what: str) -> None:
-    if not all(addresses):
-        raise InvalidValueError(f"a {what} has no memory: its storage was freed, or was never allocated")
+    def moved(self, addresses: list[int]) -> None:
+        """Weights that share memory are updated one after the other, as the other engines do it."""
+        spans = sorted(zip(addresses, self._bytes))
+        self._overlapping = any(a + size > b for (a, size), (b, _) in itertools.pairwise(spans))

@@ -9,8 +9,9 @@ order, so the result is the same for any number of threads.
 import re
 from dataclasses import dataclass
 
-from unifiedopt.engines.cpu.passes import BOTH, COLUMN, ROW, SUMS, Axes, Pass, Passes, split
-from unifiedopt.engines.program import OPERATORS, Level, Node, trace
+from unifiedopt.engines.loops.expressions import EXPRESSIONS, expression, indented
+from unifiedopt.engines.loops.passes import BOTH, COLUMN, ROW, SUMS, Axes, Pass, Passes, split
+from unifiedopt.engines.program import Level, Node, trace
 from unifiedopt.step.batch import Task, cached_by_task
 
 JOB = (
@@ -27,18 +28,7 @@ LANES = 256
 PREFETCH_DISTANCE = 8
 """Scattered rows are requested this many rows ahead."""
 
-EXPRESSIONS = {op: f"{{0}} {symbol} {{1}}" for op, symbol in OPERATORS.items()} | {
-    "sqrt": "sqrt({0})",
-    "abs": "fabs({0})",
-    "exp": "exp({0})",
-    "log": "log({0})",
-    "power": "power({0}, {1})",
-    "where": "select({0}, {1}, {2})",
-    # NaN wins, as in NumPy.
-    "maximum": "select(({0} > {1}) | ({0} != {0}), {0}, {1})",
-    "minimum": "select(({0} < {1}) | ({0} != {0}), {0}, {1})",
-    "sign": "select({0} > zero, real(1), select({0} < zero, real(-1), {0}))",
-}
+FUNCTIONS = {"where": "select", "abs": "fabs"} | {name: name for name in ("sqrt", "exp", "log", "power")}
 
 
 @dataclass
@@ -75,7 +65,7 @@ class _Writer:
         widest = max(len(one.sums) for one in self.passes)
         scalars = [*self.program.scalar_nodes, *(n for n in self.program.nodes if n.detail == "global_norm")]
         head = [f"{name} = job[{place}]" for place, name in enumerate(JOB) if place]
-        head += ["zero = real(0)", *(f"lanes{k} = zeroed_lanes(zero)" for k in range(widest))]
+        head += ["zero = real(0)", "one = real(1)", *(f"lanes{k} = zeroed_lanes(zero)" for k in range(widest))]
         head += [f"n{node.index} = real(doubles(scalars, {place})[0])" for place, node in enumerate(scalars)]
         body = ["number = add_atomically(job)", "if number >= item_count:", "    break"]
         body += [f"item = words(items, number * {len(ITEM)})"]
@@ -86,9 +76,9 @@ class _Writer:
         else:
             body += ["while load_atomically(words(finished, weight)) < first_pass * chunks:", "    pass"]
             for number, one in enumerate(self.passes):
-                body += [f"if (first_pass <= {number}) & ({number} <= last_pass):", *_indent(self.one_pass(one))]
+                body += [f"if (first_pass <= {number}) & ({number} <= last_pass):", *indented(self.one_pass(one))]
             body += ["add_atomically(words(finished, weight))"]
-        lines = ["def kernel(job):", *_indent([*head, "while True:", *_indent(body), "return 0"])]
+        lines = ["def kernel(job):", *indented([*head, "while True:", *indented(body), "return 0"])]
         text = _renumbered("\n".join(lines) + "\n")
         return Source(text, self.arrays, self.scratch, len(self.passes), len(self.totals))
 
@@ -107,7 +97,7 @@ class _Writer:
             if node.op == "sum_of_squares":
                 start = f"doubles(partials, first_chunk * {len(self.totals)} + {self.totals.index(node.index)})"
                 return f"n{node.index} = real(add_strided({start}, chunks, {len(self.totals)}))"
-            return f"n{node.index} = {EXPRESSIONS[node.op].format(*(f'n{arg.index}' for arg in node.args))}"
+            return f"n{node.index} = {expression(node, FUNCTIONS)}"
 
         element = [statement(node) for node in nodes if inner in self.axes[node.index]]
         element += [f"p_{name}[i] = n{node.index}" for name, node in one.stores.items()]
@@ -123,10 +113,10 @@ class _Writer:
             segment += [f"prefetch(reals(at_{name}, {ahead}), width)" for name in used if name != "gradient"]
         segment += [statement(n) for n in nodes if n.level == Level.ARRAY and inner not in self.axes[n.index]]
         if along:
-            lanes = [f"for lane in range(min({LANES}, {length} - block)):", *_indent(["i = block + lane", *element])]
-            segment += [f"for block in range(0, {length}, {LANES}):", *_indent(lanes)]
+            lanes = [f"for lane in range(min({LANES}, {length} - block)):", *indented(["i = block + lane", *element])]
+            segment += [f"for block in range(0, {length}, {LANES}):", *indented(lanes)]
         else:
-            segment += [f"for i in range({length}):", *_indent(element)]
+            segment += [f"for i in range({length}):", *indented(element)]
         before = ["r = 0", *(statement(node) for node in nodes if node.level == Level.TENSOR)]
         after = []
         for k, node in enumerate(along):
@@ -140,7 +130,7 @@ class _Writer:
                     f"doubles(partials, chunk * {len(self.totals)})[{self.totals.index(node.index)}] = total{k}"
                 )
         for loop in reversed(loops):
-            segment = [loop, *_indent(segment)]
+            segment = [loop, *indented(segment)]
         return before + segment + after
 
     def loaded_from(self, node: Node, one: Pass) -> str | None:
@@ -171,7 +161,3 @@ def _renumbered(text: str) -> str:
     """Values named in order of appearance, so that programs which differ only on the host share one kernel."""
     names: dict[str, str] = {}
     return re.sub(r"\bn\d+\b", lambda match: names.setdefault(match[0], f"n{len(names)}"), text)
-
-
-def _indent(lines: list[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
