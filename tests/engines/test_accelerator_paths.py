@@ -55,6 +55,17 @@ class TestTorch:
 
 
 @pytest.mark.backend("torch")
+def test_a_step_inside_a_cuda_graph_is_refused(monkeypatch):
+    import torch
+
+    uo.set_backend("torch")
+    for question in ("is_initialized", "is_current_stream_capturing"):
+        monkeypatch.setattr(torch.cuda, question, lambda: True)
+    with pytest.raises(uo.UnifiedOptError, match="CUDA graph"):
+        train("adam")
+
+
+@pytest.mark.backend("torch")
 def test_torchs_where_gets_no_scalar_that_it_would_copy_to_the_device(monkeypatch):
     import torch
 
