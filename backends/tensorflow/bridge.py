@@ -21,7 +21,8 @@ from unifiedopt.step.state import Entry, complete
 from unifiedopt.weights.checks import check_weight
 from unifiedopt.weights.tree import flat_tree
 
-from .clock import VariableClock, count_vectors, counter
+from .clock import VariableClock, counter
+from .keras_counts import counts_variable
 
 KERAS_OPTIONS = {
     "weight_decay": "weight_decay",
@@ -140,8 +141,9 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         for name, cell in clock.variables.items():
             if name != "global_norm" or stepper.measures:
                 self._adopt(cell, name)
-        for vector in count_vectors(list(recipes)):
-            self._adopt(vector, "counts")
+        if recipes:
+            with keras.name_scope(self.name):
+                self._track_variable(counts_variable(clock, list(recipes)))
         for entry, recipe in recipes.items():
             shape, dtype, _ = specs[entry]
             complete(backend, entry, entry.weight, specs[entry], recipe.slots(shape, dtype))

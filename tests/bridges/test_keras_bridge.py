@@ -101,6 +101,31 @@ def test_our_options_survive_save_and_load(tmp_path):
         assert float(resumed.optimizer.learning_rate) == pytest.approx(direct.learning_rate_at(4), rel=1e-12)
 
 
+def test_counts_are_saved_in_the_order_of_the_weights_after_unfreezing(tmp_path):
+    def counts(optimizer):
+        return [record["count"] for record in optimizer.state_dict(model)["weights"].values()]
+
+    def build(optimizer):
+        bridge = optimizer.as_keras()
+        bridge.build(model.trainable_variables)
+        return bridge
+
+    model, optimizer = network(), uo.Adam(engine="ops")
+    head = model.trainable_variables[1:]
+    optimizer.apply_gradients([tf.ones(w.shape) for w in head], head)
+    optimizer.as_keras().build(head)
+    bridge = build(optimizer)
+    optimizer.apply_gradients([tf.ones(head[1].shape)], head[1:])
+    store, path = {}, tf.train.Checkpoint(bridge=bridge).save(tmp_path / "run")
+    bridge.save_own_variables(store)
+
+    for load in lambda b: b.load_own_variables(store), lambda b: tf.train.Checkpoint(bridge=b).restore(path):
+        optimizer.apply_gradients([tf.ones(head[1].shape)], head[1:])
+        for receiver in bridge, build(uo.Adam()):
+            load(receiver)
+            assert counts(receiver.unified) == [0, 1, 2]
+
+
 def test_mixed_precision_with_an_overflow_and_a_reload(tmp_path):
     def scaled(optimizer):
         return network(keras.optimizers.LossScaleOptimizer(optimizer, 2.0**19), "mixed_float16")
