@@ -59,6 +59,17 @@ def test_state_without_the_weights(backend, way):
     assert_identical(finished(other, other_weights), finished(opt, weights))
 
 
+def test_unpickling_onto_read_only_memory_leaves_that_as_it_is(backend):
+    opt, weight, buffers = uo.Momentum(1.0, 0.5), uo.variables(np.zeros(3)), []
+    weight = opt.apply_gradients(uo.tensor(np.ones(3)), weight)
+    slots = {id(slot) for entry in opt._stepper.state.entries.values() for slot in entry.slots.values()}
+    data = pickle.dumps((opt, weight), 5, buffer_callback=lambda b: id(b.raw().obj) not in slots or buffers.append(b))
+    shared = [bytes(buffer) for buffer in buffers]
+    for _ in range(2):
+        opt, weight = pickle.loads(data, buffers=shared)
+        assert uo.to_numpy(opt.apply_gradients(uo.tensor(np.ones(3)), weight)).tolist() == [-2.5] * 3
+
+
 def test_waiting_state_that_does_not_fit_is_an_error_and_is_not_lost(backend):
     opt, weights = halfway()
     other, values = busy_adam(), uo.to_numpy(weights)

@@ -67,6 +67,9 @@ class State:
         State.__init__(self)
         self.backend, self.waiting = saved["backend"], saved["waiting"]
         self.entries = {_key(entry): entry for entry in saved["entries"]}
+        # Ray and joblib unpickle arrays onto read-only memory that others share, and kernels write to slots.
+        for slots in (entry.slots for entry in self.entries.values()):
+            slots |= {name: np.require(a, None, ["W", "E"]) for name, a in slots.items() if isinstance(a, np.ndarray)}
 
     def find(self, tree: Tree) -> list[Entry]:
         """The entry of each weight. New ones are not remembered until they are passed to `keep`."""
