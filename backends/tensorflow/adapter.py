@@ -129,7 +129,8 @@ class TensorFlowBackend(Backend):
     def why_read_only(self, weight: Tensor) -> str | None:
         if isinstance(unwrapped(weight), tf.Variable):
             distributed.check_variable(unwrapped(weight))
-            return None
+            shape = unwrapped(weight).shape
+            return None if shape.is_fully_defined() else f"its shape, {shape}, is not fixed"
         return "it is not a TensorFlow variable; make it with uo.variables or tf.Variable"
 
     def watch(self, tensors: Sequence[Tensor]) -> Watch:

@@ -1,5 +1,4 @@
-"""The traced update as one XLA function. TensorFlow shares a variable's memory with its snapshots, so only
-its own kernels may write there."""
+"""The traced update as one XLA function: inside `tf.function`, and for what the Numba kernels do not take."""
 
 import functools
 from collections.abc import Callable
@@ -93,7 +92,8 @@ class NestedXlaRunner(OpsRunner):
         return _nested(functools.partial(super().measure, weights, gradients))
 
     def update(self, weights: list[Tensor], gradients: list[Any], norm: Tensor) -> None:
-        _nested(functools.partial(super().update, weights, gradients, norm))
+        with tf.device(self.batches[0].device):  # XLA reaches only the variables of the device that it runs on
+            _nested(functools.partial(super().update, weights, gradients, norm))
 
 
 def _nested(function: Callable[[], Any]) -> Any:

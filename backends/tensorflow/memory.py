@@ -45,7 +45,7 @@ class TensorFlowMemory(Memory):
 
     def weight_strides(self, weight: Tensor) -> tuple[int, ...] | None:
         variable = unwrapped(weight)
-        plain = type(variable) is ResourceVariable and variable.shape.is_fully_defined() and _is_local(variable.device)
+        plain = type(variable) is ResourceVariable and _is_local(variable.device)
         return row_major(tuple(variable.shape)) if plain else None
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:

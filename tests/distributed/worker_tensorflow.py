@@ -74,7 +74,8 @@ def second_device():
     with strategy.scope():
         weights = uo.variables(problem.initial())
     problem.train(opt, weights, range(2))
-    strategy.run(lambda: problem.train(opt, weights, range(2, STEPS)))
+    strategy.run(lambda: problem.train(opt, weights, range(2, STEPS - 1)))
+    tf.function(lambda: problem.train(opt, weights, [STEPS - 1]) and None, autograph=False)()
     return outcome(opt, weights)
 
 

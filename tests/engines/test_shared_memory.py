@@ -71,8 +71,9 @@ class TestJax:
     def test_deleting_live_arrays_does_not_reach_later_weights(self, jax):
         before, optimizer = jax.live_arrays(), uo.SGD(1.0)
         weight = optimizer.apply_gradients(ones(), ones())
+        kept = {array.unsafe_buffer_pointer() for array in (weight, *before) if array.shape == (4, 3)}
         for array in jax.live_arrays():
-            if array.shape == (4, 3) and not any(array is kept for kept in (weight, *before)):
+            if array.shape == (4, 3) and not array.is_deleted() and array.unsafe_buffer_pointer() not in kept:
                 array.delete()
         assert (np.asarray(optimizer.apply_gradients(ones(), weight)) == -1).all()
 
@@ -172,6 +173,11 @@ class TestTensorFlow:
         with pytest.raises(uo.UnifiedOptError, match=r"shape \(4, 3\) holds a value of shape \(2,\)"):
             optimizer.apply_gradients(ones(), weight)
         assert optimizer.step_count == 1
+
+    @pytest.mark.parametrize("shape", [None, [None, 3]])
+    def test_a_variable_of_open_shape_is_refused(self, tf, shape):
+        with pytest.raises(uo.UnifiedOptError, match="is not fixed"):
+            uo.Adam().apply_gradients([ones()], [tf.Variable(ones(), shape=tf.TensorShape(shape))])
 
     def test_traces_of_some_weights_keep_every_count_right(self, tf):
         def train(wrap):
