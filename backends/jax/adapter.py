@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 _AND = " and "
 """Between the devices of an array that is on several."""
 _ARRAYS = ArrayImpl, np.ndarray, jax.Array
+_FORM = operator.attrgetter("aval", "_committed")
 _PLACEMENT = operator.attrgetter("aval", "_sharding", "_committed")
 _LAYOUT = operator.attrgetter("_pjrt_layout")
 
@@ -104,7 +105,8 @@ class JaxBackend(Backend):
             return lambda values: False
         # Only committed arrays differ in layout, which only the Numba kernels notice.
         laid_out = any(tensor.committed and self.is_on_host(tensor) for tensor in tensors)
-        return watch_attributes(tensors, _PLACEMENT, ArrayImpl.is_deleted, *[_LAYOUT] * laid_out)
+        can_move = jax.device_count() > 1 or any(tensor.committed for tensor in tensors)  # shardings compare slowly
+        return watch_attributes(tensors, _PLACEMENT if can_move else _FORM, ArrayImpl.is_deleted, *[_LAYOUT] * laid_out)
 
     def new_slot(self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]) -> Tensor:
         if trace_state_clean():

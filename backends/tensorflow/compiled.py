@@ -1,6 +1,7 @@
-"""The traced update as one XLA function: inside `tf.function`, and for what the Numba kernels do not take."""
+"""The traced update as one XLA function, for accelerators, traces and what the Numba kernels do not take."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import tensorflow as tf
 
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.engines.ops import OpsRunner, Slots
+from unifiedopt.engines.program import trace
 from unifiedopt.step.batch import Task
 from unifiedopt.step.rows import Masked
 
@@ -43,13 +45,16 @@ class XlaRunner(OpsRunner):
         self._masked = [batch.task.form != "dense" for batch in self.batches for _ in batch.positions]
 
     def numbers(self, tasks: list[Task]) -> list[Any]:
-        return [tf.constant(np.array(scalars, task.dtype)) for task, scalars in zip(tasks, super().numbers(tasks))]
+        """One tensor for all batches, since each costs as much as several weights do."""
+        return [tf.constant(np.fromiter(itertools.chain(*super().numbers(tasks)), np.float64))]
 
     def squared_norm(self, gradients: list[Any], numbers: list[Any]) -> Tensor:
         tensors = self._flat(gradients) + numbers
         if self._measure is None:
             measure = super().squared_norm
-            self._measure = concrete(lambda *flat: measure(*self._nested(flat)), tensors, jit_compile=True)
+            self._measure = concrete(
+                lambda *flat: measure(*self._nested(flat, self.measuring)), tensors, jit_compile=True
+            )
         return self._measure(tensors)
 
     def apply(
@@ -61,7 +66,7 @@ class XlaRunner(OpsRunner):
             apply = super().apply
 
             def traced(*flat: Tensor) -> None:
-                own_gradients, scalars = self._nested(flat)
+                own_gradients, scalars = self._nested(flat, self.updating)
                 apply(weights, own_gradients, slots, scalars, None if norm is None else flat[-1])
 
             self._update = _on_device(concrete(traced, tensors, jit_compile=True), self.batches[0].device)
@@ -77,10 +82,11 @@ class XlaRunner(OpsRunner):
             return gradients
         return list(map(tf.convert_to_tensor, gradients))
 
-    def _nested(self, flat: tuple[Tensor, ...]) -> tuple[list[Any], list[Any]]:
+    def _nested(self, flat: tuple[Tensor, ...], tasks: list[Task]) -> tuple[list[Any], list[Any]]:
         tensors = iter(flat if self.reads_gradients else (*[None] * len(self._masked), *flat))
         gradients = [Masked(next(tensors), next(tensors)) if masked else next(tensors) for masked in self._masked]
-        return gradients, [tf.unstack(next(tensors)) for _ in self.batches]
+        scalars = iter(tf.unstack(next(tensors)))
+        return gradients, [[next(scalars) for _ in trace(task).scalar_nodes] for task in tasks]
 
 
 class NestedXlaRunner(OpsRunner):
