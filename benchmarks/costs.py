@@ -3,6 +3,7 @@
 python benchmarks/costs.py
 """
 
+import itertools
 import math
 import os
 import resource
@@ -16,6 +17,9 @@ from harness import SIZES, duration, header, layers, race, row, timed
 from peers import RECIPE, our_step
 
 import unifiedopt as uo
+
+GROWTH = (500, 48), (5000, 48), (15000, 48), (50, 895), (50, 2830)
+"""Layers and their width: more and more tensors, then "large" and ten times that."""
 
 
 def step_on(shapes, case="adamw"):
@@ -34,9 +38,9 @@ def first_step(backend, case, size):
     print(timed(step_on(SIZES[size], case), 1))
 
 
-def growth(count, width):
+def growth(backend, count, width):
     """Seconds for the first and for a later step, and the growth of the process over the model's size."""
-    uo.set_backend("torch")
+    uo.set_backend(backend)
     step_on(SIZES["tiny"])()
     shapes = layers(int(count), int(width))
     step = step_on(shapes)
@@ -59,13 +63,16 @@ def main():
                 cells += [float(in_new_process("first_step", backend, case, size, cache=cache)[0]) for _ in range(2)]
         row([backend, *map(duration, cells)])
 
-    header("torch AdamW", "first step", "later steps", "per value", "memory beyond model and gradients")
+    header(
+        "AdamW", "model", "first step", "later steps", "per tensor", "per value", "memory beyond model and gradients"
+    )
     with tempfile.TemporaryDirectory() as cache:
-        for count, width in ((150, 48), (5000, 48), (50, 895), (50, 2830)):
-            first, later, memory = map(float, in_new_process("growth", str(count), str(width), cache=cache))
+        for backend, (count, width) in itertools.product(("torch", "tensorflow", "jax"), GROWTH):
+            first, later, memory = map(float, in_new_process("growth", backend, str(count), str(width), cache=cache))
             values = sum(map(math.prod, layers(count, width)))
             name = f"{2 * count:,} tensors, {values / 1e6:.3g} million values"
-            row([name, duration(first), duration(later), f"{later / values * 1e9:.2f} ns", f"{memory:.2f} × model"])
+            shares = f"{later / count * 5e5:,.1f} µs", f"{later / values * 1e9:.2f} ns"
+            row([backend, name, duration(first), duration(later), *shares, f"{memory:.2f} × model"])
 
     header("NumPy, large", "allocated during a step")
     for case in ("adamw", "lamb", "adafactor", RECIPE):

@@ -186,7 +186,7 @@ class Optimizer(SharedOptions):
 
     @property
     def kernels_in_use(self) -> list[str]:
-        """What ran the last update, in more detail: "numba", "xla", "ops", or a native optimizer's name."""
+        """What ran the last update, in more detail: "numba", "triton", "xla", "ops", or a native optimizer."""
         plan = self._stepper.plan
         return sorted({runner.kernel for runner in plan.runners}) if plan else []
 
