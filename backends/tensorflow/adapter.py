@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from unifiedopt.step.update import Hyper
     from unifiedopt.takeover.snapshot import Handover, Snapshot
 
+_EAGER_TURN = threading.RLock()
+"""Two optimizers that stepped one variable at once would each update a copy, and one update would be lost."""
 _EAGER_SIGNATURE = SHAPE, operator.methodcaller("_datatype_enum"), operator.attrgetter("backing_device")
 
 
@@ -232,20 +234,22 @@ class TensorFlowBackend(Backend):
         return self._step(stepper, tree, gradients)
 
     def _step(self, stepper: "Stepper", tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
-        if not tf.executing_eagerly():
-            gradients = [_with_shape(gradient, weight) for gradient, weight in zip(gradients, tree.leaves)]
-            if not stepper.clock.traced:
-                host = stepper.clock
-                stepper.clock = VariableClock(self, host, stepper.recipes)
+        if tf.executing_eagerly():
+            with _EAGER_TURN:
+                return stepper.step(tree, gradients)
+        gradients = [_with_shape(gradient, weight) for gradient, weight in zip(gradients, tree.leaves)]
+        if stepper.clock.traced:
+            return stepper.step(tree, gradients)
+        host = stepper.clock
+        stepper.clock = VariableClock(self, host, stepper.recipes)
+        stepper.forget_plans()
+        try:
+            return stepper.step(tree, gradients)
+        except Exception:  # a refused trace leaves the optimizer as it was
+            if stepper.plan is None:
+                stepper.clock = host
                 stepper.forget_plans()
-                try:
-                    return stepper.step(tree, gradients)
-                except Exception:  # a refused trace leaves the optimizer as it was
-                    if stepper.plan is None:
-                        stepper.clock = host
-                        stepper.forget_plans()
-                    raise
-        return stepper.step(tree, gradients)
+            raise
 
     def constrain(self, stepper: "Stepper", tree: Tree, gradients: list[Any]) -> None:
         if not any(map(_constraint, tree.leaves)):

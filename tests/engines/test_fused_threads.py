@@ -97,3 +97,24 @@ def test_a_forked_worker_after_threads_have_run(name):
     worker.join(60)
     worker.kill()
     assert last.value == -2
+
+
+@pytest.mark.parametrize(
+    ("name", "shared"),
+    [
+        *(pytest.param(name, True, marks=pytest.mark.backend(name)) for name in ("numpy", "torch", "tensorflow")),
+        pytest.param("tensorflow", False, marks=pytest.mark.backend("tensorflow")),
+    ],
+)
+def test_threads_that_train_the_same_weights_lose_no_update(name, shared):
+    uo.set_backend(name)
+    weights, common = uo.variables([np.zeros(200_000, np.float32) for _ in range(4)]), uo.SGD(1.0)
+
+    def work(size):
+        optimizer = common if shared else uo.SGD(1.0)
+        for _ in range(50):
+            optimizer.apply_gradients([uo.tensor(np.full(200_000, size, np.float32))] * 4, weights)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, (1, 100)))
+    assert all((weight == -5050).all() for weight in uo.to_numpy(weights))

@@ -1,5 +1,6 @@
 """One call of `apply_gradients`, from flat weights and gradients to updated weights."""
 
+import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,7 @@ class Stepper:
         self.state = State()
         self.clock = Clock()
         self.averages_are_in = False
+        self._turn = threading.RLock()  # a plan has one set of address tables, so threads take turns
         self.forget_plans()
 
     def forget_plans(self) -> None:
@@ -46,7 +48,10 @@ class Stepper:
         restore.prepare(self, tree, saved, progress)()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"plan": None, "_others": [], "_accumulator": None}
+        return vars(self) | {"plan": None, "_others": [], "_accumulator": None, "_turn": None}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        vars(self).update(saved, _turn=threading.RLock())
 
     def settings_changed(self, option: str) -> None:
         if option == "accumulate_steps" and self.recipes.optimizer.accumulate_steps != self._window:
@@ -66,13 +71,14 @@ class Stepper:
         return tree.backend().run_step(self, tree, gradients)
 
     def step(self, tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
-        if self._window == 1:
-            return self.update(tree, gradients, True)
-        if self._accumulator is None:
-            from unifiedopt.step.accumulation import Accumulator  # it defines an optimizer, which needs this module
+        with self._turn:
+            if self._window == 1:
+                return self.update(tree, gradients, True)
+            if self._accumulator is None:
+                from unifiedopt.step.accumulation import Accumulator  # it is an optimizer, so it needs this module
 
-            self._accumulator = Accumulator(self, self._window)
-        return self._accumulator.step(tree, gradients)
+                self._accumulator = Accumulator(self, self._window)
+            return self._accumulator.step(tree, gradients)
 
     def update(self, tree: Tree, gradients: list[Any], gate: Tensor) -> list[Tensor] | None:
         clock, state, plan = self.clock, self.state, self.plan
