@@ -36,7 +36,11 @@ def opened(function: Any) -> tuple[str, dict[str, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         with contextlib.suppress(ValueError):  # a variable that was never set
             held[name] = cell.cell_contents
-    return function.__qualname__.partition(".")[0], held
+    maker = function.__qualname__.partition(".")[0]
+    for value in list(held.values()):  # a setting may be held only by a helper that the same function made
+        if value is not function and getattr(value, "__qualname__", "").startswith(f"{maker}.<locals>._"):
+            held = opened(value)[1] | held
+    return maker, held
 
 
 def unpack(init: Any, update: Any, state: Any, weights: Any, positions: Any) -> Iterator[Stage]:
