@@ -15,7 +15,7 @@ from unifiedopt.adapters.math import HOST, Tensor
 from unifiedopt.adapters.memory import Memory
 from unifiedopt.engines.loops.runner import LoopRunner
 from unifiedopt.engines.program import trace
-from unifiedopt.errors import warn
+from unifiedopt.errors import UnsupportedError, warn
 from unifiedopt.step import update
 from unifiedopt.step.batch import Batch, Task, cached_by_task
 
@@ -43,6 +43,8 @@ class TritonRunner(LoopRunner):
         return Job(task, str(_gradient_dtype(batch, gradients)), list(map(math.prod, shapes)), str(batch.device))
 
     def run(self, job: "Job", batch: Batch, norm: Tensor) -> None:
+        if self.overlapping:  # their blocks would race, and updates would be lost
+            raise UnsupportedError("some weights share memory; pass one tensor for them, or use engine='ops'")
         job.run(job.program.scalars(HOST, batch.recipe.values, *batch.numbers), norm)
 
 

@@ -84,9 +84,21 @@ def test_float32(device):
 
 
 @pytest.mark.parametrize("wide_gradients", [False, True])
-def test_half_precision(device, wide_gradients):
-    how = {"dtype": "float16", "gradient": lambda g: g.float() if wide_gradients else g, "steps": 3}
-    assert_matches_reference(uo.AdamW, RECIPE, device, 2**-10, **how)
+@pytest.mark.parametrize(("dtype", "last_place"), [("float16", 2**-10), ("bfloat16", 2**-7)])
+def test_half_precision(device, dtype, last_place, wide_gradients):
+    how = {"dtype": dtype, "gradient": lambda g: g.float() if wide_gradients else g, "steps": 3}
+    assert_matches_reference(uo.AdamW, RECIPE, device, last_place, **how)
+
+
+def test_weights_that_share_memory_are_refused(device, torch):
+    memory, optimizer = torch.zeros(5000, device=device), uo.Lion()
+    weights = [memory[:4000], memory[3999:]]
+    with pytest.raises(uo.UnifiedOptError, match="share memory"):
+        optimizer.apply_gradients(list(map(torch.ones_like, weights)), weights)
+    assert (optimizer.step_count, memory.any().item()) == (0, False)
+    weights = [memory[:4000], memory[4000:]]
+    uo.Lion().apply_gradients(list(map(torch.ones_like, weights)), weights)
+    assert (memory < 0).all()
 
 
 def test_layouts(device, torch):

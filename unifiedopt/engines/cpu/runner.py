@@ -1,10 +1,6 @@
 """Runs the Numba kernels, on as many threads as pay."""
 
-import itertools
-import math
 from typing import Any
-
-import numpy as np
 
 from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
@@ -37,20 +33,13 @@ class CpuRunner(LoopRunner):
         super().__init__(backend, batches, weights, gradients, xp)
         self._team = self.memory.team()
         self._values_per_thread = VALUES_PER_TEAM_THREAD if self._team else VALUES_PER_THREAD
-        specs = map(backend.describe, self.pick(weights))
-        self._bytes = [math.prod(spec.shape) * np.dtype(spec.dtype).itemsize for spec in specs]
-        self._overlapping = False
 
     def job(self, batch: Batch, task: Task, shapes: list[tuple[int, ...]], gradients: list[Any]) -> Job:
         return Job(task, shapes)
 
     def run(self, job: Job, batch: Batch, norm: Tensor) -> None:
         threads = job.size // self._values_per_thread
-        threads = min(threads, self.memory.threads()) if threads > 1 and not self._overlapping else 1
+        # Weights that share memory are updated one after the other, as the other engines do it.
+        threads = min(threads, self.memory.threads()) if threads > 1 and not self.overlapping else 1
         scalars = job.program.scalars(HOST, batch.recipe.values, *batch.numbers)
         job.run(scalars, 0.0 if norm is None else float(norm), threads, self._team)
-
-    def moved(self, addresses: list[int]) -> None:
-        """Weights that share memory are updated one after the other, as the other engines do it."""
-        spans = sorted(zip(addresses, self._bytes))
-        self._overlapping = any(a + size > b for (a, size), (b, _) in itertools.pairwise(spans))

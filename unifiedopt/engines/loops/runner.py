@@ -1,5 +1,7 @@
 """Hands the addresses of weights, gradients and slots to generated kernels."""
 
+import itertools
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +18,7 @@ from unifiedopt.step import update
 from unifiedopt.step.batch import Batch, Task, picker
 
 SUCCESSOR = "new_weight"
+ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 Job = Any
 """A kernel, set up for one batch. It has `arrays`, `size`, `set_addresses`, `total` and, for rows, `set_rows`."""
@@ -23,6 +26,9 @@ Job = Any
 
 class LoopRunner(Runner):
     """The plan's guards hold every shape, dtype and stride to what is seen here. Addresses are read each step."""
+
+    overlapping = False
+    """Whether some of the weights share memory."""
 
     @classmethod
     @abstractmethod
@@ -39,9 +45,6 @@ class LoopRunner(Runner):
 
     @abstractmethod
     def run(self, job: Job, batch: Batch, norm: Tensor) -> None: ...
-
-    def moved(self, addresses: list[int]) -> None:
-        """Weights that change in place are now at these addresses."""
 
     def __init__(
         self, backend: Backend, batches: list[Batch], weights: list[Tensor], gradients: list[Any], xp: Namespace
@@ -63,6 +66,7 @@ class LoopRunner(Runner):
         own = self.pick(weights)
         by_rows = frozenset(part.span.start for part in self._parts if part.batch.task.form == "rows")
         self._access = memory.access(own, self._writes_weights, by_rows)
+        self._bytes = [math.prod(spec.shape) * ITEM_BYTES[spec.dtype] for spec in map(backend.describe, own)]
         self._addresses: list[int] = []
         self._occupied: set[int] = set()
 
@@ -109,7 +113,8 @@ class LoopRunner(Runner):
     def _move_to(self, addresses: list[int]) -> None:
         _require_memory(addresses, "weight")
         if self.backend.in_place:
-            self.moved(addresses)
+            spans = sorted(zip(addresses, self._bytes))
+            self.overlapping = any(a + size > b for (a, size), (b, _) in itertools.pairwise(spans))
             self._occupied.clear()
             self._occupied.update(addresses)
         for part in self._parts:
