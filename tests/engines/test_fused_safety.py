@@ -162,6 +162,24 @@ class TestTorchTensors:
         assert (left_behind == -1).all()
         assert (weight == -(1 + 1.5 + 1.75)).all()
 
+    @pytest.mark.parametrize("move", ["share", "rebind", "rearrange"])
+    def test_slots_whose_storage_moves_are_followed(self, torch, move):
+        weight = torch.nn.Parameter(torch.zeros(40, 30))
+        optimizer = uo.Momentum(1.0, 0.5).as_torch([weight])
+        weight.grad = torch.arange(1200.0).reshape(40, 30)
+        optimizer.step()
+        slot = optimizer.state[weight]["b"]
+        optimizer.step()  # the slot is held across a step, as by a process that writes checkpoints
+        if move == "share":
+            slot.share_memory_()
+        else:
+            slot.data = slot.data.clone() if move == "rebind" else slot.data.t().contiguous().t()
+        bystanders = [torch.ones(40, 30) for _ in range(4)]
+        optimizer.step()
+        assert torch.equal(weight, -(1 + 1.5 + 1.75) * weight.grad)
+        assert torch.equal(optimizer.state[weight]["b"], 1.75 * weight.grad)
+        assert all((bystander == 1).all() for bystander in bystanders)
+
     def test_a_negated_view_keeps_its_sign(self, torch):
         weight, optimizer = torch.nn.Parameter(torch.zeros(3)), uo.SGD(1.0)
         optimizer.apply_gradients(torch.ones(3), weight)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from unifiedopt.adapters.base import Backend
+from unifiedopt.adapters.base import Backend, watch_attributes
 from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.adapters.memory import Memory
 from unifiedopt.engines.loops.layout import fills_its_memory, same_order
@@ -84,6 +84,8 @@ class LoopRunner(Runner):
 
     def update(self, weights: list[Tensor], gradients: list[Any], norm: Tensor) -> None:
         own, occupied = self.pick(weights), self._occupied
+        for part in self._parts:
+            part.load_slots(weights)
         addresses, of_gradients, of_successors = self._access.open(own, self._pick_plain(gradients))
         if addresses != self._addresses:
             self._move_to(addresses)
@@ -149,14 +151,10 @@ class _Part:
         task = batch.task if backend.in_place else batch.task._replace(weight_output=SUCCESSOR)
         self.job = make_job(batch, task, self.shapes, gradients)
         self.measuring: Job | None = None
-        for name in batch.entries[0].slots.keys() & self.job.arrays:
-            for place, (entry, weight) in enumerate(zip(batch.entries, own)):
-                slot = entry.slots[name]
-                is_private = type(slot) is np.ndarray or not memory.numpy_slots
-                if not (is_private and self._is_arranged(place, slot)):
-                    reduced = backend.describe(slot).shape != self.shapes[place]
-                    entry.slots[name] = memory.arranged(slot, None if reduced else weight)
-            self.job.set_addresses(name, memory.addresses([entry.slots[name] for entry in batch.entries]))
+        self._slot_names = list(batch.entries[0].slots.keys() & self.job.arrays)
+        self._slot_specs = [backend.describe(slot)[:2] for slot in self._slots()]
+        self._same_slots: Callable[[list[Tensor]], bool] = lambda slots: False
+        self.load_slots(weights)
         # Converted gradients are not guarded, so those are looked at in every step.
         self.doubtful = [
             place
@@ -164,6 +162,29 @@ class _Part:
             if "gradient" in self.job.arrays
             and (position in batch.converted or not self._is_arranged(place, gradients[position]))
         ]
+
+    def _slots(self) -> list[Tensor]:
+        return [entry.slots[name] for name in self._slot_names for entry in self.batch.entries]
+
+    def load_slots(self, weights: list[Tensor]) -> None:
+        """Whoever has been lent a slot can move its memory, so its address is read in every step."""
+        backend, memory, count, slots = self._backend, self._memory, len(self.shapes), self._slots()
+        if not self._same_slots(slots):
+            if [backend.describe(slot)[:2] for slot in slots] != self._slot_specs:
+                raise InvalidValueError("the shape or dtype of a slot was changed in place")
+            for name in self._slot_names:
+                for place, (entry, weight) in enumerate(zip(self.batch.entries, self._pick(weights))):
+                    slot = entry.slots[name]
+                    is_private = type(slot) is np.ndarray or not memory.numpy_slots
+                    if not (is_private and self._is_arranged(place, slot)):
+                        reduced = backend.describe(slot).shape != self.shapes[place]
+                        entry.slots[name] = memory.arranged(slot, None if reduced else weight)
+            slots = self._slots()
+            self._same_slots = watch_attributes(slots, id) if memory.numpy_slots else backend.watch(slots)
+        addresses = memory.addresses(slots)
+        _require_memory(addresses, "slot")
+        for row, name in enumerate(self._slot_names):
+            self.job.set_addresses(name, addresses[row * count : (row + 1) * count])
 
     def load_gradients(self, job: Job, weights: list[Tensor], gradients: list[Any], occupied: Any) -> None:
         memory, own, rows = self._memory, self._pick(gradients), self.batch.task.form == "rows"
