@@ -207,15 +207,42 @@ def test_an_empty_ema_section_turns_it_on():
 
 
 def test_sections_at_the_wrong_level():
-    with pytest.warns(UnifiedOptWarning, match="'ema' was skipped; it belongs inside optimizer_config"):
+    with pytest.raises(InvalidValueError, match="'ema' belongs inside optimizer_config"):
         uo.from_config({"trainer": {"optimizer_config": config(), "ema": {}}})
     opt = uo.from_config(config(momentum=0.5) | {"task": {"gradient_clip_norm": 2}}, base=config())
     assert (opt.momentum, opt.global_clip_norm) == (0.5, 2)
 
 
-def test_differential_privacy_is_not_dropped_silently():
-    with pytest.warns(UnifiedOptWarning, match="not be differentially private"):
-        limits(config(), task={"differential_privacy_config": {"clipping_norm": 1}})
+def test_differential_privacy_is_refused_until_it_is_set_to_null():
+    private = config() | {"task": {"differential_privacy_config": {"clipping_norm": 1, "noise_multiplier": 1}}}
+    for source, base in ((private, None), (config(), private)):
+        with pytest.raises(InvalidValueError, match="not be differentially private.*set it to null"):
+            uo.from_config(source, base=base)
+    opt = uo.from_config({"task": {"differential_privacy_config": None}}, base=private)
+    assert stepped(opt, {"w": 2}) == [-1]
+
+
+@pytest.mark.parametrize("task", [{"freeze_backbone": True}, {"model": {"backbone_trainable": False}}])
+def test_a_frozen_backbone_needs_its_names(task):
+    source, gradients = config() | {"task": task}, {"backbone/w": 1, "head/w": 1}
+    with pytest.raises(InvalidValueError, match="freezes the backbone.*frozen="):
+        uo.from_config(source)
+    assert stepped(uo.from_config(source, frozen="^backbone"), gradients) == [1, 0]
+    assert stepped(uo.from_config(source, frozen=[]), gradients) == [0, 0]
+    assert stepped(uo.from_config(config() | {"task": {"freeze_backbone": False}}), gradients) == [0, 0]
+
+
+@pytest.mark.parametrize("name", ["freeze_backbon", "differential_privacy_confg", "gradient_clipnorm"])
+def test_a_misspelt_setting_of_the_task_is_refused(name):
+    with pytest.raises(InvalidValueError, match=f"unknown field '{name}'; did you mean"):
+        uo.from_config(config() | {"task": {name: 1}})
+
+
+@pytest.mark.parametrize("rest", [{}, {"anchor": {"num_scales": 3}, "type": "retinanet"}])
+@pytest.mark.parametrize("section", ["train", "model"])
+def test_the_legacy_layout_is_refused_as_such(section, rest):
+    with pytest.raises(InvalidValueError, match="older layout.*trainer.optimizer_config"):
+        uo.from_config(rest | {section: {"optimizer": {"type": "momentum"}}})
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,13 @@ def test_base_values_are_marked(inspect, tmp_path):
     assert ["type", "base,", "line", "1", "'lamb'"] in rows(inspect("a.yaml", "--base", "b.yaml")[1])
 
 
+def test_frozen_names_the_backbone(inspect, tmp_path):
+    (tmp_path / "a.yaml").write_text("task: {freeze_backbone: true}\noptimizer: {type: sgd, sgd: {learning_rate: 1}}")
+    assert inspect("a.yaml")[0] == 2
+    assert "uo.Group(match=['^trunk'], frozen=True)" in inspect("a.yaml", "--frozen", "^trunk")[1]
+    assert inspect("a.yaml", "--frozen")[0] == 0
+
+
 def test_plot_in_the_terminal(inspect):
     lines = inspect("a.config", "--plot")[1].splitlines()
     assert f"{'0.5':>10} |{' ' * 8}{'*' * 56}" in lines

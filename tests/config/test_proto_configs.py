@@ -143,6 +143,21 @@ def test_one_norm_spans_the_blocks_and_follows_the_multiplier(load):
     assert first_steps(load(text)) == [2 / 3, 2 / 3, 1 / 3]
 
 
+def test_the_callers_gradient_scale_reaches_multiplied_embeddings(load):
+    assert first_steps(load(easyrec(block(top=MULTIPLIER)), gradient_scale=0.5)) == [5, 5, 0.5]
+    assert first_steps(load(easyrec(block(top=MULTIPLIER), block(rate=2.0)), gradient_scale=0.5)) == [5, 5, 1]
+
+
+@pytest.mark.parametrize("first", ["", "use_moving_average: true moving_average_decay: 0.25"])
+def test_blocks_with_different_averages_need_a_choice(load, first):
+    averaged = block(top="use_moving_average: true moving_average_decay: 0.5")
+    text = easyrec(block(top=first), averaged)
+    with pytest.raises(InvalidValueError, match=r"line 3: optimizer_config\[1\] has another moving.*ema_decay="):
+        load(text)
+    assert [load(text, ema_decay=decay).ema_decay for decay in (0.75, None)] == [0.75, None]
+    assert load(easyrec(averaged, averaged)).ema_decay == 0.5
+
+
 def test_easyrec_freezing(load):
     freeze = 'freeze_gradient: ["layer_1"] freeze_gradient: "kernel:0$"'
     assert first_steps(load(easyrec(block(), train=freeze))) == [1, 0, 0]
@@ -291,6 +306,8 @@ def test_blocks_alone(load, tmp_path):
         (easyrec(block(rate="cosine_decay_learning_rate { total_steps: 5 }")), "at most total_steps"),
         (easyrec(block(rate="exponential_decay_learning_rate { decay_steps: 1.5 }")), "whole number"),
         (easyrec(block(rate=BURNIN.replace("steps: 2", "steps: 0"))), "needs burnin_steps"),
+        (easyrec(block(), train="gradient_cliping_by_norm: 1"), "did you mean 'gradient_clipping_by_norm'"),
+        (detection(block(), "use_moving_average: false"), "belongs inside optimizer"),
         ("train_config { optimiser { } }", "did you mean 'optimizer' for 'optimiser'"),
         ("train_config { optimizer: 3 }", "optimizer must be a section"),
         ("\ntrain_config {\n a {}", "line 2: the section that starts here has no closing"),
@@ -312,6 +329,7 @@ def test_refused_files(load, text, message):
         ({"base": {}}, "base= is for Model Garden"),
         ({"embeddings": "a"}, "nothing to act on"),
         ({"wide": "a"}, "nothing to act on"),
+        ({"frozen": "a", "groups": []}, "groups= replaces the groups that frozen="),
         ({"momentun": 0.5}, "use momentum"),
     ],
 )
@@ -323,10 +341,7 @@ def test_refused_arguments(load, arguments, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (easyrec(block(), train="gradient_cliping_by_norm: 1"), "did you mean 'gradient_clipping_by_norm'"),
         (easyrec(block(), block(top=MULTIPLIER)), "reads the first block's"),
-        (easyrec(block(), block(top="use_moving_average: true")), "one moving average"),
-        (detection(block(), "use_moving_average: false"), "belongs inside optimizer"),
         (detection(block(), "bias_grad_multiplier: 2"), "legacy trainer"),
     ],
 )

@@ -30,6 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", help="an EasyRec, Object Detection, Model Garden or unifiedopt config")
     parser.add_argument("--like", choices=ALL_LIKES, help="the Object Detection builder, or the system of a bare block")
     parser.add_argument("--base", metavar="FILE", help="the values that a Model Garden file leaves out")
+    parser.add_argument("--frozen", nargs="*", metavar="PATTERN", help="weights to freeze, in place of the config's")
     parser.add_argument("--json", action="store_true", help="print unifiedopt's own format instead")
     parser.add_argument(
         "--plot",
@@ -43,7 +44,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.plot and Path(args.plot).suffix.lower() not in IMAGE_SUFFIXES:
         raise InvalidValueError(f"--plot takes a {', '.join(IMAGE_SUFFIXES)} file, got {args.plot!r}")
-    reading = read_config(args.file, args.like, args.base)
+    options = {} if args.frozen is None else {"frozen": args.frozen}
+    reading = read_config(args.file, args.like, args.base, **options)
     for message in reading.record.warnings:
         print(f"warning: {message}", file=sys.stderr)
     rates = _rates(reading)

@@ -20,7 +20,7 @@ Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | OptimizerConfig
 PATTERN_ARGUMENTS = {
     "embeddings": "an EasyRec config with an embedding multiplier or a block for embeddings",
     "wide": "an EasyRec config with several blocks",
-    "frozen": "an EasyRec or Object Detection config; elsewhere use groups=",
+    "frozen": "an EasyRec, Object Detection or Model Garden config; elsewhere use groups=",
 }
 
 
@@ -41,6 +41,8 @@ def from_config(source: Source, like: str | None = None, base: Source | None = N
 def read_config(source: Source, like: str | None = None, base: Source | None = None, **options: Any) -> Reading:
     """`from_config`, with an account of how each value was understood."""
     like = optional(one_of(*systems.ALL_LIKES))("like", like)
+    if "groups" in options and (name := next(filter(options.get, PATTERN_ARGUMENTS), None)):
+        raise InvalidValueError(f"groups= replaces the groups that {name}= would make; put those weights in groups=")
     request = Request(like, options, None if base is None else _tree(base, "base"))
     reading = systems.read(_tree(source, "config"), request)
     for name, place in PATTERN_ARGUMENTS.items():

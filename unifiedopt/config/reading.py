@@ -6,7 +6,9 @@ from typing import Any
 from unifiedopt.config.schema import WHOLE
 from unifiedopt.config.section import Record
 from unifiedopt.config.syntax.document import Node
+from unifiedopt.groups import Group
 from unifiedopt.optimizer import Optimizer
+from unifiedopt.patterns import Patterns, check_patterns
 
 
 @dataclass
@@ -17,6 +19,11 @@ class Request:
     options: dict[str, Any]
     base: Node | None = None
     record: Record = field(default_factory=Record)
+
+    def frozen_groups(self, from_file: Patterns = ()) -> list[Group]:
+        """The group that the caller's `frozen=` asks for, or else the file's patterns."""
+        patterns = check_patterns("frozen", self.options.pop("frozen", from_file))
+        return [Group(patterns, frozen=True)] if patterns else []
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from unifiedopt.config.schema import REQUIRED, Kind, Schema, require_known, require_section, scalar, shown
 from unifiedopt.config.syntax.document import Node, Place, section_node
-from unifiedopt.errors import InvalidTypeError, InvalidValueError, nearest
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, nearest, unknown
 
 LIKELY_TYPO = 0.88  # similarity of two names; no two real fields that are compared come this close
 
@@ -20,18 +20,17 @@ class Record:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def warn_of_typos(self, node: Node, known: Schema) -> None:
-        """For a section whose unknown fields are skipped: those that look misspelt, or one level too high."""
-        homes = {inner: name for name, spec in known.items() if not isinstance(spec.kind, Kind) for inner in spec.kind}
-        for name, child in node.fields.items():
-            if name in known:
-                continue
-            skipped = f"{child.place}: {shown(name)} was skipped"
-            comparable = [valid for valid in known if abs(len(valid) - len(name)) <= 3]
-            if name in homes:
-                self.warnings.append(f"{skipped}; it belongs inside {homes[name]}")
-            elif close := nearest(name, comparable, LIKELY_TYPO):
-                self.warnings.append(f"{skipped}; did you mean {close!r}?")
+
+def refuse_typos(node: Node, known: Schema) -> None:
+    """For a section whose unknown fields are skipped: refuses those that look misspelt, or one level too high."""
+    homes = {inner: name for name, spec in known.items() if not isinstance(spec.kind, Kind) for inner in spec.kind}
+    for name, child in node.fields.items():
+        if name in known:
+            continue
+        if name in homes:
+            raise child.place.error(f"{shown(name)} belongs inside {homes[name]}")
+        if close := nearest(name, [valid for valid in known if abs(len(valid) - len(name)) <= 3], LIKELY_TYPO):
+            raise child.place.error(unknown("field", name, [close]))
 
 
 @contextlib.contextmanager

@@ -38,6 +38,12 @@ def read(node: Node, request: Request) -> Reading:
             return _read_proto(system, node, training or node, request)
     if training:
         raise _no_optimizer(training, "train_config")
+    legacy = node.find("train", "optimizer") or node.find("model", "optimizer")
+    if legacy and fields.keys().isdisjoint(TOP_FIELDS):
+        raise legacy.place.error(
+            "an optimizer under 'train' or 'model' is the older layout of Model Garden's legacy models, which is "
+            "not read; write the optimizer and its learning_rate as a trainer.optimizer_config section"
+        )
     if _is_proto_block(node) and not fields.keys() & EXPERIMENT.keys():
         return _read_bare_block(node, request)
     if not fields.keys() & GARDEN_FIELDS and request.base is None:

@@ -7,7 +7,7 @@ from unifiedopt.config.garden.fields import EXPERIMENT, OPTIMIZERS, PLACEHOLDERS
 from unifiedopt.config.garden.optimizers import read_clipping, read_rule
 from unifiedopt.config.reading import Reading, Request, planned_steps
 from unifiedopt.config.schema import require_known, require_section
-from unifiedopt.config.section import Section
+from unifiedopt.config.section import Section, refuse_typos
 from unifiedopt.config.syntax.document import Node, nested, section_node
 from unifiedopt.schedules import Schedule
 
@@ -17,8 +17,9 @@ def read(node: Node, request: Request) -> Reading:
     if request.base is not None:
         node = _overlay(_as_experiment(request.base), node)
     experiment = Section(node, EXPERIMENT, "", request.record)
-    trainer = experiment.section("trainer")
-    request.record.warn_of_typos(section_node(trainer.fields, trainer.place), trainer.schema)
+    trainer, task = experiment.section("trainer"), experiment.section("task")
+    for part in (trainer, task):
+        refuse_typos(section_node(part.fields, part.place), part.schema)
     config = trainer.section("optimizer_config")
     config.path = ""
     config.refuse_unknown_fields()
@@ -28,8 +29,10 @@ def read(node: Node, request: Request) -> Reading:
     section = config.section("optimizer").section(kind)
     rule, options = read_rule(kind, section, request.options)
     options |= read_clipping(kind, section, _earlier_clip(experiment, kind, section)) | _average(config)
+    _check_task(task, request)
+    if groups := request.frozen_groups():
+        options["groups"] = groups
     optimizer = section.build(rule, _rate(config, section), **options)
-    _mention_the_rest(experiment)
     steps = planned_steps(node.find("trainer"), "train_steps")
     return Reading("Model Garden", [kind], optimizer, request.record, steps)
 
@@ -132,11 +135,22 @@ def _average(config: Section) -> dict[str, Any]:
     }
 
 
-def _mention_the_rest(experiment: Section) -> None:
-    """Settings of the task that change training, and that no optimizer applies."""
-    task = experiment.section("task")
+def _check_task(task: Section, request: Request) -> None:
+    """Settings of the task that change training, and that an optimizer cannot apply from the file alone."""
+    if "differential_privacy_config" in task:
+        raise task.error(
+            "differential_privacy_config",
+            "cannot be applied: unifiedopt adds no noise, so training would not be differentially private. "
+            "To go on, set it to null, and clip and add noise to the gradients yourself or train without privacy",
+        )
+    trainable = task.fields["model"].find("backbone_trainable") if "model" in task else None  # SimCLR's spelling
+    freezes = ("freeze_backbone" in task and task["freeze_backbone"]) or (trainable and trainable.value is False)
+    if freezes and "frozen" not in request.options:
+        raise task.error(
+            "freeze_backbone" if "freeze_backbone" in task else "model",
+            "freezes the backbone, but the file does not say which weights that is; name them, as in "
+            'frozen=["^backbone"], or pass frozen=[] if your model freezes them itself',
+        )
     losses = task.fields.get("losses")
     if losses and (decay := losses.find("l2_weight_decay")) and decay.value:
         task.note("losses.l2_weight_decay", f"({decay.value}) is a term of the loss; add it to yours")
-    if "differential_privacy_config" in task:
-        task.warn("differential_privacy_config", "is not applied: training will not be differentially private")

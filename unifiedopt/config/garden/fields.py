@@ -101,6 +101,6 @@ OPTIMIZATION = schema(
 )
 EXPERIMENT = schema(
     trainer=schema(optimizer_config=OPTIMIZATION),
-    task=schema(gradient_clip_norm=OPTIONAL_NUMBER),
+    task=schema(gradient_clip_norm=OPTIONAL_NUMBER, freeze_backbone=False, differential_privacy_config={}),
     runtime=schema(mixed_precision_dtype=Field(TEXT)),
 )

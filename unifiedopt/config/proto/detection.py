@@ -11,7 +11,6 @@ from unifiedopt.config.section import Section
 from unifiedopt.config.syntax.document import Node
 from unifiedopt.groups import Group
 from unifiedopt.optimizer import Optimizer
-from unifiedopt.patterns import check_patterns
 from unifiedopt.rules import Adam, Momentum, RMSprop
 
 
@@ -58,11 +57,11 @@ def _freezing(train: Section, builder: str, request: Request) -> list[Group]:
     names = ("freeze_variables", "update_trainable_variables")
     frozen, allowed = (tuple(tensorflow_patterns(train[name])) for name in names)
     if "frozen" in request.options:
-        frozen, allowed = check_patterns("frozen", request.options.pop("frozen")), ()
-    elif builder == "tf2":
+        return request.frozen_groups()
+    if builder == "tf2":
         for name in names:
             if name in train:
                 train.warn(name, 'has no effect under the TF2 builder; pass frozen= or like="tf1" to freeze')
         return []
-    groups = [Group(frozen, frozen=True)] if frozen else []
+    groups = request.frozen_groups(frozen)
     return [*groups, Group(allowed), Group(EVERY_NAME, frozen=True)] if allowed else groups

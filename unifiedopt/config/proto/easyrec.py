@@ -11,6 +11,7 @@ from unifiedopt.config.syntax.document import Node
 from unifiedopt.errors import InvalidTypeError
 from unifiedopt.groups import Group
 from unifiedopt.optimizer import Optimizer
+from unifiedopt.options import NON_NEGATIVE
 from unifiedopt.patterns import check_patterns
 from unifiedopt.rules import Adagrad, Adam, AdamW, Ftrl, Momentum, RMSprop
 
@@ -50,7 +51,7 @@ def read(pipeline: Node, training: Node, request: Request) -> Reading:
     if not blocks:
         raise train.error("optimizer_config", "needs at least one block, got none")
     kinds, optimizers = zip(*map(_optimizer, blocks))
-    options = optimizers[0].given | _average(blocks)
+    options = optimizers[0].given | _average(blocks, request)
     if (limit := train["gradient_clipping_by_norm"]) > 0:
         options["global_clip_norm"] = limit
     if groups := _frozen(train, len(blocks), request) + _groups(pipeline, blocks, optimizers, request):
@@ -70,24 +71,23 @@ def _optimizer(block: Section) -> tuple[str, Optimizer]:
     return kind, section.build(rule, rate, **values, **conventions)
 
 
-def _average(blocks: list[Section]) -> dict[str, Any]:
+def _average(blocks: list[Section], request: Request) -> dict[str, Any]:
     decays = [block["moving_average_decay"] if block["use_moving_average"] else None for block in blocks]
     for block, decay in zip(blocks, decays):
-        if decay is not None:
-            if len(set(decays)) > 1:
-                block.warn("moving_average_decay", "is used for all blocks, as there is one moving average")
-            return {"ema_decay": as_stored(decay)}
-    return {}
+        if decay != decays[0] and "ema_decay" not in request.options:
+            raise block.place.error(
+                f"{block.path} has another moving average than the first block, but unifiedopt keeps one for all "
+                "weights; pass ema_decay= with the decay for all, or ema_decay=None for no average"
+            )
+    return {} if decays[0] is None else {"ema_decay": as_stored(decays[0])}
 
 
 def _frozen(train: Section, blocks: int, request: Request) -> list[Group]:
-    patterns: Any = tensorflow_patterns(train["freeze_gradient"])
-    if "frozen" in request.options:
-        patterns = check_patterns("frozen", request.options.pop("frozen"))
-    elif patterns and blocks > 1:
+    patterns = tensorflow_patterns(train["freeze_gradient"])
+    if patterns and blocks > 1 and "frozen" not in request.options:
         train.warn("freeze_gradient", "has no effect in EasyRec with several blocks; pass frozen= to freeze")
         return []
-    return [Group(patterns, frozen=True)] if patterns else []
+    return request.frozen_groups(patterns)
 
 
 def _groups(pipeline: Node, blocks: list[Section], optimizers: tuple[Optimizer, ...], request: Request) -> list[Group]:
@@ -102,12 +102,14 @@ def _groups(pipeline: Node, blocks: list[Section], optimizers: tuple[Optimizer, 
     parts = [_supplied("wide", request) or WIDE] if is_wide else []
     parts += [embeddings or EMBEDDINGS] if splits_embeddings else []
     multiplied = embeddings or MULTIPLIED
+    # A group's gradient_scale replaces the optimizer's, so it has to include the caller's.
+    scale = NON_NEGATIVE("gradient_scale", request.options.get("gradient_scale", 1.0))
     groups = []
     for index, part in enumerate([*parts, EVERY_NAME]):
         own = optimizers[index] if index else None
         if multiplier is not None:
             both = multiplied if part in (multiplied, EVERY_NAME) else f"^(?=.*(?:{part}))(?=.*(?:{multiplied}))"
-            groups.append(Group(both, own, gradient_scale=multiplier))
+            groups.append(Group(both, own, gradient_scale=multiplier * scale))
         if parts and (multiplier is None or part != multiplied):
             groups.append(Group(part, own))
     return groups

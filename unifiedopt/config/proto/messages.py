@@ -16,7 +16,7 @@ from unifiedopt.config.schema import (
     schema,
     shown,
 )
-from unifiedopt.config.section import Record, Section
+from unifiedopt.config.section import Record, Section, refuse_typos
 from unifiedopt.config.syntax.document import Entries, Node, section_node
 
 
@@ -132,7 +132,7 @@ def message(node: Node, *path: str) -> Node | None:
 
 def training_section(node: Node, fields: Schema, record: Record) -> Section:
     """A train_config. Its unknown fields are skipped; those of the optimizer inside it are errors."""
-    record.warn_of_typos(node, {**fields, **{json_name(name): spec for name, spec in fields.items()}})
+    refuse_typos(node, {**fields, **{json_name(name): spec for name, spec in fields.items()}})
     return Section(_merged(node, fields, record, skip_unknown=True), fields, "", record)
 
 
