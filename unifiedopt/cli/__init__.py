@@ -4,8 +4,9 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
+from importlib import metadata
 
-import unifiedopt
+from unifiedopt.errors import UnifiedOptError
 
 COMMANDS = {
     "backends": "list the backends that are installed, and the selected one",
@@ -21,7 +22,7 @@ MISUSE = 2
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="unifiedopt", description="One optimizer, five frameworks.")
-    parser.add_argument("--version", action="version", version=f"unifiedopt {unifiedopt.__version__}")
+    parser.add_argument("--version", action="version", version=f"unifiedopt {metadata.version('unifiedopt')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
@@ -32,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(arguments)
     try:
         return int(args.run(args))
-    except (unifiedopt.UnifiedOptError, OSError) as error:
+    except (UnifiedOptError, OSError) as error:
         print(f"unifiedopt {args.command}: {error}", file=sys.stderr)
         return MISUSE
     except KeyboardInterrupt:

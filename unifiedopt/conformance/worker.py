@@ -10,11 +10,11 @@ import os
 import platform
 import sys
 from collections.abc import Iterator
+from importlib import metadata
 from typing import Any
 
 import numpy as np
 
-import unifiedopt
 from unifiedopt import rules
 from unifiedopt.adapters import registry
 from unifiedopt.conformance.catalogue import make_case
@@ -30,7 +30,7 @@ def messages(name: str, selection: Selection, start: float) -> Iterator[dict[str
     environment = {
         "version": backend.version,
         "device": backend.describe(backend.variable(np.zeros(1, np.float32))).device or "default",
-        "unifiedopt": unifiedopt.__version__,
+        "unifiedopt": metadata.version("unifiedopt"),
         "numpy": np.__version__,
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-import unifiedopt as uo
+from unifiedopt.adapters import registry
+from unifiedopt.data import tensor
 from unifiedopt.display.terminal import progress_bars
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptError
 from unifiedopt.options import NON_NEGATIVE, POSITIVE, Number
@@ -69,7 +70,7 @@ def compare(
     backends = list(dict.fromkeys(competitor.backend for competitor in competitors))
     task = replace(task, dtype="float64" if all(map(_holds_float64, backends)) else "float32")
     for name in backends:
-        with uo.use_backend(name):
+        with registry.use_backend(name):
             check_start(task)
     runs = sum(map(budget.runs_for, competitors))
     with progress_bars(wanted=progress) as bars:
@@ -137,9 +138,9 @@ def _check_rates(rates: Any) -> Sequence[float] | None:
 
 def _holds_float64(backend: str) -> bool:
     """False for JAX without its 64-bit mode, which is the user's to switch on."""
-    with uo.use_backend(backend):
+    with registry.use_backend(backend):
         try:
-            uo.tensor(np.zeros(1))
+            tensor(np.zeros(1))
         except UnifiedOptError:
             return False
     return True

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-import unifiedopt as uo
+from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Array
+from unifiedopt.data import variables
 
 STEPS = 3
 RATE = 0.1  # large enough for each step to show in four digits
@@ -27,8 +28,8 @@ def work_out(kind: Any, settings: dict[str, Any]) -> list[dict[str, Array]]:
     _, start, curvature = example(kind)
     optimizer = kind(**settings, engine="reference")
     steps = []
-    with uo.use_backend("numpy"):
-        weights = uo.variables({"w": start})
+    with registry.use_backend("numpy"):
+        weights = variables({"w": start})
         for _ in range(STEPS):
             before = weights["w"].copy()
             gradient = curvature * before

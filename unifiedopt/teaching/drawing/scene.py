@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-import unifiedopt as uo
+from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Array
 from unifiedopt.teaching.problems.base import Problem, Surface, Window
 from unifiedopt.teaching.race.standings import find_twins
@@ -135,7 +135,7 @@ def _contours(problem: Surface, results: Sequence[Result]) -> Contours:
     if window is None or not _inside(window, *problem.start):
         window = _frame_paths(problem, results)
     x, y = np.linspace(*window[:2], GRID_SIZE), np.linspace(*window[2:], GRID_SIZE)
-    with uo.use_backend(results[0].competitor.backend), np.errstate(all="ignore"):
+    with registry.use_backend(results[0].competitor.backend), np.errstate(all="ignore"):
         heights = problem.heights(*(axis.ravel() for axis in np.meshgrid(x, y))).reshape(len(y), len(x))
     # Levels by the area that they enclose are evenly spaced on the screen, however steep the function.
     known = np.append(heights[np.isfinite(heights)], results[0].chosen.curve[0])

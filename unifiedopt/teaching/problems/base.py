@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-import unifiedopt as uo
+from unifiedopt import ops
 from unifiedopt.adapters.base import Array
+from unifiedopt.data import tensor, to_numpy, variables
+from unifiedopt.rules import SGD
 
 Batch = tuple[Array, ...]
 Point = tuple[float, float]
@@ -67,7 +69,7 @@ class Problem:
         raise NotImplementedError
 
     def tensor(self, array: Array) -> Any:
-        return uo.tensor(array.astype(self.dtype, copy=False) if array.dtype.kind == "f" else array)
+        return tensor(array.astype(self.dtype, copy=False) if array.dtype.kind == "f" else array)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,9 +91,9 @@ class Surface(Problem):
 
     def step(self, optimizers: Sequence[Any], weights: Sequence[Any], batches: Sequence[Batch]) -> list[Any]:
         # The runs are independent, so one backward pass through the sum of their losses serves them all.
-        x, y = uo.variables([column.copy() for column in self._points(weights).T])
-        pairs = uo.SGD().gradient(lambda xy: uo.ops.sum(self.function(*xy)), [x, y])
-        columns = [np.zeros(len(weights)) if slope is None else uo.to_numpy(slope) for _, slope in pairs]
+        x, y = variables([column.copy() for column in self._points(weights).T])
+        pairs = SGD().gradient(lambda xy: ops.sum(self.function(*xy)), [x, y])
+        columns = [np.zeros(len(weights)) if slope is None else to_numpy(slope) for _, slope in pairs]
         gradients = np.stack(columns, axis=1) + [noise for (noise,) in batches]
         return [
             optimizer.apply_gradients({"w": self.tensor(gradient)}, own)
@@ -103,8 +105,8 @@ class Surface(Problem):
         return np.column_stack([self.heights(*points.T), points])
 
     def heights(self, x: Array, y: Array) -> Array:
-        return np.asarray(uo.to_numpy(self.function(self.tensor(x), self.tensor(y))))
+        return np.asarray(to_numpy(self.function(self.tensor(x), self.tensor(y))))
 
     @staticmethod
     def _points(weights: Sequence[Any]) -> Array:
-        return np.stack([uo.to_numpy(own["w"]) for own in weights])
+        return np.stack([to_numpy(own["w"]) for own in weights])

@@ -1,6 +1,6 @@
 """The built-in problems. Every surface has the lowest value 0."""
 
-import unifiedopt as uo
+from unifiedopt import ops
 from unifiedopt.teaching.problems.base import Problem, Surface
 from unifiedopt.teaching.problems.tasks import Counterexample, DigitsNetwork, SparseRegression
 
@@ -62,7 +62,7 @@ _PROBLEMS = (
         name="plateau",
         title="A well in a plateau",
         lesson="Steps in proportion to the gradient stall on the flat; normalised steps cross it.",
-        function=lambda x, y: 1 - uo.ops.exp(-0.5 * x**2 - y**2),
+        function=lambda x, y: 1 - ops.exp(-0.5 * x**2 - y**2),
         start=(-3.6, 1.7),
         window=(-4.5, 3, -2.5, 2.5),
         minima=((0, 0),),

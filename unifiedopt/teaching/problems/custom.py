@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-import unifiedopt as uo
+from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Array
+from unifiedopt.data import to_numpy, variables
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, nearest
+from unifiedopt.rules import SGD
 from unifiedopt.teaching.problems.base import Point, Problem, Surface, tolerant
 from unifiedopt.teaching.problems.catalogue import PROBLEMS
 from unifiedopt.teaching.problems.formula import parse_formula
@@ -34,7 +36,7 @@ class OwnLoss(Problem):
         return self.function(weights)
 
     def observe(self, weights: Sequence[Any]) -> Array:
-        return np.array([[uo.to_numpy(self.function(own)).item()] for own in weights])
+        return np.array([[to_numpy(self.function(own)).item()] for own in weights])
 
 
 def find_problem(problem: Any, start: Any) -> Problem:
@@ -69,8 +71,8 @@ def check_start(problem: Problem) -> None:
         return
     random = np.random.default_rng(0)
     # Two runs show whether a surface keeps its points apart.
-    weights = [uo.variables(problem.initial(random)) for _ in range(2)]
-    optimizers = [uo.SGD(0.0, engine="reference") for _ in weights]
+    weights = [variables(problem.initial(random)) for _ in range(2)]
+    optimizers = [SGD(0.0, engine="reference") for _ in weights]
     try:
         with tolerant():
             losses = problem.observe(weights)[:, 0]
@@ -78,7 +80,7 @@ def check_start(problem: Problem) -> None:
     except (ArithmeticError, AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
         kind = "elementwise in x and y" if isinstance(problem, Surface) else "to give one number"
         raise InvalidValueError(
-            f"problem {problem.title!r} fails at its start on {uo.backend()}; {ADVICE}, {kind}: {error}"
+            f"problem {problem.title!r} fails at its start on {registry.backend()}; {ADVICE}, {kind}: {error}"
         ) from error
     if not (np.isrealobj(losses) and np.isfinite(losses).all()):
         raise InvalidValueError(f"the loss at start must be a finite number, got {losses[0]}")

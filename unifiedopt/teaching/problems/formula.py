@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import unifiedopt as uo
+from unifiedopt import ops
 from unifiedopt.errors import InvalidValueError
 
 MAX_LENGTH = 400
@@ -54,7 +54,7 @@ def _build(node: ast.expr) -> Function:
         case ast.Call(ast.Name(name), arguments, []) if ARITY.get(name) == len(arguments):
             parts = [_build(argument) for argument in arguments]
             # Adding 0·x turns a plain number into a tensor, which the frameworks' functions need.
-            return lambda x, y: getattr(uo.ops, name)(*(part(x, y) + 0 * x for part in parts))
+            return lambda x, y: getattr(ops, name)(*(part(x, y) + 0 * x for part in parts))
     raise InvalidValueError(
         f"a formula can hold x, y, numbers, pi, e, + - * / ** and {', '.join(ARITY)}; got {ast.unparse(node)!r}"
     )

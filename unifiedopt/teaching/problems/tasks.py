@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import unifiedopt as uo
+from unifiedopt import ops
 from unifiedopt.adapters.base import Array
+from unifiedopt.data import to_numpy
 from unifiedopt.display.extras import require
+from unifiedopt.rules import SGD
 from unifiedopt.teaching.problems.base import Batch, Problem
 
 
@@ -34,16 +36,16 @@ class Counterexample(Problem):
         return [self._project(own) for own in moved]
 
     def observe(self, weights: Sequence[Any]) -> Array:
-        x = np.concatenate([uo.to_numpy(own["x"]) for own in weights]).clip(-1, 1)  # drops rounding only
+        x = np.concatenate([to_numpy(own["x"]) for own in weights]).clip(-1, 1)  # drops rounding only
         return np.column_stack([np.mean(self.slopes) * (x + 1), x])
 
     def _project(self, weights: Any) -> Any:
-        x = uo.to_numpy(weights["x"])
+        x = to_numpy(weights["x"])
         if abs(x[0]) <= 1:
             return weights
         # State follows the weight object, and a unit SGD step is the portable way to write into one.
         excess = {"x": self.tensor(x - x.clip(-1, 1))}
-        return uo.SGD(1.0, engine="reference").apply_gradients(excess, weights)
+        return SGD(1.0, engine="reference").apply_gradients(excess, weights)
 
 
 class Data(NamedTuple):
@@ -83,13 +85,11 @@ class SparseRegression(Model):
 
     def loss(self, weights: Any, *batch: Any) -> Any:
         inputs, labels = batch
-        return uo.ops.binary_cross_entropy(uo.ops.matmul(inputs, weights["w"]), labels)
+        return ops.binary_cross_entropy(ops.matmul(inputs, weights["w"]), labels)
 
     def observe(self, weights: Sequence[Any]) -> Array:
         test = [self.tensor(part) for part in self.data().test]
-        return np.array(
-            [[uo.to_numpy(self.loss(own, *test)), 100 * np.mean(uo.to_numpy(own["w"]) == 0)] for own in weights]
-        )
+        return np.array([[to_numpy(self.loss(own, *test)), 100 * np.mean(to_numpy(own["w"]) == 0)] for own in weights])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,12 +116,12 @@ class DigitsNetwork(Model):
     def logits(self, weights: Any, images: Any) -> Any:
         *hidden, last = (weights[name] for name in sorted(weights))
         for layer in hidden:
-            images = uo.ops.relu(uo.ops.matmul(images, layer["kernel"]) + layer["bias"])
-        return uo.ops.matmul(images, last["kernel"]) + last["bias"]
+            images = ops.relu(ops.matmul(images, layer["kernel"]) + layer["bias"])
+        return ops.matmul(images, last["kernel"]) + last["bias"]
 
     def loss(self, weights: Any, *batch: Any) -> Any:
         images, labels = batch
-        return uo.ops.cross_entropy(self.logits(weights, images), labels)
+        return ops.cross_entropy(self.logits(weights, images), labels)
 
     def observe(self, weights: Sequence[Any]) -> Array:
         train = [self.tensor(part) for part in self.data().train]
@@ -129,8 +129,8 @@ class DigitsNetwork(Model):
         return np.array(
             [
                 [
-                    uo.to_numpy(self.loss(own, *train)),
-                    100 * np.mean(uo.to_numpy(self.logits(own, images)).argmax(axis=1) == labels),
+                    to_numpy(self.loss(own, *train)),
+                    100 * np.mean(to_numpy(self.logits(own, images)).argmax(axis=1) == labels),
                 ]
                 for own in weights
             ]

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import unifiedopt as uo
 from unifiedopt import rules
+from unifiedopt.adapters import registry
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.options import one_of, optional, parse_assignments
 from unifiedopt.schedules import Constant, Cosine
@@ -101,8 +101,8 @@ def resolve(entry: Entry, problem: Problem, learning_rate: Any, backend: str | N
     fixed_rate = settings.pop("learning_rate", learning_rate)
     presets = problem.presets.get(kind.__name__.lower(), {})
     presets = {name: value for name, value in presets.items() if name not in settings}
-    with uo.use_backend(entry.backend or backend or uo.backend()):
-        backend = uo.backend()
+    with registry.use_backend(entry.backend or backend or registry.backend()):
+        backend = registry.backend()
     if settings.get("groups"):
         raise InvalidValueError("groups can carry rates of their own, which a comparison could not tune")
     competitor = Competitor(

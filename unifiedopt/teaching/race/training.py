@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-import unifiedopt as uo
+from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Array
+from unifiedopt.data import variables
 from unifiedopt.teaching.problems.base import Problem, tolerant
 from unifiedopt.teaching.race.entries import Competitor
 
@@ -79,7 +80,7 @@ def train(problem: Problem, trials: Sequence[Trial], advance: Callable[[float], 
     ]
     for backend in dict.fromkeys(competitor.backend for competitor, _ in trials):
         members = [(competitor, run) for (competitor, _), run in zip(trials, runs) if competitor.backend == backend]
-        with uo.use_backend(backend), tolerant():
+        with registry.use_backend(backend), tolerant():
             _fill(problem, members, steps, advance)
     return runs
 
@@ -90,7 +91,7 @@ def _fill(
     randoms = [np.random.default_rng(seed) for seed in range(problem.seeds)]
     starts = [problem.initial(random) for random in randoms]
     learners = [
-        _Learner(run, seed, competitor.build(run.rate, problem.steps), uo.variables(start))
+        _Learner(run, seed, competitor.build(run.rate, problem.steps), variables(start))
         for competitor, run in members
         for seed, start in enumerate(starts)
     ]
