@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import unifiedopt as uo
-from unifiedopt.conformance.case import WEIGHT_SIZE, Source, Weight
+from unifiedopt.conformance.case import WEIGHT_SIZE, GradientSource, Weight
 from unifiedopt.conformance.catalogue import CASES, make_case, usual_cases
 from unifiedopt.conformance.observe import COMPILED, WHOLE, Place, errors, observe
 from unifiedopt.conformance.selection import Selection
@@ -34,7 +34,7 @@ def test_every_value_of_every_option_is_in_a_variant(rule):
 
 
 @each_rule
-def test_no_displacement_is_tiny_beside_its_weight(rule):
+def test_no_change_is_tiny_beside_its_weight(rule):
     case = make_case(rule, "float32", "wide")
     first = observe(case, "numpy", "reference", [1]).snapshots[1]
     assert min(np.abs(first[Place(weight.name, "weight")]).max() for weight in case.weights) > 5e-3 * WEIGHT_SIZE
@@ -126,9 +126,13 @@ def test_a_digest_changes_with_the_case_and_only_then():
     case = make_case(uo.Adam, "recipe", "wide")
     assert case.digest() == make_case(uo.Adam, "recipe", "wide").digest()
     assert " at 0x" not in repr((case.options, case.weights))
-    changes = [{}, {"steps": 3}, {"rule": uo.AdamW}, {"options": {}}, {"weights": (Weight("w", Source()),)}]
+    changes = [{}, {"steps": 3}, {"rule": uo.AdamW}, {"options": {}}, {"weights": (Weight("w", GradientSource()),)}]
     for a, b in itertools.combinations(changes, 2):
         assert dataclasses.replace(case, **a).digest() != dataclasses.replace(case, **b).digest()
+
+
+def test_a_digest_is_the_one_in_stored_records():
+    assert make_case(uo.Adam, "sparse", "short").digest() == "13553265655da17f"
 
 
 def test_decays_that_differ_only_on_the_host_share_a_kernel():

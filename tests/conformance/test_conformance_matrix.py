@@ -43,7 +43,7 @@ def column(backend, optimizer):
     else:
         runs = [run for case in cases for run in try_case(case, backend, engines)]
     assert [(run.digest, run.engine) for run in runs] == list(itertools.product([c.digest() for c in cases], engines))
-    return record.Record(backend, selection, runs=runs)
+    return record.BackendRecord(backend, selection, runs=runs)
 
 
 def complaints(*records):

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import unifiedopt as uo
-from unifiedopt.conformance.case import Case, Source, Weight
+from unifiedopt.conformance.case import Case, GradientSource, Weight
 from unifiedopt.conformance.observe import error
 from unifiedopt.conformance.record import BOUNDS
 from unifiedopt.conformance.settings import own_options, telling_numbers
@@ -32,7 +32,7 @@ def examples(backend, on_numpy, elsewhere):
 
 
 def failures(backend, rule, options, some_shapes, engines=ENGINES, seed=0):
-    weights = tuple(Weight(f"{n}:{shape}", Source(shape, seed=seed + n)) for n, shape in enumerate(some_shapes))
+    weights = tuple(Weight(f"{n}:{shape}", GradientSource(shape, seed=seed + n)) for n, shape in enumerate(some_shapes))
     runs = try_case(Case("drawn", rule, options, weights, STEPS), backend, engines)
     return [f"{run.engine}: {run.failure}" for run in runs if run.failure]
 
@@ -116,18 +116,18 @@ def test_a_weight_moves_in_any_nesting_as_it_does_alone(backend):
     def trained(tree, engine):
         opt, weights = uo.Adam(**options, engine=engine), uo.variables(mapped(initial, tree))
         for step in range(STEPS):
-            gradients = mapped(lambda seed, step=step: uo.tensor(Source(seed=seed).gradient(step)), tree)
+            gradients = mapped(lambda seed, step=step: uo.tensor(GradientSource(seed=seed).gradient(step)), tree)
             weights = opt.apply_gradients(gradients, weights)
         return uo.to_numpy(weights)
 
     def initial(seed):
-        return Weight("w", Source(seed=seed)).initial()
+        return Weight("w", GradientSource(seed=seed)).initial()
 
     @examples(backend, 40, 6)
     @given(nestings)
     def check(tree):
         result = trained(tree, "auto")
-        assert mapped(np.shape, result) == mapped(lambda seed: Source().shape, tree)
+        assert mapped(np.shape, result) == mapped(lambda seed: GradientSource().shape, tree)
         for seed, weight in zip(leaves(tree), leaves(result)):
             with uo.use_backend("numpy"):
                 assert error(weight - initial(seed), trained(seed, "reference") - initial(seed)) <= BOUNDS["float64"]

@@ -30,7 +30,7 @@ def build(like, call, arrays):
 
 
 def run_natively(like, call, bench, trial, before_each_step=None, window=1):
-    """The displacements that the framework itself gives in one of the trials."""
+    """The weights' changes that the framework itself gives in one of the trials."""
     opt, params = build(like, call, bench.weights)
     state = opt.init(params) if like == "optax" else None
     with uo.use_backend(BACKENDS[like]):
@@ -96,7 +96,7 @@ def test_the_native_call_does_match(a, b, rule, settings):
     bench, trial = Bench(result.a), Trial(1e-3, halving=result.match.exact and b != "optax")
     assert not result.agree and result.match.drift.steady == 0
     native = run_natively(b, result.match.call, bench, trial, window=settings.get("accumulate_steps", 1))
-    assert distance(bench, bench.displacements(result.a)[trial], native) < ROUNDED
+    assert distance(bench, bench.weight_changes(result.a)[trial], native) < ROUNDED
 
 
 @needing("torch")
@@ -104,7 +104,7 @@ def test_the_native_call_does_match(a, b, rule, settings):
 def test_the_statement_before_each_step_closes_the_gap(a, rule):
     result = uo.diff(rule, a, "torch", epsilon=1e-4)
     bench, match = Bench(result.a), result.match
-    target = bench.displacements(result.a)[SMALL]
+    target = bench.weight_changes(result.a)[SMALL]
     left = distance(bench, target, run_natively("torch", match.call, bench, SMALL))
     assert left == pytest.approx(match.drift.by_trial[SMALL]) and left > 0.1
     assert distance(bench, target, run_natively("torch", match.call, bench, SMALL, match.before_each_step)) == 0

@@ -71,7 +71,7 @@ def _names(text: str) -> tuple[str, ...]:
 
 
 def _check_outputs(outputs: dict[str, Path], inputs: list[str]) -> None:
-    """Before the run, so that a slip of the pen does not cost its result."""
+    """Refuse an unusable output path before the run, so that a typo does not lose its result."""
     taken = {Path(name).resolve() for name in inputs}
     for name, given in outputs.items():
         path = given.resolve()
@@ -83,13 +83,13 @@ def _check_outputs(outputs: dict[str, Path], inputs: list[str]) -> None:
         taken.add(path)
 
 
-def _read(args: argparse.Namespace) -> list[record.Record]:
+def _read(args: argparse.Namespace) -> list[record.BackendRecord]:
     if given := [f"--{name}" for name in RUN_OPTIONS if getattr(args, name) is not None]:
         raise InvalidValueError(f"--compare runs nothing, so it takes no {', '.join(given)}")
     return record.read(args.compare)
 
 
-def _record(args: argparse.Namespace) -> list[record.Record]:
+def _record(args: argparse.Namespace) -> list[record.BackendRecord]:
     depth: Depth = "full" if args.full else "wide" if args.wide else "short"
     selection = Selection(args.optimizers or (), args.cases or (), args.engines or (), depth, args.setup or "")
     selection.check()
@@ -110,7 +110,7 @@ def _progress(backends: list[str]) -> Iterator[processes.Progress]:
         tasks = {name: bars.add_task(name, start=False, total=None, activity="waiting") for name in backends}
         said: dict[str, str] = {}
 
-        def advance(so_far: record.Record, total: int | None, ended: bool) -> None:
+        def advance(so_far: record.BackendRecord, total: int | None, ended: bool) -> None:
             backend, count = so_far.backend, len(so_far.runs)
             share = f"{count * 10 // total * 10}%" if total else "starting"
             state = "stopped" if so_far.failure else "done" if ended else share

@@ -16,7 +16,7 @@ from unifiedopt.optimizer import Optimizer
 from unifiedopt.options import one_of, optional
 from unifiedopt.shared_options import overridden
 
-Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | OptimizerConfig
+ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | OptimizerConfig
 PATTERN_ARGUMENTS = {
     "embeddings": "an EasyRec config with an embedding multiplier or a block for embeddings",
     "wide": "an EasyRec config with several blocks",
@@ -24,7 +24,9 @@ PATTERN_ARGUMENTS = {
 }
 
 
-def from_config(source: Source, like: str | None = None, base: Source | None = None, **options: Any) -> Optimizer:
+def from_config(
+    source: ConfigSource, like: str | None = None, base: ConfigSource | None = None, **options: Any
+) -> Optimizer:
     """The optimizer that an EasyRec, Object Detection, Model Garden or unifiedopt config describes.
 
     `like` picks the Object Detection builder ("tf1", "tf2"), or names the system of a bare block ("easyrec",
@@ -38,7 +40,9 @@ def from_config(source: Source, like: str | None = None, base: Source | None = N
     return reading.optimizer
 
 
-def read_config(source: Source, like: str | None = None, base: Source | None = None, **options: Any) -> Reading:
+def read_config(
+    source: ConfigSource, like: str | None = None, base: ConfigSource | None = None, **options: Any
+) -> Reading:
     """`from_config`, with an account of how each value was understood."""
     like = optional(one_of(*systems.ALL_LIKES))("like", like)
     if "groups" in options and (name := next(filter(options.get, PATTERN_ARGUMENTS), None)):

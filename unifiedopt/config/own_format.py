@@ -8,7 +8,7 @@ from unifiedopt import schedules
 from unifiedopt.config.names import TensorFlowName
 from unifiedopt.config.reading import Reading
 from unifiedopt.config.schema import TEXT, require_known, require_section, scalar, shown
-from unifiedopt.config.section import Record, errors_at
+from unifiedopt.config.section import ReadingRecord, errors_at
 from unifiedopt.config.syntax.document import Node
 from unifiedopt.errors import InvalidTypeError, UnsupportedError, unknown
 from unifiedopt.groups import INHERITED_BY_OWN_OPTIMIZER, Group
@@ -41,7 +41,7 @@ def _optimizer_data(rule: type[Optimizer], settings: Mapping[str, Any]) -> dict[
 def _group_data(group: Group, parent: Optimizer) -> dict[str, Any]:
     base = group.optimizer or parent
     overrides = base.checked((), group.options)
-    if "like" in overrides:  # store what the conventions come to
+    if "like" in overrides:  # store the values it implies, in case a convention changes
         before, after = base.settings(), base.resolved(base.given | overrides)
         overrides |= {name: value for name, value in after.items() if value != before[name]}
     own = None
@@ -77,7 +77,7 @@ def _data(name: str, value: Any) -> Any:
     raise UnsupportedError(f"{name} is a {type(value).__name__}, which a config cannot hold")
 
 
-def read(node: Node, record: Record) -> Reading:
+def read(node: Node, record: ReadingRecord) -> Reading:
     fields = _fields("the config", node, ("format", "version", "optimizer", "options"), required=3)
     name, version = fields["format"], fields["version"]
     if name.value != FORMAT:
@@ -110,8 +110,8 @@ def _optimizer(fields: dict[str, Node], in_group: bool = False, prune: bool = Tr
     rule = RULES[name.lower()]
     options = _options(fields.get("options"), rule)
     with errors_at(named.place, rule.__name__):
-        # Leaving out what equals its default keeps the optimizer's repr short. But an option that is given
-        # beats a group's `like`, and a group's optimizer inherits some of those that are not.
+        # Options at their default are dropped, to keep the repr short. Some must stay: an explicit option
+        # overrides a group's `like`, and stops a group's own optimizer from inheriting the parent's value.
         if prune and not any("like" in group.options for group in options.get("groups", ())):
             defaults = rule.resolved({"like": options.get("like")}) | {"like": None}
             kept = INHERITED_BY_OWN_OPTIMIZER if in_group else ()
@@ -159,7 +159,7 @@ def _value(name: str, node: Node) -> Any:
 
 
 def _refuse_unknown_arguments(node: Node) -> None:
-    """`schedules.from_config` does so too, but it knows no lines."""
+    """`schedules.from_config` refuses them too, but cannot name their line."""
     kind = node.find("type")
     if kind and isinstance(kind.value, str) and kind.value in KINDS:
         _fields("a schedule", node, ["type", *(field.name for field in dataclasses.fields(KINDS[kind.value]))])

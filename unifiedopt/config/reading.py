@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from unifiedopt.config.schema import WHOLE
-from unifiedopt.config.section import Record
+from unifiedopt.config.section import ReadingRecord
 from unifiedopt.config.syntax.document import Node
 from unifiedopt.groups import Group
 from unifiedopt.optimizer import Optimizer
@@ -18,7 +18,7 @@ class Request:
     like: str | None
     options: dict[str, Any]
     base: Node | None = None
-    record: Record = field(default_factory=Record)
+    record: ReadingRecord = field(default_factory=ReadingRecord)
 
     def frozen_groups(self, from_file: Patterns = ()) -> list[Group]:
         """The group that the caller's `frozen=` asks for, or else the file's patterns."""
@@ -33,7 +33,7 @@ class Reading:
     system: str
     kinds: list[str]
     optimizer: Optimizer
-    record: Record
+    record: ReadingRecord
     planned_steps: int | None = None
 
 

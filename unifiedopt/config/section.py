@@ -9,11 +9,11 @@ from unifiedopt.config.schema import REQUIRED, Kind, Schema, require_known, requ
 from unifiedopt.config.syntax.document import Node, Place, section_node
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, nearest, unknown
 
-LIKELY_TYPO = 0.88  # similarity of two names; no two real fields that are compared come this close
+LIKELY_TYPO = 0.88  # the similarity from which a name counts as misspelt; no real field is this close to another
 
 
 @dataclass
-class Record:
+class ReadingRecord:
     """What was read: each value with its place (None for a default), and what the user should know."""
 
     values: dict[str, tuple[Any, Place | None]] = field(default_factory=dict)
@@ -43,7 +43,7 @@ def errors_at(place: Place, path: str) -> Iterator[None]:
 
 
 class Section:
-    def __init__(self, node: Node, schema: Schema, path: str, record: Record) -> None:
+    def __init__(self, node: Node, schema: Schema, path: str, record: ReadingRecord) -> None:
         require_section(path or "the config", node)
         self.fields, self.place = node.fields, node.place
         self.schema, self.path, self.record = schema, path, record

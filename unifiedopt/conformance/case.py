@@ -19,12 +19,12 @@ from unifiedopt.weights.sparse import SparseRows
 
 WEIGHT_SIZE, GRADIENT_SIZE = 0.2, 0.03
 ENVELOPE = (1, 1, 0.5, 1, 0.5, 0.2, 0.02, 0.02, 0.02, 0.2, 0.1, 1, 2)
-"""The gradients' size, call after call. In its troughs ε dominates and running maxima matter."""
+"""Factors on the gradients' size, one for each call in turn. The small ones make ε and running maxima matter."""
 ROW_COUNTS = (4, 4, 0, 4, 4)
-"""Rows in a sparse gradient, call after call. A call without any sets a lazy weight's count apart."""
+"""Rows in a sparse gradient, for each call in turn. With 0, a lazy weight's step count falls behind the others."""
 
 
-class Source(NamedTuple):
+class GradientSource(NamedTuple):
     """A series of gradients. Weights with equal sources are given the same tensors."""
 
     shape: tuple[int, ...] = (4, 3)
@@ -41,7 +41,7 @@ class Source(NamedTuple):
 @dataclass(frozen=True)
 class Weight:
     name: str
-    source: Source
+    source: GradientSource
     group: Mapping[str, Any] = field(default_factory=dict)
     """The arguments of a group that holds this weight alone. Empty: it is in no group."""
     size: float = WEIGHT_SIZE
@@ -67,7 +67,7 @@ class Case:
 
     @property
     def dtype(self) -> str:
-        """That of the arithmetic, which decides the bound."""
+        """The dtype that the update is computed in, which decides the bound."""
         return min(WORKING_DTYPES[weight.source.dtype] for weight in self.weights)
 
     def optimizer(self, engine: str) -> Optimizer:
@@ -75,10 +75,11 @@ class Case:
         return self.rule(**self.options, engine=engine, groups=groups)
 
     def digest(self) -> str:
-        """Equal wherever the case is the same, so that records from elsewhere can be compared."""
+        """A hash of the case, which shows whether records from two machines ran the same thing."""
         data = [weight.initial().tobytes() for weight in self.weights]
         described = self.rule.__name__, self.options, self.weights, self.steps, ENVELOPE, ROW_COUNTS, data
-        return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+        text = repr(described).replace("GradientSource(", "Source(")  # the spelling that format 2 records hash
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _random(*key: Any) -> np.random.RandomState:
@@ -87,7 +88,7 @@ def _random(*key: Any) -> np.random.RandomState:
 
 
 @functools.lru_cache(maxsize=4096)
-def _gradient(source: Source, call: int) -> Array | SparseRows:
+def _gradient(source: GradientSource, call: int) -> Array | SparseRows:
     random, dense = _random(source.shape, source.seed, call), source.form == "dense"
     shape = source.shape if dense else (ROW_COUNTS[call % len(ROW_COUNTS)], *source.shape[1:])
     values = np.array(GRADIENT_SIZE * ENVELOPE[call % len(ENVELOPE)] * random.standard_normal(shape))

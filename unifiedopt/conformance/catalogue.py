@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any, Literal, TypeAlias
 
 from unifiedopt.conformance import model, settings
-from unifiedopt.conformance.case import GRADIENT_SIZE, Case, Source, Weight
+from unifiedopt.conformance.case import GRADIENT_SIZE, Case, GradientSource, Weight
 from unifiedopt.conformance.variants import variants
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.rules import SGD, Adam, Lamb
@@ -16,7 +16,7 @@ FULL_STEPS, SHORT_STEPS = 200, 14
 Depth: TypeAlias = Literal["short", "wide", "full"]
 """short: a part of everything. wide: every case and variant, the variants at full length. full: all at full length."""
 SHORT_VARIANTS = {"float64": 3, "float32": 1}
-"""How many a short run takes. Its time goes into compiling a kernel for each."""
+"""How many variants a short run takes. They are few, because each needs a kernel to be compiled."""
 TYPICAL_RULES = (Adam, Lamb)
 """One that works element by element, and one that takes norms."""
 TABLE = (6, 3)
@@ -36,7 +36,7 @@ def make_case(rule: type[Optimizer], name: str, depth: Depth) -> Case:
 
 def _variants(rule: type[Optimizer], dtype: str, depth: Depth) -> Case:
     chosen = variants(rule, SHORT_VARIANTS[dtype] if depth == "short" else None)
-    weights = tuple(Weight(variant.name, Source(variant.shape, dtype), variant.options) for variant in chosen)
+    weights = tuple(Weight(variant.name, GradientSource(variant.shape, dtype), variant.options) for variant in chosen)
     return Case(dtype, rule, {}, weights, SHORT_STEPS if depth == "short" else FULL_STEPS)
 
 
@@ -45,8 +45,8 @@ def _plain(rule: type[Optimizer]) -> dict[str, Any]:
 
 
 def _recipe(rule: type[Optimizer], steps: int) -> Case:
-    """All that spans the groups at once, over weights that each have another decay, rate and clipping."""
-    rate, source = settings.telling_rate(rule), Source()
+    """Every optimizer-wide option at once, on weights that each have their own decay, rate and clipping."""
+    rate, source = settings.telling_rate(rule), GradientSource()
 
     def decay(mode: str) -> dict[str, Any]:
         return {"weight_decay_mode": mode, "weight_decay": settings.strong_decay(mode, rate)}
@@ -72,9 +72,9 @@ def _recipe(rule: type[Optimizer], steps: int) -> Case:
 
 
 def _sparse(rule: type[Optimizer], steps: int) -> Case:
-    sparse = Source(TABLE, "float64", "sparse")
+    sparse = GradientSource(TABLE, "float64", "sparse")
     weights = (
-        Weight("as_dense,from_zero", sparse, size=0.0),  # rules that scale by the weight's norm need a way out of 0
+        Weight("as_dense,from_zero", sparse, size=0.0),  # a trust ratio must not hold a zero weight at 0
         Weight("lazy", sparse),
         Weight("lazy,dense_gradient", sparse._replace(form="zero_rows"), {"step_counting": "shared"}),
         Weight("decays_its_rows", sparse, {"sparse_update": "lazy_decay"}),
@@ -83,12 +83,15 @@ def _sparse(rule: type[Optimizer], steps: int) -> Case:
 
 
 def _half(rule: type[Optimizer], steps: int) -> Case:
-    weights = (Weight("float16", Source(dtype="float16")), Weight("bfloat16,excluded", Source(dtype="bfloat16")))
+    weights = (
+        Weight("float16", GradientSource(dtype="float16")),
+        Weight("bfloat16,excluded", GradientSource(dtype="bfloat16")),
+    )
     exclusions = {name: "excluded" for name in rule.options if name.startswith("exclude_from_")}
     options = _plain(rule) | exclusions | {"ema_decay": 0.8, "ema_init": "zero"}
     return Case("half", rule, options, weights, steps)
 
 
 def _model(rule: type[Optimizer], steps: int) -> Case:
-    weights = tuple(Weight(name, Source(shape)) for name, shape in model.SHAPES.items())
+    weights = tuple(Weight(name, GradientSource(shape)) for name, shape in model.SHAPES.items())
     return Case("model", rule, _plain(rule), weights, steps, differentiates=True)

@@ -1,4 +1,4 @@
-"""Running each backend in a process of its own, so that a crash or a hang costs one column."""
+"""Running each backend in a process of its own, so that a crash or a hang fails that backend only."""
 
 import asyncio
 import bisect
@@ -13,14 +13,14 @@ from collections.abc import Callable, Sequence
 from typing import IO, TypeAlias
 
 from unifiedopt.adapters import registry
-from unifiedopt.conformance.record import Record, Run
+from unifiedopt.conformance.record import BackendRecord, Run
 from unifiedopt.conformance.selection import Selection
 
-Progress: TypeAlias = Callable[[Record, int | None, bool], None]
+Progress: TypeAlias = Callable[[BackendRecord, int | None, bool], None]
 """Takes a record as far as it has got, its final number of runs if known, and whether its process has ended."""
 
 SLOWEST_FIRST = ("jax", "tensorflow", "paddle", "torch", "numpy")
-"""JAX's Numba kernels fill new arrays and serve it alone. The others find most of theirs compiled by TensorFlow."""
+"""JAX needs Numba kernels of its own. TensorFlow compiles most of those that the later backends find in the cache."""
 QUIET = {"TF_CPP_MIN_LOG_LEVEL": "2", "OMP_WAIT_POLICY": "PASSIVE"}
 """OpenMP's threads would spin between the tiny steps, on the cores that the other backends need."""
 LONGEST_MESSAGE = 1 << 26
@@ -29,16 +29,16 @@ OUTPUT_LINES = 12
 
 def record_all(
     backends: Sequence[str], selection: Selection, jobs: int, timeout: float, progress: Progress
-) -> list[Record]:
+) -> list[BackendRecord]:
     """`timeout` is the longest that a process may go without finishing a run."""
-    records = [Record(backend, selection) for backend in backends]
+    records = [BackendRecord(backend, selection) for backend in backends]
     order = {name: place for place, name in enumerate(SLOWEST_FIRST)}
     queue, jobs = sorted(records, key=lambda record: order.get(record.backend, len(order))), min(jobs, len(records))
 
     async def fill_all() -> None:
         free = asyncio.Semaphore(jobs)
 
-        async def fill(record: Record, turn: int) -> None:
+        async def fill(record: BackendRecord, turn: int) -> None:
             async with free:
                 # Processes that start at the same case would all compile the same kernels at the same time.
                 await _Worker(record, timeout, progress).fill(start=turn % jobs / jobs)
@@ -50,7 +50,7 @@ def record_all(
 
 
 class _Worker:
-    def __init__(self, record: Record, timeout: float, progress: Progress) -> None:
+    def __init__(self, record: BackendRecord, timeout: float, progress: Progress) -> None:
         self._record, self._timeout, self._progress = record, timeout, progress
         self._places: list[int] = []
         self._total: int | None = None

@@ -72,7 +72,7 @@ class Run:
 
 
 @dataclass
-class Record:
+class BackendRecord:
     """One backend in one environment: a column of the matrix."""
 
     backend: str
@@ -96,7 +96,7 @@ class Record:
         }
 
     @classmethod
-    def from_data(cls, data: dict[str, Any]) -> "Record":
+    def from_data(cls, data: dict[str, Any]) -> "BackendRecord":
         if not (data["runs"] or data["failure"]):
             raise ValueError("a record has no runs")
         return cls(
@@ -109,19 +109,19 @@ class Record:
         )
 
 
-def to_json(records: Iterable[Record], **summary: Any) -> str:
+def to_json(records: Iterable[BackendRecord], **summary: Any) -> str:
     return json.dumps({"format": FORMAT, **summary, "records": [record.to_data() for record in records]}) + "\n"
 
 
-def read(paths: Sequence[str | Path]) -> list[Record]:
+def read(paths: Sequence[str | Path]) -> list[BackendRecord]:
     """The records in these files. A backend that comes again is labelled `name#2`, `name#3`, …"""
-    records: list[Record] = []
+    records: list[BackendRecord] = []
     for path in paths:
         try:
             data = json.loads(Path(path).read_text("utf-8"))
             if data["format"] != FORMAT or not data["records"]:
                 raise ValueError(f"wanted records in the format {FORMAT!r}, got {data['format']!r}")
-            records += [Record.from_data(record) for record in data["records"]]
+            records += [BackendRecord.from_data(record) for record in data["records"]]
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             raise InvalidValueError(
                 f"{path} was not written by `unifiedopt conform --json` ({type(error).__name__}: {error})"

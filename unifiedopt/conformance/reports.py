@@ -115,5 +115,5 @@ def _details(failure: Failure) -> str:
 
 
 def _printable(text: str) -> str:
-    """A framework's last words can hold control codes, which XML forbids and a terminal obeys."""
+    """The output of a crashed framework can hold control codes, which XML forbids and a terminal obeys."""
     return _UNPRINTABLE.sub("\ufffd", text)

@@ -45,7 +45,7 @@ class Selection:
             yield from ((name, case) for case in self.cases or usual_cases(rules.find(name), self.depth))
 
     def engines_for(self, optimizer: str, hides_compiler: bool) -> tuple[str, ...]:
-        """A compiler is slow and its results are not cached, so it gets every rule in a full run only."""
+        """The compiled engine is slow and has no cache, so only a full run tries it on every rule."""
         compiles = hides_compiler and (self.depth == "full" or rules.find(optimizer) in TYPICAL_RULES)
         return self.engines or (*ENGINES, *[COMPILED] * compiles)
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from unifiedopt.conformance.case import GRADIENT_SIZE, WEIGHT_SIZE, Case, Source, Weight
+from unifiedopt.conformance.case import GRADIENT_SIZE, WEIGHT_SIZE, Case, GradientSource, Weight
 from unifiedopt.conformance.observe import Place, Snapshot, observe
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.options import BELOW_ONE, UP_TO_ONE, Number, Option
@@ -16,7 +16,7 @@ from unifiedopt.schedules import CosineRestarts, ManualSteps, Product, Schedule
 BY_WORD = {"epsilon": 1e-3, "accumulator": 1e-3, "trust_coefficient": 0.2}
 """For the options whose names hold these words, values on the scale of the cases' gradients."""
 DECAY_PER_STEP = 0.01
-FIRST_STEPS, FIRST_DISPLACEMENT = 4, 0.2 * WEIGHT_SIZE
+FIRST_STEPS, FIRST_CHANGE = 4, 0.2 * WEIGHT_SIZE
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ def strong_decay(mode: str, rate: float) -> float:
 
 
 def changing(rate: float) -> Schedule:
-    """It differs in every step, leaps once, and is 0 once, where the mappings to native kernels break down."""
+    """A rate that changes in every step, jumps once, and is once 0, which native kernels are apt to get wrong."""
     return Product([CosineRestarts(rate, 5, final_fraction=0.3), ManualSteps([5, 6, 9, 10], [1, 8, 1, 0, 1])])
 
 
@@ -63,13 +63,13 @@ def telling_rate(rule: type[Optimizer]) -> float:
     """A rate that soon moves a weight by a fair part of its size, so that rounding stays small beside the move."""
     trial_rate = 2.0**-7
     options = telling_numbers(rule) | {"learning_rate": trial_rate, "weight_decay": 0.0}
-    moved = float(np.abs(outcome(rule, options, Source().shape, FIRST_STEPS)[Place("w", "weight")]).max())
-    return trial_rate * 2.0 ** round(math.log2(FIRST_DISPLACEMENT / moved)) if 0 < moved < math.inf else trial_rate
+    moved = float(np.abs(outcome(rule, options, GradientSource().shape, FIRST_STEPS)[Place("w", "weight")]).max())
+    return trial_rate * 2.0 ** round(math.log2(FIRST_CHANGE / moved)) if 0 < moved < math.inf else trial_rate
 
 
 def outcome(rule: type[Optimizer], options: Mapping[str, Any], shape: tuple[int, ...], steps: int) -> Snapshot:
-    """Where the reference takes one weight, named "w"."""
-    case = Case("probe", rule, options, (Weight("w", Source(shape)),), steps)
+    """The change and the state of one weight, named "w", after `steps` steps of the reference engine."""
+    case = Case("probe", rule, options, (Weight("w", GradientSource(shape)),), steps)
     return observe(case, "numpy", "reference", [steps]).snapshots[steps]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from unifiedopt.conformance.observe import UNBOUNDED
-from unifiedopt.conformance.record import BOUNDS, ROUNDING_BOUND, Record, Run
+from unifiedopt.conformance.record import BOUNDS, ROUNDING_BOUND, BackendRecord, Run
 from unifiedopt.conformance.verdict import Verdict
 
 NOTHING = "-"
@@ -34,7 +34,7 @@ def summary(verdict: Verdict) -> str:
     return f"FAILED: {count} failure{'s' * (count != 1)} in {runs} run{'s' * (runs != 1)} on {labels}"
 
 
-def _environments(records: Sequence[Record]) -> Table:
+def _environments(records: Sequence[BackendRecord]) -> Table:
     keys = ["version", "device", "python", "platform"]
     rows = [
         [Cell([record.label], bool(record.failure)), *(Cell([record.environment.get(key, NOTHING)]) for key in keys)]
@@ -43,7 +43,7 @@ def _environments(records: Sequence[Record]) -> Table:
     return Table("Backends", "", ["backend", *keys], rows)
 
 
-def _matrix(records: Sequence[Record]) -> Table:
+def _matrix(records: Sequence[BackendRecord]) -> Table:
     optimizers = dict.fromkeys(run.optimizer for record in records for run in record.runs)
     rows = [[Cell([name]), *(_matrix_cell(record, name) for record in records)] for name in optimizers]
     note = (
@@ -54,7 +54,7 @@ def _matrix(records: Sequence[Record]) -> Table:
     return Table("Against the NumPy reference", note, ["optimizer", *(record.label for record in records)], rows)
 
 
-def _matrix_cell(record: Record, optimizer: str) -> Cell:
+def _matrix_cell(record: BackendRecord, optimizer: str) -> Cell:
     runs = [run for run in record.runs if run.optimizer == optimizer]
     interrupted = record.failure and (not runs or (record.stopped_at or [""])[0] == optimizer)
     if interrupted or not runs:
@@ -66,7 +66,7 @@ def _matrix_cell(record: Record, optimizer: str) -> Cell:
 
 
 def _engines(runs: list[Run]) -> str:
-    """On the variants: other cases hold weights with other rules, or of kinds that always take the operations."""
+    """The kernels that ran the variants. Other cases would add those of other rules and of sparse or half weights."""
     runs = [run for run in runs if run.case == run.dtype] or runs
     fused = sorted({kernel for run in runs for kernel in run.kernels.get("fused", ())})
     others = {engine for run in runs for engine in run.kernels} - {"fused"}

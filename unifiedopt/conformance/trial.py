@@ -24,7 +24,7 @@ def try_case(case: Case, backend: str, engines: Sequence[str] = ENGINES) -> Iter
 
 
 def checkpoints(steps: int) -> Collection[int]:
-    """Reading the state costs as much as a step, so it is done at first, after the step at rate 0, and now and then."""
+    """The steps after which the state is read, which is slow: the first two, that at rate 0, every 50th, the last."""
     return {step for step in (1, 2, 10, *range(50, steps, 50), steps) if step <= steps}
 
 

@@ -12,12 +12,12 @@ from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from unifiedopt.conformance import settings
-from unifiedopt.conformance.case import Source
+from unifiedopt.conformance.case import GradientSource
 from unifiedopt.conformance.observe import Snapshot, errors
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.options import Choice, Number, flag
 
-SHAPES = (Source().shape, (3, 4), (4, 2, 3), (5,))
+SHAPES = (GradientSource().shape, (3, 4), (4, 2, 3), (5,))
 PROBE_STEPS = 12
 VISIBLE = 1e-3
 """The least error that counts as a difference: ten times the bound of float32."""
@@ -60,7 +60,7 @@ def axes(rule: type[Optimizer]) -> dict[str, list[Any]]:
 
 
 def _zero_is_special(rule: type[Optimizer], name: str, numbers: dict[str, float]) -> bool:
-    """Whether 0 turns a part of the rule off: it is the default, and no mere starting value, or it saves a slot."""
+    """Whether 0 turns a part of the rule off: it removes a slot, or is a default that no slot starts from."""
     on, off = (
         rule.slots(SimpleNamespace(**rule.resolved(numbers | change), shape=SHAPES[0])) for change in ({}, {name: 0.0})
     )
@@ -97,7 +97,7 @@ class _Space:
             untried = self.still_untried(untried, found) if found else untried[1:]
 
     def start(self, like: str | None) -> Point:
-        """A convention as it comes, but with telling numbers."""
+        """The point at which every axis has its default under `like`."""
         defaults = self.rule.resolved({"like": like})
         point = {
             axis: defaults[axis] if defaults[axis] in values else values[0]
@@ -106,7 +106,7 @@ class _Space:
         return point | {"shape": SHAPES[0], "decays": True, "like": like}
 
     def conventional(self) -> Iterator[Point]:
-        """The positional options are those that the frameworks have too, so native kernels are tried with them."""
+        """Each convention, then each with its positional options switched on, since native kernels have those too."""
         starts = [self.start(like) for like in (None, *self.rule.conventions)]
         switches = {
             axis: next(filter(None, values))
@@ -150,7 +150,7 @@ class _Space:
         return next((point for point in points if self.tries(point, wanted, value)), None)
 
     def _outcome(self, point: Point) -> Snapshot:
-        """Without `like`, whose other effects, on the decay and on sparse gradients, have cases of their own."""
+        """A cached run at `point`. It drops `like`, whose effects on decay and sparse gradients other cases try."""
         key = repr([point[axis] for axis in self.axes])
         if key not in self._outcomes:
             options = self.options(point | {"like": None})

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from unifiedopt.conformance.observe import errors
-from unifiedopt.conformance.record import Record, Run, bound
+from unifiedopt.conformance.record import BackendRecord, Run, bound
 from unifiedopt.conformance.trial import first_difference
 from unifiedopt.errors import InvalidValueError
 
@@ -27,7 +27,7 @@ class Failure:
 
 
 class Verdict:
-    def __init__(self, records: Sequence[Record]) -> None:
+    def __init__(self, records: Sequence[BackendRecord]) -> None:
         self.records = records
         self.failures = [failure for record in records for failure in _own_failures(record)]
         self.differences: dict[tuple[str, str], dict[str, float]] = {}
@@ -39,7 +39,7 @@ class Verdict:
     def agrees(self) -> bool:
         return not self.failures
 
-    def _compare(self, a: Record, b: Record) -> None:
+    def _compare(self, a: BackendRecord, b: BackendRecord) -> None:
         worst = self.differences[a.label, b.label] = {}
         reported = set()
         for one, other in _comparable_runs(a, b):
@@ -64,7 +64,7 @@ def _disagreement(one: Run, other: Run) -> str | None:
     return f"they first differ after step {step}{gap}, in {difference}"
 
 
-def _own_failures(record: Record) -> Iterator[Failure]:
+def _own_failures(record: BackendRecord) -> Iterator[Failure]:
     for run in record.runs:
         if run.failure:
             where = run.optimizer, run.case, run.engine
@@ -73,7 +73,7 @@ def _own_failures(record: Record) -> Iterator[Failure]:
         yield Failure((record.label,), (), record.failure, _command(record.stopped_at or (), record))
 
 
-def _comparable_runs(a: Record, b: Record) -> Iterator[tuple[Run, Run]]:
+def _comparable_runs(a: BackendRecord, b: BackendRecord) -> Iterator[tuple[Run, Run]]:
     ours, theirs = _by_case(a), _by_case(b)
     if ours and theirs and not (a.failure or b.failure) and ours.keys().isdisjoint(theirs):
         raise InvalidValueError(f"the records of {a.label} and {b.label} have no case in common")
@@ -86,7 +86,7 @@ def _comparable_runs(a: Record, b: Record) -> Iterator[tuple[Run, Run]]:
         yield from itertools.combinations(ours[key], 2) if a is b else itertools.product(ours[key], theirs[key])
 
 
-def _by_case(record: Record) -> dict[tuple[str, str], list[Run]]:
+def _by_case(record: BackendRecord) -> dict[tuple[str, str], list[Run]]:
     cases: dict[tuple[str, str], list[Run]] = {}
     for run in record.runs:
         if run.snapshots:
@@ -94,7 +94,7 @@ def _by_case(record: Record) -> dict[tuple[str, str], list[Run]]:
     return cases
 
 
-def _command(where: Sequence[str], *records: Record) -> str:
+def _command(where: Sequence[str], *records: BackendRecord) -> str:
     selection = records[0].selection
     if where:
         optimizer, case, *engines = where

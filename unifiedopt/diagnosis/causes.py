@@ -14,7 +14,7 @@ class Cause:
     b: Any
     meaning: str
     effect: Drift
-    """How far switching this option alone moves a side: the larger of the two sides' answers."""
+    """The drift from switching only this option, on whichever side that gives the larger one."""
 
 
 def switch_each(bench: Bench, a: Side, b: Side) -> list[Cause]:

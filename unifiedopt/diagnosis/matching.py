@@ -20,11 +20,11 @@ class Match:
     call: str
     """Source code, in which `params` stands for the weights and `schedule` for a rate that is not a number."""
     drift: Drift
-    """What is left."""
+    """The drift that this call still has from the target."""
     remaining: tuple[str, ...]
-    """The options that cause it."""
+    """The options that cause that drift."""
     before_each_step: str | None = None
-    """A statement that removes what is left, for the optimizer `opt` and the update number `t`, from 1."""
+    """A statement that removes that drift, for the optimizer `opt` and the update number `t`, from 1."""
 
     @property
     def exact(self) -> bool:
@@ -32,7 +32,7 @@ class Match:
 
 
 def nearest(bench: Bench, target: Side, framework: str) -> Match | None:
-    """None if the framework's arguments are not known, or it has no class with this rule."""
+    """The call in `framework` nearest to `target`. None if no class of that framework is known to have the rule."""
     candidates = [
         _written(native, wanted)
         for native in natives_of(framework, target.rule)
@@ -100,7 +100,7 @@ def _chained(native: Native, wanted: Mapping[str, Any]) -> tuple[str, Side]:
     chained = {option: wanted[option] for option in OPTAX_STAGES if wanted[option] != defaults[option]}
     before, after = [f"optax.{OPTAX_STAGES[option]}({value!r})" for option, value in chained.items()], []
     if native.rule is SGD and not wanted["momentum"] and mode == "decoupled":
-        mode = "l2"  # the two coincide
+        mode = "l2"  # without momentum, the two decays give the same step
     takes_decay = any("weight_decay" in argument.options for argument in native.arguments.values())
     if decay and not (takes_decay and defaults["weight_decay_mode"] == mode):
         if mode == "l2":

@@ -36,7 +36,7 @@ TRIALS = tuple(Trial(size, halving) for halving in (False, True) for size in GRA
 
 @dataclass(frozen=True)
 class Drift:
-    """max|Δ₁ − Δ₂| / max(|Δ₁|, |Δ₂|) for the displacement Δ of a weight, in each trial."""
+    """max|Δ₁ − Δ₂| / max(|Δ₁|, |Δ₂|) for the change Δ of a weight, in each trial."""
 
     by_trial: dict[Trial, float]
 
@@ -64,7 +64,7 @@ class Drift:
 
 
 def _stride(rates: list[Any]) -> int:
-    """Schedules that part only after the trials' end are read at every n-th step, so that they part within."""
+    """The n at which reading two schedules at every n-th step brings their first difference into a trial."""
     if any(callable(rate) and not isinstance(rate, Schedule) for rate in rates):
         return 1  # a function may be slow, or refuse a late step
     if len(rates) > 1 and any(map(callable, rates)):
@@ -85,7 +85,7 @@ class Bench:
         self.steps = max(STEPS, window * (HALVING_STEPS + 2))
         self.stride = _stride([side.settings["learning_rate"] for side in sides])
         if any(issubclass(side.rule, Muon) for side in sides):
-            shapes: list[tuple[int, ...]] = [(6, 4), (3, 5)]  # what other ranks get is a rule of its own
+            shapes: list[tuple[int, ...]] = [(6, 4), (3, 5)]  # Muon hands weights that are not matrices to another rule
         else:
             shapes = [(6, 4), (4,), (5, 2, 3)] if any(side.rule.uses_shape for side in sides) else [(6, 4)]
         random = np.random.RandomState(0)  # its stream is the same in every version of NumPy
@@ -97,18 +97,18 @@ class Bench:
         self._runs: list[tuple[Side, dict[Trial, list[Array]]]] = []
 
     def drift(self, a: Side, b: Side) -> Drift:
-        first, second = self.displacements(a), self.displacements(b)
+        first, second = self.weight_changes(a), self.weight_changes(b)
         return Drift({trial: max(map(self.distance, first[trial], second[trial])) for trial in TRIALS})
 
     def distance(self, a: Array, b: Array) -> float:
         if not (np.isfinite(a).all() and np.isfinite(b).all()):
             return 0.0 if np.array_equal(a, b, equal_nan=True) else math.inf
         gap, size = float(np.abs(a - b).max()), max(float(np.abs(a).max()), float(np.abs(b).max()))
-        rounding = self.steps * 1e-15  # of weights near 1, which a tiny displacement would magnify
+        rounding = self.steps * 1e-15  # on weights near 1; beside a tiny change, it would pass for a drift
         return gap / size if gap > max(rounding, AGREEMENT * size) else 0.0
 
-    def displacements(self, side: Side) -> dict[Trial, list[Array]]:
-        """Of each weight, and then of its moving average, which is the weight itself if none is kept."""
+    def weight_changes(self, side: Side) -> dict[Trial, list[Array]]:
+        """The change of each weight, then that of each moving average (or of the weight again, if none is kept)."""
         known = next((run for other, run in self._runs if other == side), None)
         if known is None:
             with registry.use_backend("numpy"), np.errstate(all="ignore"):

@@ -10,7 +10,7 @@ import numpy as np
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.options import NON_NEGATIVE, POSITIVE, Check, Number, flag
 
-MAX_STEP = 2**63  # every whole number that a config's 64-bit "never" can hold
+MAX_STEP = 2**63  # configs write "never" as the largest 64-bit integer
 
 
 def _steps(wanted: str, least: int) -> Check:

@@ -17,7 +17,7 @@ from unifiedopt.teaching.outcome import Comparison, check_destination
 from unifiedopt.teaching.problems.base import Problem, Surface
 from unifiedopt.teaching.problems.custom import check_start, find_problem
 from unifiedopt.teaching.race.entries import Competitor, Entry, resolve
-from unifiedopt.teaching.race.tuning import Budget, tune
+from unifiedopt.teaching.race.tuning import RateBudget, tune
 
 MAX_ENTRIES, MAX_RATES, MAX_SEEDS, MAX_STEPS = 24, 50, 50, 100_000
 NOISY_SEEDS = 5
@@ -61,7 +61,7 @@ def compare(
     for destination in destinations:
         check_destination(destination)
     task = _adjust(find_problem(problem, start), steps, seeds, noise, title)
-    budget = Budget.of(task, _check_rates(rates))
+    budget = RateBudget.of(task, _check_rates(rates))
     competitors = [resolve(entry, task, learning_rate, backend) for entry in _collect(entries, task)]
     competitors = _number_repeats(competitors)
     for competitor in competitors:

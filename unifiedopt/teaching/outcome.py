@@ -20,7 +20,7 @@ from unifiedopt.teaching.drawing.page import render_page
 from unifiedopt.teaching.drawing.scene import Scene, arrange
 from unifiedopt.teaching.problems.base import Problem
 from unifiedopt.teaching.race.standings import describe_method, rank, tabulate
-from unifiedopt.teaching.race.tuning import Budget, Result
+from unifiedopt.teaching.race.tuning import RateBudget, Result
 from unifiedopt.teaching.variants import show_value
 
 # The package that each format needs.
@@ -46,7 +46,7 @@ class Comparison:
         method: how the rates were chosen and the runs ranked.
     """
 
-    def __init__(self, problem: Problem, budget: Budget, results: Sequence[Result]) -> None:
+    def __init__(self, problem: Problem, budget: RateBudget, results: Sequence[Result]) -> None:
         self.problem, self.budget = problem, budget
         self.results = {result.label: result for result in results}
         self.ranking = rank(problem, results)

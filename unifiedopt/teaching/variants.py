@@ -61,7 +61,7 @@ def describe_rule(kind: type[Optimizer], settings: Mapping[str, Any]) -> tuple[s
         for name, default in defaults.items()
         if settings[name] != default
         and (name in shaping or name not in Optimizer.options)
-        # Another value for a symbol leaves the equation as it is; a term that was 0 is missing from it.
+        # A changed number needs a line only if the equation omits its term, as it does for a default of 0.
         and (not isinstance(default, float) or not default or name == "gradient_scale")
     ]
     return "\n".join([equation, *departures]), paper

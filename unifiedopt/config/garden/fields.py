@@ -42,7 +42,7 @@ def _optimizer(**fields: Any) -> dict[str, Field]:
 
 
 def _unchecked(names: str) -> dict[str, Field]:
-    """A placeholder upstream. It cannot be built, but may stand beside the optimizer that is."""
+    """A type that upstream declares but cannot build. A file may hold its section while it chooses another type."""
     return _optimizer(**dict.fromkeys(names.split(), OPTIONAL_NUMBER))
 
 

@@ -67,7 +67,7 @@ def read_clipping(kind: str, section: Section, earlier_limit: float | None) -> d
                     f"({limit}) acts after gradient_clip_norm ({earlier_limit}) upstream, but unifiedopt "
                     "clips by global norm last; set gradient_clip_norm to 0, or remove this field",
                 )
-        # What is left of the later clips can only act on the norm of all gradients.
+        # No value or tensor norm is above the global limit any more, so only a tighter global clip still acts.
         value, norm, total = None, None, earlier_limit if total is None else min(earlier_limit, total)
     limits = {"clip_value": value, "clip_norm": norm, "global_clip_norm": total}
     return {name: limit for name, limit in limits.items() if limit is not None}

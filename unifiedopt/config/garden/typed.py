@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from unifiedopt.config.schema import OPTIONAL_NUMBER, OPTIONAL_PATTERNS, Field, schema
-from unifiedopt.config.section import Record, Section
+from unifiedopt.config.section import ReadingRecord, Section
 from unifiedopt.config.syntax.document import from_data
 from unifiedopt.schedules import Schedule
 
@@ -39,7 +39,7 @@ class OptimizerConfig:
         for name, value in given.items():
             if fields[name].repeated and isinstance(value, str):
                 given[name] = [value]
-        section = Section(from_data(given, type(self).__name__), fields, "", Record())
+        section = Section(from_data(given, type(self).__name__), fields, "", ReadingRecord())
         for name in given:
             value = section[name]
             object.__setattr__(self, name, tuple(value) if isinstance(value, list) else value)

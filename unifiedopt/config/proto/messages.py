@@ -16,7 +16,7 @@ from unifiedopt.config.schema import (
     schema,
     shown,
 )
-from unifiedopt.config.section import Record, Section, refuse_typos
+from unifiedopt.config.section import ReadingRecord, Section, refuse_typos
 from unifiedopt.config.syntax.document import Entries, Node, section_node
 
 
@@ -130,7 +130,7 @@ def message(node: Node, *path: str) -> Node | None:
     return message(_run_together(parts), *path[1:]) if parts else None
 
 
-def training_section(node: Node, fields: Schema, record: Record) -> Section:
+def training_section(node: Node, fields: Schema, record: ReadingRecord) -> Section:
     """A train_config. Its unknown fields are skipped; those of the optimizer inside it are errors."""
     refuse_typos(node, {**fields, **{json_name(name): spec for name, spec in fields.items()}})
     return Section(_merged(node, fields, record, skip_unknown=True), fields, "", record)
@@ -153,7 +153,7 @@ def _run_together(parts: list[Node]) -> Node:
     return Node(Entries(tuple(pair for part in parts for pair in part.pairs)), parts[0].place)
 
 
-def _merged(node: Node, fields: Schema, record: Record, skip_unknown: bool = False) -> Node:
+def _merged(node: Node, fields: Schema, record: ReadingRecord, skip_unknown: bool = False) -> Node:
     """One entry a name: the last scalar wins, messages combine, and repeated fields become lists."""
     names = {json_name(name): name for name in fields}
     found: dict[str, list[Node]] = {}
@@ -181,7 +181,7 @@ def _merged(node: Node, fields: Schema, record: Record, skip_unknown: bool = Fal
     return section_node(merged, node.place)
 
 
-def _merged_field(parts: list[Node], spec: Field, record: Record) -> Node:
+def _merged_field(parts: list[Node], spec: Field, record: ReadingRecord) -> Node:
     if isinstance(spec.kind, Kind):
         return Node(parts, parts[0].place) if spec.repeated else parts[-1]
     if spec.repeated:

@@ -10,7 +10,7 @@ from unifiedopt.config.section import Section
 
 
 def as_stored(value: float) -> float:
-    """A protobuf `float` has 32 bits. That shows only in factors that are applied thousands of times."""
+    """Round to protobuf's 32-bit `float`, which matters for a factor that is applied thousands of times."""
     return float(np.float32(value)) if abs(value) <= 1 else value
 
 

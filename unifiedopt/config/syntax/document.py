@@ -88,7 +88,7 @@ def nested(by_path: Mapping[str, Any]) -> dict[str, Any]:
     return tree
 
 
-class Budget:
+class SizeBudget:
     """Counts values as they are read, so that an oversized config is refused part-way."""
 
     def __init__(self) -> None:
@@ -107,14 +107,14 @@ def too_deep(place: Place) -> InvalidValueError:
 
 
 def not_valid(language: str, problem: str, text: str, place: Place) -> InvalidValueError:
-    """It quotes the line, since a parser's own words do not show a tab, a comment or a stray character."""
+    """A syntax error that quotes the line, since a parser's own message does not show a tab or a stray character."""
     line = text.split("\n")[place.line - 1 : place.line] if place.line else []
     return place.error(f"not valid {language}: {problem}" + "".join(f", in {each[:80]!r}" for each in line if each))
 
 
 def from_data(data: Any, source: str) -> Node:
     """The tree of Python mappings, lists and scalars."""
-    budget, place = Budget(), Place(source)
+    budget, place = SizeBudget(), Place(source)
 
     def build(value: Any, depth: int) -> Node:
         budget.spend(place, depth)

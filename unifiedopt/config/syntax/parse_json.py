@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from unifiedopt.config.syntax.document import Budget, Entries, Node, Place, not_valid, too_deep
+from unifiedopt.config.syntax.document import Entries, Node, Place, SizeBudget, not_valid, too_deep
 
 STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"(?P<is_name>\s*+:)?')
 
@@ -19,7 +19,7 @@ def parse(text: str, source: str) -> Node:
         raise too_deep(Place(source)) from None
     except ValueError:
         raise Place(source).error("not valid JSON: a number has too many digits") from None
-    budget, places = Budget(), _places_of_names(text, source)
+    budget, places = SizeBudget(), _places_of_names(text, source)
 
     def build(value: Any, place: Place, depth: int) -> Node:
         budget.spend(place, depth)

@@ -10,7 +10,7 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from unifiedopt.config.syntax.document import LONGEST_NUMBER, Budget, Entries, Node, Place
+from unifiedopt.config.syntax.document import LONGEST_NUMBER, Entries, Node, Place, SizeBudget
 
 CLOSERS = {"{": "}", "<": ">"}
 WORDS = {"true": True, "True": True, "t": True, "false": False, "False": False, "f": False}
@@ -26,7 +26,7 @@ def parse(text: str, source: str) -> Node:
 
 class _Parser:
     def __init__(self, text: str, source: str) -> None:
-        self.place, self.budget = Place(source, 1), Budget()
+        self.place, self.budget = Place(source, 1), SizeBudget()
         self.tokens: Any = text_format.Tokenizer(self._lines(text))
 
     def _lines(self, text: str) -> Iterator[str]:

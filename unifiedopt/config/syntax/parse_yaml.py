@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from unifiedopt.config.syntax.document import LONGEST_NUMBER, Budget, Entries, Node, Place, not_valid, too_deep
+from unifiedopt.config.syntax.document import LONGEST_NUMBER, Entries, Node, Place, SizeBudget, not_valid, too_deep
 
 STANDARD = "tag:yaml.org,2002:"
 SCALARS = {STANDARD + kind for kind in ("null", "bool", "int", "float")}
@@ -51,7 +51,7 @@ def parse(text: str, source: str) -> Node:
 
 def _check_size(text: str, source: str) -> None:
     """Measures the document, aliases expanded, from its events: before anything recursive sees it."""
-    budget, sizes = Budget(), dict[str, int]()
+    budget, sizes = SizeBudget(), dict[str, int]()
     open_nodes: list[tuple[str, int]] = []
     for event in yaml.parse(text, _Loader):
         if isinstance(event, yaml.CollectionEndEvent):
@@ -70,7 +70,7 @@ def _check_size(text: str, source: str) -> None:
 
 class _Builder:
     def __init__(self) -> None:
-        self.constructor, self.budget = yaml.constructor.SafeConstructor(), Budget()
+        self.constructor, self.budget = yaml.constructor.SafeConstructor(), SizeBudget()
 
     def build(self, node: Any, place: Place, depth: int) -> Node:
         self.budget.spend(place, depth)

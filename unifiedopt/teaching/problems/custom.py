@@ -70,7 +70,7 @@ def check_start(problem: Problem) -> None:
     if not isinstance(problem, Surface | OwnLoss):
         return
     random = np.random.default_rng(0)
-    # Two runs show whether a surface keeps its points apart.
+    # Two runs, to catch a function of x and y that is not elementwise.
     weights = [variables(problem.initial(random)) for _ in range(2)]
     optimizers = [SGD(0.0, engine="reference") for _ in weights]
     try:

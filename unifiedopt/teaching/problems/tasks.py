@@ -43,7 +43,7 @@ class Counterexample(Problem):
         x = to_numpy(weights["x"])
         if abs(x[0]) <= 1:
             return weights
-        # State follows the weight object, and a unit SGD step is the portable way to write into one.
+        # The weight is clipped in place, or it would lose its state. An SGD step at rate 1 does so on any backend.
         excess = {"x": self.tensor(x - x.clip(-1, 1))}
         return SGD(1.0, engine="reference").apply_gradients(excess, weights)
 

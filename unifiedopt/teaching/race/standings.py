@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from unifiedopt.teaching.problems.base import Problem, Surface
-from unifiedopt.teaching.race.tuning import Budget, Result
+from unifiedopt.teaching.race.tuning import RateBudget, Result
 from unifiedopt.teaching.variants import show_value
 
 SAME_PATH = {"float64": 1e-9, "float32": 1e-4}  # relative to the distance travelled
@@ -99,7 +99,7 @@ def tabulate(problem: Problem, standings: Sequence[Standing]) -> list[list[str]]
     return rows if any(standing.notes for standing in standings) else [row[:-1] for row in rows]
 
 
-def describe_method(problem: Problem, budget: Budget, results: Sequence[Result]) -> str:
+def describe_method(problem: Problem, budget: RateBudget, results: Sequence[Result]) -> str:
     """How the comparison was made, for the foot of every table and picture."""
     tuned = [result for result in results if result.tuned]
     if tuned:

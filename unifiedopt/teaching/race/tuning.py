@@ -11,18 +11,18 @@ from unifiedopt.teaching.problems.base import Problem
 from unifiedopt.teaching.race.entries import Competitor
 from unifiedopt.teaching.race.training import Run, Trial, train
 
-FINE_POWERS = (-1 / 3, -1 / 6, 1 / 6, 1 / 3)  # of ten: they cut the half decade on each side in three
+FINE_POWERS = (-1 / 3, -1 / 6, 1 / 6, 1 / 3)  # the second round tries the best rate times 10 to these powers
 
 
 @dataclass(frozen=True)
-class Budget:
+class RateBudget:
     """The rates that every competitor gets, and whether a second round looks around its best one."""
 
     rates: tuple[float, ...]
     refined: bool
 
     @classmethod
-    def of(cls, problem: Problem, rates: Sequence[float] | None) -> "Budget":
+    def of(cls, problem: Problem, rates: Sequence[float] | None) -> "RateBudget":
         if rates is not None:
             return cls(tuple(sorted({float(rate) for rate in rates})), refined=False)
         low, high = problem.decades
@@ -40,7 +40,7 @@ class Budget:
         return len(self.first_round(competitor)) + len(FINE_POWERS) * self.refines(competitor)
 
     def around(self, best: float) -> list[float]:
-        """The second round. At an end of the range it is packed into the side that is inside."""
+        """The rates of the second round. If `best` is at an end of the range, they all lie on its inner side."""
         powers = np.array(FINE_POWERS)
         if best in (self.rates[0], self.rates[-1]):
             powers = np.linspace(0, 0.5 if best == self.rates[0] else -0.5, len(powers) + 2)[1:-1]
@@ -74,7 +74,7 @@ class Result:
 
 
 def tune(
-    problem: Problem, competitors: Sequence[Competitor], budget: Budget, advance: Callable[[float], None]
+    problem: Problem, competitors: Sequence[Competitor], budget: RateBudget, advance: Callable[[float], None]
 ) -> list[Result]:
     runs: dict[str, list[Run]] = {competitor.label: [] for competitor in competitors}
 
