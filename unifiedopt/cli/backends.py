@@ -17,11 +17,8 @@ def run(args: argparse.Namespace) -> int:
         version = installed_version(name)
         status = f"installed  {version}" if version else f"missing    {registry.install_hint(name)}"
         print(f"{'*' if name == (selected or registry.DEFAULT) else ' '} {name:<12}{status}")
-    print(
-        f"\n* selected by {registry.VARIABLE}"
-        if selected
-        else f"\n* selected by default; set {registry.VARIABLE} to change it"
-    )
+    chooser = registry.VARIABLE if selected else f"default; set {registry.VARIABLE} to change it"
+    print(f"\n* selected by {chooser}")
     if selected and not installed_version(selected):
         registry.load(selected)  # raises the error that says what to install
     return 0

@@ -1,6 +1,7 @@
 """`unifiedopt compare`: run optimizers on a problem, rank them and draw the result."""
 
 import argparse
+import inspect
 
 from rich.console import Console
 from rich.text import Text
@@ -44,19 +45,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    comparison = compare(
-        *args.entries,
-        problem=args.problem,
-        start=args.start,
-        steps=args.steps,
-        learning_rate=args.learning_rate,
-        rates=args.rates,
-        seeds=args.seeds,
-        noise=args.noise,
-        backend=args.backend,
-        title=args.title,
-        out=args.out,
-    )
+    # Each option has the name of the argument of `compare` that it sets.
+    options = {name: value for name, value in vars(args).items() if name in inspect.signature(compare).parameters}
+    comparison = compare(*options.pop("entries"), **options)
     console = Console()
     console.print(comparison)
     for path in args.out:

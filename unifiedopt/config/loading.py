@@ -16,7 +16,7 @@ from unifiedopt.optimizer import Optimizer
 from unifiedopt.options import one_of, optional
 from unifiedopt.shared_options import overridden
 
-ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | OptimizerConfig
+ConfigLike: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | OptimizerConfig
 PATTERN_ARGUMENTS = {
     "embeddings": "an EasyRec config with an embedding multiplier or a block for embeddings",
     "wide": "an EasyRec config with several blocks",
@@ -25,7 +25,7 @@ PATTERN_ARGUMENTS = {
 
 
 def from_config(
-    source: ConfigSource, like: str | None = None, base: ConfigSource | None = None, **options: Any
+    source: ConfigLike, like: str | None = None, base: ConfigLike | None = None, **options: Any
 ) -> Optimizer:
     """The optimizer that an EasyRec, Object Detection, Model Garden or unifiedopt config describes.
 
@@ -40,9 +40,7 @@ def from_config(
     return reading.optimizer
 
 
-def read_config(
-    source: ConfigSource, like: str | None = None, base: ConfigSource | None = None, **options: Any
-) -> Reading:
+def read_config(source: ConfigLike, like: str | None = None, base: ConfigLike | None = None, **options: Any) -> Reading:
     """`from_config`, with an account of how each value was understood."""
     like = optional(one_of(*systems.ALL_LIKES))("like", like)
     if "groups" in options and (name := next(filter(options.get, PATTERN_ARGUMENTS), None)):

@@ -9,7 +9,6 @@ from unifiedopt.config.proto import detection, easyrec
 from unifiedopt.config.proto.messages import message
 from unifiedopt.config.reading import Reading, Request
 from unifiedopt.config.schema import require_section, shown
-from unifiedopt.config.section import ReadingRecord
 from unifiedopt.config.syntax.document import Node, section_node
 from unifiedopt.errors import InvalidValueError, nearest
 
@@ -81,7 +80,7 @@ def _read_bare_block(block: Node, request: Request) -> Reading:
     readings, problems = {}, {}
     for system in ("EasyRec", "Object Detection API"):
         try:
-            readings[system] = read_as(system, Request(None, dict(request.options), request.base, ReadingRecord()))
+            readings[system] = read_as(system, Request(None, dict(request.options), request.base))
         except InvalidValueError as error:
             problems[system] = error
     if not readings:

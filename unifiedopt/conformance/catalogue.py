@@ -83,10 +83,8 @@ def _sparse(rule: type[Optimizer], steps: int) -> Case:
 
 
 def _half(rule: type[Optimizer], steps: int) -> Case:
-    weights = (
-        Weight("float16", GradientSource(dtype="float16")),
-        Weight("bfloat16,excluded", GradientSource(dtype="bfloat16")),
-    )
+    float16, bfloat16 = GradientSource(dtype="float16"), GradientSource(dtype="bfloat16")
+    weights = (Weight("float16", float16), Weight("bfloat16,excluded", bfloat16))
     exclusions = {name: "excluded" for name in rule.options if name.startswith("exclude_from_")}
     options = _plain(rule) | exclusions | {"ema_decay": 0.8, "ema_init": "zero"}
     return Case("half", rule, options, weights, steps)

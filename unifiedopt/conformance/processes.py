@@ -73,7 +73,8 @@ class _Worker:
                 limit=LONGEST_MESSAGE,
             )
             try:
-                ending = None if await self._listen(process) else _ending(await self._in_time(process))
+                finished = await self._listen(process)
+                ending = None if finished else _ending(await asyncio.wait_for(process.wait(), self._timeout))
             except TimeoutError:
                 ending = f"gave no answer for {self._timeout:g} s (see --timeout)"
             finally:
@@ -104,9 +105,6 @@ class _Worker:
                 record.runs.insert(index, Run.from_data(message["run"]))
             self._progress(record, self._total, False)
         return False
-
-    async def _in_time(self, process: asyncio.subprocess.Process) -> int:
-        return await asyncio.wait_for(process.wait(), self._timeout)
 
     def _fail(self, ending: str, output: IO[bytes]) -> None:
         record = self._record

@@ -56,9 +56,10 @@ def _matrix(records: Sequence[BackendRecord]) -> Table:
 
 def _matrix_cell(record: BackendRecord, optimizer: str) -> Cell:
     runs = [run for run in record.runs if run.optimizer == optimizer]
-    interrupted = record.failure and (not runs or (record.stopped_at or [""])[0] == optimizer)
-    if interrupted or not runs:
-        return Cell(["FAILED", "not run" if not runs else "stopped"], True) if interrupted else Cell([NOTHING])
+    if record.failure and (not runs or (record.stopped_at or [""])[0] == optimizer):
+        return Cell(["FAILED", "stopped" if runs else "not run"], True)
+    if not runs:
+        return Cell([NOTHING])
     worst = {dtype: max(run.error for run in runs if run.dtype == dtype) for dtype in {run.dtype for run in runs}}
     failed = [run.engine for run in runs if run.failure]
     figures = _figures(worst, worst.get("float64", 0.0) > BOUNDS["float64"] and not failed)

@@ -45,15 +45,14 @@ def _judge(run: Run, case: Case, backend: str, seen: Observation, expected: Obse
     run.kernels = {engine: sorted(kernels) for engine, kernels in sorted(seen.kernels.items())}
     run.rounded, run.snapshots = sorted(seen.rounded), seen.snapshots
     run.error = max(max(errors(seen.snapshots[step], then).values()) for step, then in expected.snapshots.items())
-    if run.error > bound(case.dtype, rounded=False) and (found := _first_failure(case, seen, expected)):
-        steps = range(1, found[0] + 1)  # again, to look at every step
-        again = observe(case, backend, run.engine, steps), observe(case, "numpy", "reference", steps)
-        step, difference = _first_failure(case, *again) or (found[0], f"{found[1]} (a second run agreed)")
+    if run.error <= bound(case.dtype, rounded=False):
+        return
+    if found := first_difference(seen.snapshots, expected.snapshots, case.dtype, seen.rounded):
+        steps = range(1, found[0] + 1)  # both run again, with a look at every step
+        seen, expected = observe(case, backend, run.engine, steps), observe(case, "numpy", "reference", steps)
+        again = first_difference(seen.snapshots, expected.snapshots, case.dtype, seen.rounded)
+        step, difference = again or (found[0], f"{found[1]} (a second run agreed)")
         run.failure = f"first differs from the reference after step {step}, in {difference}"
-
-
-def _first_failure(case: Case, seen: Observation, expected: Observation) -> tuple[int, str] | None:
-    return first_difference(seen.snapshots, expected.snapshots, case.dtype, seen.rounded)
 
 
 def _how(place: Place, actual: Snapshot, expected: Snapshot, error: float, limit: float) -> str:

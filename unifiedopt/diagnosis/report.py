@@ -90,12 +90,8 @@ class Difference:
         return lines
 
     def _reverse(self) -> list[str]:
-        a, b = self.labels
-        return (
-            [f"The other way round, to make {a} match {b}:", f"  {self.reverse_match.call}"]
-            if self.reverse_match
-            else []
-        )
+        (a, b), match = self.labels, self.reverse_match
+        return [f"The other way round, to make {a} match {b}:", f"  {match.call}"] if match else []
 
     def _calls(self) -> list[str]:
         rows = [[label, side.call] for label, side in zip(self.labels, (self.a, self.b))]

@@ -2,15 +2,7 @@
 
 from unifiedopt.schedules.base import Schedule
 from unifiedopt.schedules.composers import Join, Offset, Product, Warmup
-from unifiedopt.schedules.decay import (
-    Constant,
-    Cosine,
-    Exponential,
-    InverseTime,
-    Polynomial,
-    Power,
-    Transformer,
-)
+from unifiedopt.schedules.decay import Constant, Cosine, Exponential, InverseTime, Polynomial, Power, Transformer
 from unifiedopt.schedules.phases import CosineRestarts, CosineSteps, ManualSteps, OneCycle, WarmupStableDecay
 from unifiedopt.schedules.reading import from_config
 

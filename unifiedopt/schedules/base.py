@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import reprlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -36,10 +37,12 @@ class Schedule(abc.ABC):
             for check in filter(callable, getattr(field.type, "__metadata__", ())):
                 value = check(f"{type(self).__name__}: {field.name}", getattr(self, field.name))
                 object.__setattr__(self, field.name, value)
+        if conflict := next(self._conflicts(), None):
+            raise InvalidValueError(f"{type(self).__name__}: {conflict}")
 
-    def _require(self, holds: bool, message: str) -> None:
-        if not holds:
-            raise InvalidValueError(f"{type(self).__name__}: {message}")
+    def _conflicts(self) -> Iterator[str]:
+        """A message for each way in which the arguments, valid one by one, do not fit together."""
+        yield from ()
 
     def _fields(self) -> tuple["dataclasses.Field[Any]", ...]:
         return dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()

@@ -2,7 +2,7 @@
 
 import numbers
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any
@@ -74,12 +74,9 @@ class Join(Schedule):
     boundaries: Boundaries
     restart: Flag = True
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require(
-            len(self.schedules) == len(self.boundaries) + 1,
-            f"schedules must have one more entry than boundaries ({len(self.boundaries)}), got {len(self.schedules)}",
-        )
+    def _conflicts(self) -> Iterator[str]:
+        if len(self.schedules) != (count := len(self.boundaries)) + 1:
+            yield f"schedules must have one more entry than boundaries ({count}), got {len(self.schedules)}"
 
     def rate(self, xp: Any, step: Any) -> Any:
         rate = self.schedules[0].rate(xp, step)
@@ -95,9 +92,9 @@ class Product(Schedule):
 
     schedules: Annotated[Sequence[Any], checks.each(_schedule)]
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require(len(self.schedules) > 0, "schedules must have at least one entry, got none")
+    def _conflicts(self) -> Iterator[str]:
+        if not self.schedules:
+            yield "schedules must have at least one entry, got none"
 
     def rate(self, xp: Any, step: Any) -> Any:
         rate = self.schedules[0].rate(xp, step)

@@ -1,24 +1,14 @@
 """Schedules that are one curve."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from unifiedopt.options import NON_NEGATIVE, Number, one_of, optional
-from unifiedopt.schedules import checks
+from unifiedopt.schedules import checks, curves
 from unifiedopt.schedules.base import Schedule
 from unifiedopt.schedules.checks import Count, Flag, Length, NonNegative, Positive
-from unifiedopt.schedules.curves import (
-    after_ramp,
-    down_to,
-    geometric,
-    half_cosine,
-    periods,
-    raised,
-    ramp,
-    remaining,
-    whole_periods,
-)
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,20 +38,18 @@ class Exponential(Schedule):
     burnin_learning_rate: Annotated[float | None, optional(NON_NEGATIVE)] = None
     burnin: Annotated[str, one_of("flat", "ramp")] = "flat"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require(
-            self.burnin_steps > 0 or self.burnin_learning_rate is None,
-            f"burnin_learning_rate={self.burnin_learning_rate} needs burnin_steps of at least 1, got 0",
-        )
+    def _conflicts(self) -> Iterator[str]:
+        if self.burnin_learning_rate is not None and not self.burnin_steps:
+            yield f"burnin_learning_rate={self.burnin_learning_rate} needs burnin_steps of at least 1, got 0"
 
     def rate(self, xp: Any, step: Any) -> Any:
         start, period = float(self.burnin_steps), float(self.decay_steps)
-        rate = self.learning_rate * geometric(xp, self.decay_rate, periods(xp, step - start, period, self.staircase))
+        elapsed = curves.periods(xp, step - start, period, self.staircase)
+        rate = self.learning_rate * curves.geometric(xp, self.decay_rate, elapsed)
         if start:
             early = self.learning_rate if self.burnin_learning_rate is None else self.burnin_learning_rate
             if self.burnin == "ramp":
-                early = ramp(xp, step, start, early, self.learning_rate)
+                early = curves.ramp(xp, step, start, early, self.learning_rate)
             rate = xp.where(step < start, early, rate)
         return xp.maximum(rate, self.min_learning_rate) if self.min_learning_rate else rate
 
@@ -79,23 +67,21 @@ class Cosine(Schedule):
     rebound: Flag = False
     """Follow the cosine up again after `total_steps`, as torch and Paddle do."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require(
-            self.warmup_steps <= self.total_steps,
-            f"warmup_steps must be at most total_steps ({self.total_steps}), got {self.warmup_steps}",
-        )
+    def _conflicts(self) -> Iterator[str]:
+        if self.warmup_steps > self.total_steps:
+            yield f"warmup_steps must be at most total_steps ({self.total_steps}), got {self.warmup_steps}"
 
     def rate(self, xp: Any, step: Any) -> Any:
         start, end = float(self.warmup_steps + self.hold_steps), float(self.total_steps)
         if end > start:
             elapsed = xp.maximum(step - start, 0.0) if start else step
             progress = elapsed / (end - start)
-            height = half_cosine(xp, progress if self.rebound else xp.minimum(progress, 1.0))
+            height = curves.half_cosine(xp, progress if self.rebound else xp.minimum(progress, 1.0))
         else:
             height = xp.where(step > end, 0.0, 1.0)
-        rate = self.learning_rate * down_to(self.final_fraction, height)
-        return after_ramp(xp, step, float(self.warmup_steps), self.warmup_learning_rate, self.learning_rate, rate)
+        rate = self.learning_rate * curves.down_to(self.final_fraction, height)
+        warmup = float(self.warmup_steps)
+        return curves.after_ramp(xp, step, warmup, self.warmup_learning_rate, self.learning_rate, rate)
 
 
 @dataclass(frozen=True, repr=False)
@@ -111,8 +97,8 @@ class Polynomial(Schedule):
     def rate(self, xp: Any, step: Any) -> Any:
         end = float(self.decay_steps)
         if self.cycle:
-            end = end * xp.maximum(0.0 - whole_periods(xp, 0.0 - step, end), 1.0)
-        height = raised(xp, xp.maximum(end - step, 0.0) / end, self.power)
+            end = end * xp.maximum(0.0 - curves.whole_periods(xp, 0.0 - step, end), 1.0)
+        height = curves.raised(xp, xp.maximum(end - step, 0.0) / end, self.power)
         return self.end_learning_rate + (self.learning_rate - self.end_learning_rate) * height
 
 
@@ -141,7 +127,7 @@ class InverseTime(Schedule):
     staircase: Flag = False
 
     def rate(self, xp: Any, step: Any) -> Any:
-        elapsed = periods(xp, xp.maximum(step, 0.0), float(self.decay_steps), self.staircase)
+        elapsed = curves.periods(xp, xp.maximum(step, 0.0), float(self.decay_steps), self.staircase)
         return self.learning_rate / (1.0 + self.decay_rate * elapsed)
 
 
@@ -158,16 +144,13 @@ class Power(Schedule):
     total_steps: Annotated[int | None, optional(checks.length)] = None
     linear_decay_fraction: Positive = 0.1
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require(
-            self.total_steps is not None or self.linear_decay_fraction == Power.linear_decay_fraction,
-            f"linear_decay_fraction={self.linear_decay_fraction} needs total_steps, got None",
-        )
+    def _conflicts(self) -> Iterator[str]:
+        if self.total_steps is None and self.linear_decay_fraction != Power.linear_decay_fraction:
+            yield f"linear_decay_fraction={self.linear_decay_fraction} needs total_steps, got None"
 
     def rate(self, xp: Any, step: Any) -> Any:
-        rate = self.learning_rate * raised(xp, xp.maximum(step, 1.0), self.power)
+        rate = self.learning_rate * curves.raised(xp, xp.maximum(step, 1.0), self.power)
         if self.total_steps is not None:
             end = float(self.total_steps)
-            rate = rate * remaining(xp, step, end, end * self.linear_decay_fraction)
+            rate = rate * curves.remaining(xp, step, end, end * self.linear_decay_fraction)
         return rate if self.max_learning_rate is None else xp.minimum(rate, self.max_learning_rate)

@@ -1,7 +1,7 @@
 """Schedules that go through several phases or cycles."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -25,16 +25,11 @@ class ManualSteps(Schedule):
     warmup: Flag = False
     switch: Annotated[str, one_of("at", "after")] = "at"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require(
-            len(self.values) == len(self.boundaries) + 1,
-            f"values must have one more entry than boundaries ({len(self.boundaries)}), got {len(self.values)}",
-        )
-        self._require(
-            not self.warmup or any(self.boundaries[:1]),
-            f"warmup needs a first boundary of at least 1, got boundaries={list(self.boundaries[:1])}",
-        )
+    def _conflicts(self) -> Iterator[str]:
+        if len(self.values) != len(self.boundaries) + 1:
+            yield f"values must have one more entry than boundaries ({len(self.boundaries)}), got {len(self.values)}"
+        if self.warmup and not any(self.boundaries[:1]):
+            yield f"warmup needs a first boundary of at least 1, got boundaries={list(self.boundaries[:1])}"
 
     def rate(self, xp: Any, step: Any) -> Any:
         rate = self.values[0] + 0.0 * step
@@ -57,13 +52,10 @@ class CosineSteps(Schedule):
     boundaries: Boundaries
     values: Annotated[Sequence[float], checks.each(NON_NEGATIVE)]
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require(
-            len(self.values) == len(self.boundaries) > 0,
-            "boundaries and values must have the same number of entries, at least 1, "
-            f"got {len(self.boundaries)} and {len(self.values)}",
-        )
+    def _conflicts(self) -> Iterator[str]:
+        if not self.values or len(self.values) != len(self.boundaries):
+            counts = f"{len(self.boundaries)} and {len(self.values)}"
+            yield f"boundaries and values must have the same number of entries, at least 1, got {counts}"
 
     def rate(self, xp: Any, step: Any) -> Any:
         rate = self.values[-1] + 0.0 * step
@@ -125,12 +117,9 @@ class OneCycle(Schedule):
     shape: Annotated[str, one_of("cosine", "linear")] = "cosine"
     three_phase: Flag = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require(
-            not self.three_phase or self.warmup_fraction <= 0.5,
-            f"with three_phase, warmup_fraction must be at most 0.5, got {self.warmup_fraction}",
-        )
+    def _conflicts(self) -> Iterator[str]:
+        if self.three_phase and self.warmup_fraction > 0.5:
+            yield f"with three_phase, warmup_fraction must be at most 0.5, got {self.warmup_fraction}"
 
     def rate(self, xp: Any, step: Any) -> Any:
         low = self.learning_rate / self.div_factor
@@ -165,13 +154,10 @@ class WarmupStableDecay(Schedule):
     warmup_learning_rate: NonNegative = 0.0
     final_fraction: NonNegative = 0.0
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require(
-            self.warmup_steps + self.decay_steps <= self.total_steps,
-            f"warmup_steps + decay_steps must be at most total_steps ({self.total_steps}), "
-            f"got {self.warmup_steps} + {self.decay_steps}",
-        )
+    def _conflicts(self) -> Iterator[str]:
+        if self.warmup_steps + self.decay_steps > self.total_steps:
+            given = f"{self.warmup_steps} + {self.decay_steps}"
+            yield f"warmup_steps + decay_steps must be at most total_steps ({self.total_steps}), got {given}"
 
     def rate(self, xp: Any, step: Any) -> Any:
         span, end = float(self.decay_steps), float(self.total_steps)

@@ -3,7 +3,7 @@
 import ast
 import inspect
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -120,15 +120,12 @@ def _with_helpers(rule: Any) -> list[Any]:
     """A function, then the functions of the rules that it calls."""
     found = [rule]
     for function in found:
-        found += [helper for helper in dict.fromkeys(_called_by(function)) if helper not in found]
+        for node in ast.walk(ast.parse(_source(function))):
+            if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+                helper = function.__globals__.get(node.func.id)
+                if inspect.isfunction(helper) and helper not in found:
+                    found.append(helper)
     return found
-
-
-def _called_by(function: Any) -> Iterator[Any]:
-    for node in ast.walk(ast.parse(_source(function))):
-        match node:
-            case ast.Call(ast.Name(name)) if inspect.isfunction(helper := function.__globals__.get(name)):
-                yield helper
 
 
 def _source(function: Any) -> str:

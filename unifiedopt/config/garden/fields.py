@@ -2,14 +2,7 @@
 
 from typing import Any
 
-from unifiedopt.config.garden.typed import (
-    AdamConfig,
-    AdamWeightDecayConfig,
-    LAMBConfig,
-    OptimizerConfig,
-    RMSPropConfig,
-    SGDConfig,
-)
+from unifiedopt.config.garden.typed import TYPED, AdamConfig, OptimizerConfig
 from unifiedopt.config.schema import (
     FLAG,
     NUMBER,
@@ -46,7 +39,6 @@ def _unchecked(names: str) -> dict[str, Field]:
     return _optimizer(**dict.fromkeys(names.split(), OPTIONAL_NUMBER))
 
 
-TYPED = (SGDConfig, RMSPropConfig, AdamConfig, AdamWeightDecayConfig, LAMBConfig)
 PLACEHOLDERS = {
     "slide": _unchecked(
         "beta_1 beta_2 epsilon weight_decay_rate weight_decay_type exclude_from_weight_decay norm_type "

@@ -10,11 +10,7 @@ from unifiedopt.config.section import Section
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.rules import LARS, SGD, Adafactor, Adagrad, Adam, AdamW, Lamb, RMSprop
 
-INCLUDE, EXCLUDE, UNADAPTED = (
-    "include_in_weight_decay",
-    "exclude_from_weight_decay",
-    "exclude_from_layer_adaptation",
-)
+INCLUDE, EXCLUDE, UNADAPTED = "include_in_weight_decay", "exclude_from_weight_decay", "exclude_from_layer_adaptation"
 OUR_NAMES = {"weight_decay_rate": "weight_decay", "eeta": "trust_coefficient"}
 READ_ELSEWHERE = {
     *("name", "jit_compile", "learning_rate", "decay", "relative_step", INCLUDE, EXCLUDE, UNADAPTED),

@@ -48,13 +48,12 @@ def _curve(kind: str, rate: Section) -> Any:
         return rate.build(schedules.Polynomial, first, *(rate[name] for name in names))
     if kind == "cosine":
         return rate.build(schedules.Cosine, first, rate["decay_steps"], final_fraction=rate["alpha"])
-    power, fade = rate["power"], {}
+    power = rate["power"]
     if kind == "power_linear":
-        fade = {
-            "total_steps": rate["total_decay_steps"],
-            "linear_decay_fraction": rate["linear_decay_fraction"],
-        }
-    return rate.build(schedules.Power, first, power, **(fade if all(fade.values()) else {}))
+        total, fraction = rate["total_decay_steps"], rate["linear_decay_fraction"]
+        if total and fraction:
+            return rate.build(schedules.Power, first, power, total_steps=total, linear_decay_fraction=fraction)
+    return rate.build(schedules.Power, first, power)
 
 
 def _power_with_offset(rate: Section) -> Any:

@@ -116,3 +116,6 @@ class LAMBConfig(_TwoMomentsConfig):
     exclude_from_layer_adaptation: Sequence[str] | None = None
 
     type = "lamb"
+
+
+TYPED = (SGDConfig, RMSPropConfig, AdamConfig, AdamWeightDecayConfig, LAMBConfig)

@@ -4,7 +4,8 @@ from typing import Any
 
 from unifiedopt.config.garden.rates import with_time_decay
 from unifiedopt.config.names import EVERY_NAME, tensorflow_patterns
-from unifiedopt.config.proto.messages import DETECTION_TRAINING, chosen, training_section
+from unifiedopt.config.proto.fields import DETECTION_TRAINING
+from unifiedopt.config.proto.messages import chosen, training_section
 from unifiedopt.config.proto.rates import as_stored, read_rate
 from unifiedopt.config.reading import Reading, Request, planned_steps
 from unifiedopt.config.section import Section

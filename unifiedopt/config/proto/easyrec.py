@@ -3,7 +3,8 @@
 from typing import Any
 
 from unifiedopt.config.names import EVERY_NAME, tensorflow_patterns
-from unifiedopt.config.proto.messages import EASYREC_TRAINING, chosen, message, training_section
+from unifiedopt.config.proto.fields import EASYREC_TRAINING
+from unifiedopt.config.proto.messages import chosen, message, training_section
 from unifiedopt.config.proto.rates import as_stored, read_rate
 from unifiedopt.config.reading import Reading, Request, planned_steps
 from unifiedopt.config.section import Section

@@ -1,6 +1,7 @@
 """The tree that every format is parsed into, and the limits on its size."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -112,18 +113,19 @@ def not_valid(language: str, problem: str, text: str, place: Place) -> InvalidVa
     return place.error(f"not valid {language}: {problem}" + "".join(f", in {each[:80]!r}" for each in line if each))
 
 
-def from_data(data: Any, source: str) -> Node:
-    """The tree of Python mappings, lists and scalars."""
-    budget, place = SizeBudget(), Place(source)
+def from_data(data: Any, source: str, places: Iterator[Place] | None = None) -> Node:
+    """The tree of Python mappings, lists and scalars. `places` gives the place of each name, in reading order."""
+    budget, places = SizeBudget(), places or itertools.repeat(Place(source))
 
-    def build(value: Any, depth: int) -> Node:
+    def build(value: Any, place: Place, depth: int) -> Node:
         budget.spend(place, depth)
         if isinstance(value, np.ndarray | np.generic):
             value = value.tolist()
-        if isinstance(value, Mapping):
-            value = Entries(tuple((str(name), build(item, depth + 1)) for name, item in value.items()))
+        if isinstance(value, Mapping | Entries):
+            pairs = value.pairs if isinstance(value, Entries) else value.items()
+            value = Entries(tuple((str(name), build(item, next(places), depth + 1)) for name, item in pairs))
         elif isinstance(value, list | tuple):
-            value = [build(item, depth + 1) for item in value]
+            value = [build(item, place, depth + 1) for item in value]
         return Node(value, place)
 
-    return build(data, 0)
+    return build(data, Place(source), 0)

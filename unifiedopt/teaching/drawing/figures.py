@@ -14,19 +14,10 @@ from matplotlib.ticker import LogFormatter
 from PIL import Image
 
 from unifiedopt.adapters.base import Array
-from unifiedopt.teaching.drawing.scene import PEAK, VALLEY, Contours, Range, Scene, Style, caption, path_end
+from unifiedopt.teaching.drawing.scene import PEAK, SHAPES, VALLEY, Contours, Range, Scene, Style, caption, path_end
 from unifiedopt.teaching.problems.base import Surface
 
-MARKERS = {
-    "circle": "o",
-    "square": "s",
-    "triangle-up": "^",
-    "diamond": "D",
-    "triangle-down": "v",
-    "pentagon": "p",
-    "star": "*",
-    "hexagon": "h",
-}
+MARKERS = dict(zip(SHAPES, "os^Dvp*h", strict=True))  # matplotlib's letter for each shape
 DASHES = {"solid": "-", "dash": "--", "dot": ":"}
 WIDTH, HEIGHT = 12.0, 6.75  # inches, the shape of a slide
 DPI, GIF_DPI = 120, 80
@@ -164,13 +155,8 @@ class Picture:
             axes.fill_between(rates, finals.min(axis=1), finals.max(axis=1), color=style.colour, alpha=0.18, lw=0)
             axes.plot(rates, finals.mean(axis=1), **_line(style), marker="o", ms=3)
             chosen = rates == result.chosen.rate
-            axes.plot(
-                rates[chosen],
-                finals.mean(axis=1)[chosen].clip(*scene.sweep_range),
-                **_marker(style),
-                zorder=5,
-                clip_on=False,
-            )
+            height = finals.mean(axis=1)[chosen].clip(*scene.sweep_range)
+            axes.plot(rates[chosen], height, **_marker(style), zorder=5, clip_on=False)
             lost = rates[np.isnan(finals).any(axis=1)]
             heights = np.full(len(lost), 0.97 - 0.05 * (index % 8))
             axes.plot(lost, heights, "x", color=style.colour, mew=1.6, transform=axes.get_xaxis_transform())

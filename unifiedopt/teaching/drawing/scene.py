@@ -16,7 +16,7 @@ from unifiedopt.teaching.variants import show_value
 
 # Okabe and Ito's colour-blind-safe palette; its yellow is too faint for a line, so Tol's wine stands in.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#882255")
-MARKERS = ("circle", "square", "triangle-up", "diamond", "triangle-down", "pentagon", "star", "hexagon")
+SHAPES = ("circle", "square", "triangle-up", "diamond", "triangle-down", "pentagon", "star", "hexagon")
 DASHES = ("solid", "dash", "dot")
 VALLEY, PEAK = "#ffffff", "#c9ced6"
 GRID_SIZE, LEVELS = 400, 14
@@ -102,7 +102,7 @@ def _styles(results: Sequence[Result], twins: list[int]) -> list[Style]:
     return [
         Style(
             colour=COLOURS[index % len(COLOURS)],
-            marker=MARKERS[(index + index // len(COLOURS)) % len(MARKERS)],
+            marker=SHAPES[(index + index // len(COLOURS)) % len(SHAPES)],
             dash=DASHES[index // len(COLOURS)],
             weight=1 + 1.5 * min(twins[index + 1 :].count(twin), 5),
             layer=order.index(index),

@@ -77,8 +77,15 @@ class SparseRegression(Model):
     loss_label: str = "test loss"
     tracked: tuple[str, ...] = ("weights that are exactly 0 (%)",)
 
-    def data(self) -> Data:
-        return _rare_features()
+    @staticmethod
+    @cache
+    def data() -> Data:
+        random = np.random.default_rng(0)
+        inputs = (random.random((3000, 200)) < 0.1).astype(float)
+        truth = np.zeros((200, 1))
+        truth[:20, 0] = np.resize([3.0, -3.0], 20)
+        labels = random.random((3000, 1)) < 1 / (1 + np.exp(-inputs @ truth))
+        return _split(inputs, labels.astype(float), 2000)
 
     def initial(self, random: np.random.Generator) -> Any:
         return {"w": np.zeros((self.data().train[0].shape[1], 1), self.dtype)}
@@ -100,8 +107,12 @@ class DigitsNetwork(Model):
     loss_label: str = "training loss"
     tracked: tuple[str, ...] = ("test accuracy (%)",)
 
-    def data(self) -> Data:
-        return _digits()
+    @staticmethod
+    @cache
+    def data() -> Data:
+        images, labels = require("sklearn.datasets").load_digits(return_X_y=True)
+        order = np.random.default_rng(0).permutation(len(labels))
+        return _split(images[order] / 16, labels[order], 1400)
 
     def initial(self, random: np.random.Generator) -> Any:
         # Biases start away from 0, where a trust ratio would hold them for ever.
@@ -126,33 +137,10 @@ class DigitsNetwork(Model):
     def observe(self, weights: Sequence[Any]) -> Array:
         train = [self.tensor(part) for part in self.data().train]
         images, labels = self.tensor(self.data().test[0]), self.data().test[1]
-        return np.array(
-            [
-                [
-                    to_numpy(self.loss(own, *train)),
-                    100 * np.mean(to_numpy(self.logits(own, images)).argmax(axis=1) == labels),
-                ]
-                for own in weights
-            ]
-        )
+        losses = [to_numpy(self.loss(own, *train)) for own in weights]
+        accuracies = [100 * np.mean(to_numpy(self.logits(own, images)).argmax(axis=1) == labels) for own in weights]
+        return np.column_stack([losses, accuracies])
 
 
 def _split(inputs: Array, labels: Array, train_size: int) -> Data:
     return Data((inputs[:train_size], labels[:train_size]), (inputs[train_size:], labels[train_size:]))
-
-
-@cache
-def _rare_features() -> Data:
-    random = np.random.default_rng(0)
-    inputs = (random.random((3000, 200)) < 0.1).astype(float)
-    truth = np.zeros((200, 1))
-    truth[:20, 0] = np.resize([3.0, -3.0], 20)
-    labels = random.random((3000, 1)) < 1 / (1 + np.exp(-inputs @ truth))
-    return _split(inputs, labels.astype(float), 2000)
-
-
-@cache
-def _digits() -> Data:
-    images, labels = require("sklearn.datasets").load_digits(return_X_y=True)
-    order = np.random.default_rng(0).permutation(len(labels))
-    return _split(images[order] / 16, labels[order], 1400)

@@ -101,8 +101,7 @@ def resolve(entry: Entry, problem: Problem, learning_rate: Any, backend: str | N
     fixed_rate = settings.pop("learning_rate", learning_rate)
     presets = problem.presets.get(kind.__name__.lower(), {})
     presets = {name: value for name, value in presets.items() if name not in settings}
-    with registry.use_backend(entry.backend or backend or registry.backend()):
-        backend = registry.backend()
+    backend = registry.load(entry.backend or backend or registry.backend()).name
     if settings.get("groups"):
         raise InvalidValueError("groups can carry rates of their own, which a comparison could not tune")
     competitor = Competitor(
