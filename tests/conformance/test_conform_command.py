@@ -52,7 +52,8 @@ def with_example(tmp_path_factory):
 
     def run(*arguments):
         command = [sys.executable, "-m", "unifiedopt", "conform", *map(str, arguments)]
-        environment = os.environ | {"PYTHONPATH": str(folder / "site")}
+        paths = filter(None, [str(folder / "site"), os.environ.get("PYTHONPATH")])
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
         return subprocess.run(command, env=environment, capture_output=True, encoding="utf-8")
 
     return run
@@ -107,14 +108,14 @@ def test_a_hang_is_ended(conform):
 
 def test_a_backend_that_is_missing_fails(conform, tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("raise ImportError('not here')")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     status, out, _ = conform("--backends", "PyTorch")
     assert status == 1
     assert 'the torch backend cannot be imported (not here); run pip install ".[torch]"' in out
 
 
 def test_a_failure_says_where_and_its_command_repeats_it(conform, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(HERE))
+    monkeypatch.setenv("PYTHONPATH", str(HERE), prepend=os.pathsep)
     setup = "import conformance_faults as f; f.install(f.late_drift_in_v); print('noise', flush=True)"
     chosen = ["--optimizers", "Adam", "--cases", "float32,float64", "--engines", "ops,native"]
     status, out, _ = conform("--backends", "numpy", *chosen, "--setup", setup)
