@@ -7,6 +7,7 @@ import signal
 import stat
 import subprocess
 import sys
+import threading
 import tracemalloc
 import zlib
 
@@ -17,6 +18,7 @@ from checkpoint_runs import arrays, assert_identical, busy_adam, start, train
 from safetensors.numpy import load_file, save_file
 
 import unifiedopt as uo
+from unifiedopt.checkpoint.file import DTYPES, read, write
 
 
 @pytest.fixture
@@ -208,11 +210,11 @@ def die_at_byte(limit):  # the kernel ends the process in the middle of the writ
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
 
-def die_at_call(number):  # just before, or just after, a call to the operating system or to safetensors
+def die_at_call(number):  # just before, or just after, a call to the operating system
     seen = itertools.count()
     def watch(frame, event, function):
         module = getattr(function, "__module__", None) or ""
-        if event in ("c_call", "c_return") and module.startswith(("posix", "io", "_io", "safetensors")):
+        if event in ("c_call", "c_return") and module.startswith(("posix", "io", "_io")):
             if function.__name__ != "fspath" and next(seen) == number:
                 os.kill(os.getpid(), signal.SIGKILL)
     sys.setprofile(watch)
@@ -265,3 +267,83 @@ def test_a_disk_that_is_found_full_only_when_flushing(path, monkeypatch):
         uo.save(path, uo.SGD(), start())
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_save_of_arrays_that_another_thread_changes_can_be_loaded(path):
+    weight, stop = np.zeros(1 << 20), threading.Event()
+
+    def count():
+        while not stop.is_set():
+            np.add(weight, 1, out=weight)
+
+    (thread := threading.Thread(target=count)).start()
+    try:
+        for _ in range(5):
+            least = weight.min()
+            uo.save(path, uo.SGD(), weight)
+            loaded = uo.load(path)[1]
+            assert least <= loaded.min() <= loaded.max() <= weight.max()
+    finally:
+        stop.set()
+        thread.join()
+
+
+def test_a_save_does_not_copy_the_run(path):
+    weight = np.ones(1 << 20)
+    tracemalloc.start()
+    try:
+        uo.save(path, uo.SGD(), weight)
+        assert tracemalloc.get_traced_memory()[1] < weight.nbytes / 8
+    finally:
+        tracemalloc.stop()
+
+
+def test_safetensors_reads_every_dtype_that_a_file_can_hold(path):
+    names = [name for name in DTYPES if name != "complex64"]  # which older releases of safetensors lack
+    values = {name: np.arange(3).astype(name) for name in names} | {"empty": np.ones((0, 2))}
+    write(path, {"weights": {name: {"value": value, "slots": {}} for name, value in values.items()}})
+    assert_identical({key.removeprefix("weights/"): value for key, value in load_file(path).items()}, values)
+    assert_identical({name: record["value"] for name, record in read(path)["weights"].items()}, values)
+
+
+LITTLE_MEMORY = """
+import resource, sys
+from pathlib import Path
+import numpy as np
+import unifiedopt as uo
+
+path, weight = Path(sys.argv[1]), np.ones((3000, 2000))
+uo.save(path, uo.SGD(), weight)
+used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 4_000_000, resource.RLIM_INFINITY))
+for call in (uo.load, lambda path: uo.save(path, uo.SGD(), weight), lambda path: uo.save(path, uo.SGD(), weight.T)):
+    try:
+        print(call(path))
+    except MemoryError:
+        print("MemoryError")
+"""
+
+
+def test_a_lack_of_memory_is_a_memory_error_and_leaves_the_previous_file(path):
+    assert run_python(LITTLE_MEMORY, path) == ["MemoryError", "None", "MemoryError"]
+    np.testing.assert_array_equal(uo.load(path)[1], np.ones((3000, 2000)))
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("error", "raised"),
+    [
+        (KeyboardInterrupt(), KeyboardInterrupt),
+        (OSError(12, "Cannot allocate memory"), MemoryError),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes"), MemoryError),
+    ],
+)
+def test_a_save_that_is_cut_short_leaves_the_previous_file_and_no_thread(path, monkeypatch, error, raised):
+    def fail(descriptor):
+        raise error
+
+    before, threads = path.read_bytes(), threading.enumerate()
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(raised):
+        uo.save(path, uo.SGD(), np.ones(1 << 20))
+    assert (path.read_bytes(), threading.enumerate(), list(path.parent.iterdir())) == (before, threads, [path])

@@ -1,7 +1,9 @@
 """`save`, `load`, `state_dict` and `load_state_dict`."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,22 @@ from unifiedopt.checkpoint.capture import capture
 from unifiedopt.checkpoint.file import read, write
 from unifiedopt.checkpoint.resume import Resumption
 from unifiedopt.checkpoint.snapshot import from_data, to_data
-from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptError
 from unifiedopt.optimizer import Optimizer
+
+NO_MEMORY = r"(?i)can(no|')t allocate memory|out of memory|OOM when|RESOURCE_EXHAUSTED|bad_alloc|failed to map segment"
+
+
+@contextlib.contextmanager
+def _memory_errors() -> Iterator[None]:
+    """The frameworks and the system report a lack of memory with errors of their own, known only by their text."""
+    try:
+        yield
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, UnifiedOptError) else error
+        if re.search(NO_MEMORY, text := str(getattr(cause, "strerror", cause))):
+            raise MemoryError(text) from error
+        raise
 
 
 def state_dict(optimizer: Optimizer, weights: Any = None) -> dict[str, Any]:
@@ -28,6 +44,7 @@ def load_state_dict(optimizer: Optimizer, state: Mapping[str, Any], weights: Any
     return resumption.state_alone() if weights is None else resumption.into(weights, None)
 
 
+@_memory_errors()
 def save(path: str | os.PathLike[str], optimizer: Optimizer, weights: Any) -> None:
     """Write the whole run to one safetensors file. Whatever happens, a previous file at `path` stays whole."""
     if weights is None:
@@ -35,6 +52,7 @@ def save(path: str | os.PathLike[str], optimizer: Optimizer, weights: Any) -> No
     write(_path(path), to_data(capture(_checked(optimizer), weights, copies=False)))
 
 
+@_memory_errors()
 def load(
     path: str | os.PathLike[str],
     into: Any = None,

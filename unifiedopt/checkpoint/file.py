@@ -1,70 +1,104 @@
-"""A state dict as one safetensors file: written atomically, and read only if every byte is as it was written."""
+"""A state dict as one safetensors file: written atomically, and read only if every byte is as it was written.
+
+A safetensors file is the length of its header in 8 bytes, the header as JSON, and the arrays end to end. The library
+of that name is not used here: it cannot checksum what it writes, and it panics or aborts when memory runs out.
+"""
 
 import contextlib
 import json
 import math
 import os
 import shutil
-import tempfile
 import zlib
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from unifiedopt.adapters.base import Array, bfloat16, dtype_name
-from unifiedopt.adapters.memory import aligned_empty, usable_cores
+from unifiedopt.adapters.memory import aligned_empty
 from unifiedopt.checkpoint.snapshot import FORMAT, VERSION, check_version
 from unifiedopt.errors import FileAccessError, InvalidTypeError, InvalidValueError, MissingFileError
-from unifiedopt.weights.checks import WORKING_DTYPES
 from unifiedopt.weights.tree import listed
 
-STORABLE = {*WORKING_DTYPES, "bool", "complex64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64))}
+DTYPES = {"bool": ("BOOL", 1), "bfloat16": ("BF16", 2), "complex64": ("C64", 8)}
+"""For each dtype that a file can hold, its name in the header and its size in bytes."""
+DTYPES |= {f"float{8 * size}": (f"F{8 * size}", size) for size in (2, 4, 8)}
+DTYPES |= {f"{kind}{8 * n}": (f"{kind[0].upper()}{8 * n}", n) for kind in ("int", "uint") for n in (1, 2, 4, 8)}
 METADATA = {"format", "version", "run", "run_crc32"}
-WORTH_A_THREAD = 1 << 18
-"""Bytes."""
-LARGE, PIECE = 1 << 20, 1 << 17
-"""Values. A large array is read in pieces that fit the cache, into memory that gets huge pages, as in a new run."""
+PIECE = 1 << 18
+"""Bytes that are copied and checksummed together, few enough to stay in the cache."""
+WRITE_BEHIND = 1 << 23
+"""Bytes after which the disk is told to start writing, so that it works while the rest is checksummed."""
 
 
 def write(path: Path, data: dict[str, Any]) -> None:
     arrays: dict[str, Array] = {}
+    tensors: dict[str, dict[str, Any]] = {}
 
     def set_aside(key: str, array: Array) -> str:
-        if (dtype := dtype_name(array.dtype)) not in STORABLE:
+        if (dtype := dtype_name(array.dtype)) not in DTYPES:
             raise InvalidTypeError(f"a checkpoint cannot hold {key!r}, whose dtype is {array.dtype}")
-        # safetensors takes the memory as it lies, whatever the strides.
-        arrays[key] = np.asarray(array, dtype, order="C")
+        arrays[key], tensors[key] = array, {"dtype": dtype, "shape": list(array.shape), "crc32": 2**32 - 1}
         return key
 
-    data = _map_arrays(data, set_aside)
-    run = json.dumps(data | {"tensors": _fingerprints(arrays)})
-    metadata = {"format": FORMAT, "version": str(VERSION), "run": run, "run_crc32": _checksum(run)}
+    run = _map_arrays(data, set_aside) | {"tensors": tensors}
+    index = _index(tensors, sorted(arrays, key=lambda key: -arrays[key].itemsize))  # widest first keeps all aligned
+    # The header holds the checksums, so it is written last. Until then they have their longest value, to measure it.
+    room = (len(_header(run, index)) + len(str(2**32))) // 8 * 8 + 8
     try:
-        _replace(path.resolve(), lambda new: save_file(arrays, new, metadata))
-    except (OSError, SafetensorError) as error:
+        with _replacing(path.resolve()) as file:
+            sent = file.seek(8 + room)
+            for key in index:
+                crc32 = 0
+                for piece in _pieces(np.asarray(arrays[key], tensors[key]["dtype"], order="C")):
+                    copy = bytes(piece)  # another thread or process may change the array between checksum and write
+                    crc32 = zlib.crc32(copy, crc32)
+                    file.write(copy)
+                    if len(copy) == PIECE and file.tell() - sent >= WRITE_BEHIND and hasattr(os, "posix_fadvise"):
+                        os.posix_fadvise(file.fileno(), sent, 0, os.POSIX_FADV_DONTNEED)
+                        sent = file.tell()
+                tensors[key]["crc32"] = crc32
+            file.seek(0)
+            file.write(room.to_bytes(8, "little") + _header(run, index).ljust(room))
+    except OSError as error:
         kind = MissingFileError if isinstance(error, FileNotFoundError) else FileAccessError
-        reason = getattr(error, "strerror", None) or error
-        raise kind(f"cannot write the checkpoint {path}: {reason}") from error
+        raise kind(f"cannot write the checkpoint {path}: {error.strerror or error}") from error
 
 
-def _replace(path: Path, fill: Callable[[Path], None]) -> None:
-    """The new file takes the name only once all of it is on the disk."""
+def _header(run: dict[str, Any], index: dict[str, Any]) -> bytes:
+    text = json.dumps(run, check_circular=False)
+    metadata = {"format": FORMAT, "version": str(VERSION), "run": text, "run_crc32": _checksum(text)}
+    return json.dumps({"__metadata__": metadata} | index, separators=(",", ":"), check_circular=False).encode()
+
+
+def _index(tensors: dict[str, Any], order: list[str]) -> dict[str, Any]:
+    """The header's entry for each array, if they lie end to end in this order."""
+    index, end = {}, 0
+    for key in order:
+        (dtype, size), shape = DTYPES[tensors[key]["dtype"]], tensors[key]["shape"]
+        start, end = end, end + size * math.prod(shape)
+        index[key] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    return index
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file, which takes the name `path` only once all of it is on the disk."""
     if path.exists() and not path.is_file():
         raise OSError("it is a folder or a device, not a file")
-    # A folder, because safetensors may make temporary files of its own.
-    with tempfile.TemporaryDirectory(".partial", f".{path.name[:50]}.", path.parent) as folder:
-        new, blank = Path(folder, "new"), Path(folder, "blank")
-        fill(new)
-        blank.touch()  # has the permissions that the umask gives
-        with new.open("rb+") as file:
-            shutil.copymode(path if path.exists() else blank, new)
+    new = path.with_name(f".{path.name[:50]}.{os.urandom(8).hex()}.partial")
+    try:
+        with new.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, new)
+            yield file
+            file.flush()
             os.fsync(file.fileno())
         new.replace(path)
+    finally:
+        new.unlink(missing_ok=True)
     with contextlib.suppress(OSError):  # not every file system can flush a folder, and the file is in place
         descriptor = os.open(path.parent, os.O_RDONLY)
         try:
@@ -74,68 +108,62 @@ def _replace(path: Path, fill: Callable[[Path], None]) -> None:
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Each array has memory of its own, apart from the file."""
+    """The state dict in the file. Its arrays are new, so they outlive the file and may be changed."""
     if not path.is_file():
         kind, problem = (FileAccessError, "it is not a file") if path.exists() else (MissingFileError, "no such file")
         raise kind(f"cannot read the checkpoint {path}: {problem}")
     try:
-        with safe_open(path, framework="np") as file:
-            data = _run(path, file.metadata() or {})
-            arrays = _arrays(path, file, data.pop("tensors"))
-        return _map_arrays(data, lambda _, key: arrays.pop(key))
+        with path.open("rb") as file:
+            run, index = _read_header(path, file)
+            arrays = _read_arrays(path, file, index, run.pop("tensors"))
+        return _map_arrays(run, lambda _, key: arrays.pop(key))
     except InvalidValueError:
         raise
     except OSError as error:
         raise FileAccessError(f"cannot read the checkpoint {path}: {error}") from error
-    except SafetensorError as error:
-        raise InvalidValueError(f"{path} {_diagnosis(path)} ({error})") from None
-    except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
-        raise InvalidValueError(f"{path} is damaged: its description of the run is malformed ({error!r})") from None
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise InvalidValueError(f"{path} is damaged: its header is malformed ({error!r:.200})") from None
 
 
-def _run(path: Path, metadata: dict[str, str]) -> Any:
+def _read_header(path: Path, file: BinaryIO) -> tuple[Any, dict[str, Any]]:
+    """The description of the run, and the header's entry for each array."""
+    start, size = file.read(9), os.fstat(file.fileno()).st_size
+    if start[8:] not in (b"", b"{"):
+        raise InvalidValueError(f"{path} is not a unifiedopt checkpoint, or its start is damaged")
+    if (length := int.from_bytes(start[:8], "little")) > size - 8 or not length:
+        raise InvalidValueError(f"{path} is truncated or damaged: it ends within its header")
+    index = json.loads(start[8:] + file.read(length - 1))
+    metadata = index.pop("__metadata__", {})
     version = metadata.get("version", "")
     check_version(str(path), metadata.get("format"), int(version) if version.isdecimal() else version)
     if metadata.keys() != METADATA or _checksum(metadata["run"]) != metadata["run_crc32"]:
         raise InvalidValueError(f"{path} was altered or damaged: its settings and counters fail their checksum")
-    return json.loads(metadata["run"])
+    if (end := 8 + length + max((entry["data_offsets"][1] for entry in index.values()), default=0)) != size:
+        raise InvalidValueError(f"{path} is truncated or damaged: it has {size} bytes, and its header says {end}")
+    return json.loads(metadata["run"]), index
 
 
-def _arrays(path: Path, file: Any, expected: dict[str, Any]) -> dict[str, Array]:
-    if odd := sorted(expected.keys() ^ set(file.keys())):
+def _read_arrays(path: Path, file: Any, index: dict[str, Any], tensors: dict[str, Any]) -> dict[str, Array]:
+    if odd := sorted(tensors.keys() ^ index.keys()):
         raise InvalidValueError(f"{path} was altered or damaged: {listed(odd)} had not been saved, or is missing")
-    arrays = {key: _array(file, key) for key in expected}
-    found = _fingerprints(arrays)
-    if changed := [key for key in expected if found[key] != expected[key]]:
+    expected = _index(tensors, sorted(index, key=lambda key: index[key]["data_offsets"]))
+    # Shapes are compared first, so that a damaged one is never allocated and reported as a lack of memory.
+    changed, arrays = [key for key in index if index[key] != expected[key]], {}
+    for key in () if changed else expected:
+        dtype, crc32 = tensors[key]["dtype"], 0
+        arrays[key] = aligned_empty(tensors[key]["shape"], bfloat16() if dtype == "bfloat16" else dtype)
+        for piece in _pieces(arrays[key]):
+            file.readinto(piece)
+            crc32 = zlib.crc32(piece, crc32)
+        if crc32 != tensors[key]["crc32"]:
+            changed.append(key)
+    if changed:
         raise InvalidValueError(f"{path} was altered or damaged: the checksum fails for {listed(changed)}")
     return arrays
 
 
-def _array(file: Any, key: str) -> Array:
-    stored = file.get_slice(key)
-    if stored.get_dtype() == "BF16":
-        bfloat16()  # safetensors asks NumPy for it by name
-    shape = stored.get_shape()
-    if math.prod(shape) < LARGE:
-        return file.get_tensor(key)  # type: ignore[no-any-return]
-    array: Array = aligned_empty(shape, stored[:1].dtype)
-    rows = max(1, PIECE // math.prod(shape[1:]))
-    for start in range(0, len(array), rows):
-        piece = slice(start, min(start + rows, len(array)))
-        array[piece] = stored[piece]
-    return array
-
-
-def _diagnosis(path: Path) -> str:
-    """Why safetensors refuses a file. One of its own starts with the length of a JSON object."""
-    with path.open("rb") as file:
-        start = file.read(9)
-    if len(start) == 9 and not start.endswith(b"{"):
-        return "is not a unifiedopt checkpoint, or its start is damaged"
-    return "is truncated or damaged"
-
-
 def _map_arrays(data: dict[str, Any], change: Callable[[str, Any], Any]) -> dict[str, Any]:
+    """The state dict with `change(key in the file, array)` in place of each array."""
     weights = {
         name: record
         | {
@@ -147,16 +175,10 @@ def _map_arrays(data: dict[str, Any], change: Callable[[str, Any], Any]) -> dict
     return data | {"weights": weights}
 
 
-def _fingerprints(arrays: dict[str, Array]) -> dict[str, dict[str, Any]]:
-    large = {key: array for key, array in arrays.items() if array.nbytes >= WORTH_A_THREAD}
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        found = dict(zip(large, pool.map(_fingerprint, large.values())))
-    return {key: found.get(key) or _fingerprint(array) for key, array in arrays.items()}
-
-
-def _fingerprint(array: Array) -> dict[str, Any]:
-    crc32 = zlib.crc32(array.reshape(-1).view(np.uint8).data)
-    return {"dtype": dtype_name(array.dtype), "shape": list(array.shape), "crc32": crc32}
+def _pieces(array: Array) -> Iterator[memoryview]:
+    """Views of the bytes of a row-major array."""
+    memory = array.reshape(-1).view(np.uint8).data
+    return (memory[start : start + PIECE] for start in range(0, len(memory), PIECE))
 
 
 def _checksum(text: str) -> str:
