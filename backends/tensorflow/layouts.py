@@ -19,7 +19,7 @@ def _of_any_rank(pattern: str) -> tuple[type, ...]:
 
 
 def _depthwise(layer: Any) -> Roles:
-    """Elsewhere this is a grouped convolution, with one input to a group."""
+    """In torch and Paddle, a depthwise convolution is a grouped one with one input channel in each group."""
     role = kernel(SPACE, "out", "in" if layer.depth_multiplier == 1 else "out")
     return "conv", {"kernel": role, "depthwise_kernel": role, "pointwise_kernel": _CONV["kernel"], "bias": BIAS}
 
@@ -40,13 +40,13 @@ LAYERS: dict[Any, Any] = {
 
 
 def layouts(model: Any) -> dict[int, Layout]:
-    """By the id of each variable of `model.weights`."""
+    """The layout of each variable of `model.weights`, by its id."""
     found: dict[int, Layout] = {}
     map_format = caveat = None
     for path, layer in _layers(model, "", set()):
         roles = layout.roles_of(layer, LAYERS)
         for variable in (*layer._trainable_variables, *layer._non_trainable_variables):
-            # A separable convolution is two layers elsewhere.
+            # A separable convolution is two layers in torch and Paddle.
             where = f"{path}.depthwise" if variable.name == "depthwise_kernel" else path
             meaning = layout.layout_of("tensorflow", where, roles, variable.name, len(variable.shape))
             found.setdefault(id(variable), meaning._replace(caveat=caveat if meaning.role == "kernel" else None))
@@ -60,7 +60,7 @@ def layouts(model: Any) -> dict[int, Layout]:
 
 
 def _layers(layer: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    """Depth first, in the order of `model.weights`."""
+    """Each layer with its dotted path, depth first, in the order of `model.weights`."""
     if id(layer) not in seen:
         seen.add(id(layer))
         yield path, layer

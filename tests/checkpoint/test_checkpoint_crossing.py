@@ -1,6 +1,6 @@
-"""Between native models. The frameworks' own forward and backward passes judge whether a turn was right.
+"""Between native models. The frameworks' own forward and backward passes judge each rearrangement.
 
-Axes have equal lengths wherever they can, so that a wrong turn would not show in a shape.
+Axes have equal lengths wherever they can, so that a wrong transpose would not show in a shape.
 """
 
 import contextlib
@@ -183,11 +183,11 @@ def test_rules_that_work_along_axes_go_on_exactly(path, rule, options):
 
 
 @pytest.mark.parametrize("engine", ["fused", "native"])
-def test_turned_axes_hold_on_the_other_engines(path, engine):
+def test_transposed_axes_hold_on_the_other_engines(path, engine):
     assert_relay_matches(path, lambda: uo.Adafactor(0.05, engine="ops"), oblong, ("tensorflow", "torch"), engine=engine)
 
 
-def test_a_turn_that_would_change_the_arithmetic_is_refused(path):
+def test_a_rearrangement_that_would_change_the_arithmetic_is_refused(path):
     for name, opt, message in [
         ("depthwise", uo.Adafactor(engine="ops"), "Adafactor works along its axes"),
         ("linear", uo.Adam(lazy=True, engine="ops"), "lazy"),
@@ -286,7 +286,7 @@ def test_a_bad_mapping_is_refused(path, mapping, message):
         uo.load(path, into=own_layer("paddle", 0).model, mapping=mapping)
 
 
-def test_a_square_kernel_without_its_model_never_passes_unturned(path):
+def test_a_square_kernel_without_its_model_never_passes_untransposed(path):
     torch_net, paddle_net = Net.of("torch", "linear"), Net.of("paddle", "linear")
     forms = (lambda model: model, lambda model: dict(model.named_parameters()))
     for source, target in ((torch_net, paddle_net), (paddle_net, torch_net)):

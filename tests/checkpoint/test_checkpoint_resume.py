@@ -173,7 +173,7 @@ def test_one_tensor_alone(backend, path, value):
 
 def test_strided_and_byte_swapped_arrays_are_saved_by_value(path):
     table = np.arange(24.0).reshape(4, 6)
-    weights = {"turned": table.copy().T, "sliced": table.copy()[::-2, 1::2], "swapped": table.astype(">f8")}
+    weights = {"transposed": table.copy().T, "sliced": table.copy()[::-2, 1::2], "swapped": table.astype(">f8")}
     uo.save(path, uo.SGD(), weights)
     for name, value in uo.load(path)[1].items():
         np.testing.assert_array_equal(value, weights[name])

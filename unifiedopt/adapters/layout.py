@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, TypeAlias
 from unifiedopt.adapters.math import Tensor
 
 CHANNELS, SPACE = "*channel", "*space"
-"""In a `Role`'s axes: all the axes, which together index the channels; and a kernel's one to three spatial axes."""
+"""In a `Role`, each stands for any number of axes: those that index the channels, and a kernel's spatial ones."""
 LOOSE = "loose"
 """The kind of a layer's weight that came without its model."""
 
 
 class Layout(NamedTuple):
-    """One array of one layer. Between frameworks, arrays are paired by `kind` and `role`, and turned by `axes`."""
+    """One array of one layer. Between frameworks, arrays are paired by `kind` and `role`, and rearranged by `axes`."""
 
     framework: str
     layer: str
@@ -22,13 +22,13 @@ class Layout(NamedTuple):
     role: str
     """Such as "kernel", "bias" or "mean"; for an array that the adapter does not know, its own name."""
     axes: tuple[str, ...] | None = None
-    """The meaning of each axis, if it is known. Neighbours of one name are that axis, split in row-major order."""
+    """The meaning of each axis, if known. Adjacent axes with the same name are one axis, split in row-major order."""
     optional: bool = False
-    """Bookkeeping, which other frameworks may lack."""
+    """Whether other frameworks may lack the array, as with the batch count of torch's batch norm."""
     caveat: str | None = None
-    """Why turning by `axes` may not be enough."""
+    """Why rearranging by `axes` may not be enough."""
     carried: bool = False
-    """The array has left its layer, and is trained as a plain weight."""
+    """Whether the array was loaded from a model's checkpoint into plain weights, and so has no layer now."""
 
 
 class Part(NamedTuple):

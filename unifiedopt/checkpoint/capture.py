@@ -10,7 +10,7 @@ from unifiedopt.adapters.link import warn_of_trainer_settings
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.checkpoint import settings
 from unifiedopt.checkpoint.contents import Contents
-from unifiedopt.checkpoint.snapshot import Record, Snapshot
+from unifiedopt.checkpoint.snapshot import Snapshot, WeightRecord
 from unifiedopt.errors import InvalidValueError, UnsupportedError
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.step.recipes import NO_ORIGIN, Origin
@@ -20,7 +20,7 @@ from unifiedopt.weights.tree import flat_tree, flatten, listed
 
 
 def capture(optimizer: Optimizer, weights: Any, copies: bool) -> Snapshot:
-    """Without `copies`, the arrays may share the run's memory."""
+    """A snapshot of the run. Without `copies`, its arrays may share the run's memory."""
     stepper, clock = optimizer._stepper, optimizer._stepper.clock
     if weights is not None and stepper.averages_are_in:
         raise UnsupportedError(
@@ -43,18 +43,19 @@ class _Reader:
         self._state, self._recipes = optimizer._stepper.state, optimizer._stepper.recipes
         self._copies, self._accumulating = copies, accumulating
 
-    def state_alone(self) -> dict[str, Record]:
+    def state_alone(self) -> dict[str, WeightRecord]:
         state, backend = self._state, self._state.backend
         records = {
-            name: Record(None, copy.deepcopy(saved), self._origin(name), name) for name, saved in state.waiting.items()
+            name: WeightRecord(None, copy.deepcopy(saved), self._origin(name), name)
+            for name, saved in state.waiting.items()
         }
         for name, entry in state.by_name().items():
             if backend and entry.spec:
                 origin = self._origin(entry.name)
-                records[name] = Record(None, self._saved(backend, entry, entry.spec.shape, origin), origin, name)
+                records[name] = WeightRecord(None, self._saved(backend, entry, entry.spec.shape, origin), origin, name)
         return records
 
-    def with_weights(self, contents: Contents) -> dict[str, Record]:
+    def with_weights(self, contents: Contents) -> dict[str, WeightRecord]:
         backend, items = contents.backend, contents.items
         self._state.find(contents.tree)  # state that is waiting goes by the names that a step would see
         entries = self._state.find(flat_tree([item.tensor for item in items], [item.live_name for item in items]))
@@ -71,7 +72,7 @@ class _Reader:
             origin = self._origin(entry.name)
             origin = origin._replace(frozen=origin.frozen or item.frozen, layout=item.layout or origin.layout)
             value = self._reader(backend)(item.tensor)
-            records[item.name] = Record(
+            records[item.name] = WeightRecord(
                 value, self._saved(backend, entry, value.shape, origin), origin, step_names.get(entry, entry.name)
             )
         return records

@@ -15,18 +15,18 @@ from unifiedopt.weights.tree import MAX_DEPTH, Structure, Tree, distinct
 @dataclass(eq=False)
 class Item:
     name: str
-    """In the checkpoint."""
+    """Its name in the checkpoint."""
     live_name: str
-    """In a step. Keras numbers its layers among the trained ones there, and among all of them in a checkpoint."""
+    """Its name in a step. That can differ: a step numbers only the trained Keras layers, a checkpoint all of them."""
     tensor: Tensor
     position: int | None
-    """Among the tree's leaves. None for a model's untrained state."""
+    """Its index among the tree's leaves. None for a model's untrained state."""
     frozen: bool = False
     layout: Layout | None = None
 
 
 class Contents:
-    """A tensor that changes in place is one item, however often it is listed."""
+    """The arrays that a checkpoint saves or fills. A tensor that changes in place is one item, even if listed twice."""
 
     def __init__(self, tree: Tree) -> None:
         self.tree, self.backend = tree, tree.backend()
@@ -40,7 +40,7 @@ class Contents:
             item.name = name
         taken = set(tree.names)
         for item in self.items:
-            while item.position is None and item.live_name in taken:
+            while item.position is None and item.live_name in taken:  # untrained state must not take a weight's name
                 item.live_name += "#"
             taken.add(item.live_name)
         self.structure = _named(nesting)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from unifiedopt.adapters.layout import LOOSE, Layout
 from unifiedopt.checkpoint.contents import Item
-from unifiedopt.checkpoint.snapshot import Record
+from unifiedopt.checkpoint.snapshot import WeightRecord
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.weights.tree import listed
 
@@ -14,17 +14,21 @@ Layers = dict[str, dict[str, str]]
 """For each layer's path, the name of the array that has each role."""
 
 
-class Source(NamedTuple):
-    name: str
-    turn: Any = None
-    """What the caller's mapping says: an order of axes, or a function. None: what the layouts say."""
+class Assignment(NamedTuple):
+    """The saved array that a weight gets."""
+
+    saved_name: str
+    how: Any = None
+    """How `mapping=` rearranges it: an order of axes, or a function. With None, the layouts decide."""
 
 
-def pair(records: Mapping[str, Record], items: Sequence[Item], mapping: Any, complete: bool) -> dict[Item, Source]:
+def pair(
+    records: Mapping[str, WeightRecord], items: Sequence[Item], mapping: Any, complete: bool
+) -> dict[Item, Assignment]:
     """Every record finds its item, or this fails. If the records are `complete`, every item gets one too."""
     targets = {item.name: item for item in items}
     sources, kept, dropped = _explicit(mapping, records, targets)
-    used = {source.name for source in sources.values()} | dropped
+    used = {source.saved_name for source in sources.values()} | dropped
     saved = {name: record.origin.layout for name, record in records.items() if name not in used}
     wanted = {name: item.layout for name, item in targets.items() if name not in sources and name not in kept}
 
@@ -43,13 +47,13 @@ def pair(records: Mapping[str, Record], items: Sequence[Item], mapping: Any, com
             f"the checkpoint does not match the weights: {', and '.join(problems)}. If that is as it should be, "
             "pair them with uo.load(..., mapping={weight's name: saved name})"
         )
-    sources |= {name: Source(source) for name, source in found.items()}
+    sources |= {name: Assignment(source) for name, source in found.items()}
     return {item: sources[name] for name, item in targets.items() if name in sources}
 
 
 def _explicit(
-    mapping: Any, records: Mapping[str, Record], targets: Mapping[str, Item]
-) -> tuple[dict[str, Source], set[str], set[str]]:
+    mapping: Any, records: Mapping[str, WeightRecord], targets: Mapping[str, Item]
+) -> tuple[dict[str, Assignment], set[str], set[str]]:
     """The pairs that `mapping` names, the weights that stay as they are, and the records that are left out."""
     if not isinstance(mapping, Mapping | None):
         raise InvalidTypeError(f"mapping must be a dict from weights' names to saved names, got {mapping!r}")
@@ -62,16 +66,16 @@ def _explicit(
         elif value is None:
             kept.add(name)
         elif isinstance(value, str):
-            sources[name] = Source(value)
+            sources[name] = Assignment(value)
         elif isinstance(value, list | tuple) and len(value) == 2:
-            sources[name] = Source(*value)
+            sources[name] = Assignment(*value)
         else:
             raise InvalidTypeError(
                 f"mapping[{name!r}] must be a saved name, (saved name, axes), (saved name, function) or None, "
                 f"got {value!r}"
             )
     seen = set()
-    for name in [*dropped, *(source.name for source in sources.values())]:
+    for name in [*dropped, *(source.saved_name for source in sources.values())]:
         if not isinstance(name, str) or name not in records:
             raise InvalidValueError(f"mapping names the saved {name!r}; the checkpoint has {listed(list(records), 20)}")
         if name in seen:
@@ -108,7 +112,7 @@ def _by_layers(saved: Mapping[str, Layout | None], wanted: Mapping[str, Layout |
 
 
 def _layers(layouts: Mapping[str, Layout | None]) -> dict[str, Layers]:
-    """By kind. The models in a list or dict are kept apart, so that the order of its keys does not matter."""
+    """The layers of each kind. Each model in a list or dict is grouped apart, so the models' order does not matter."""
     kinds: defaultdict[str, Layers] = defaultdict(lambda: defaultdict(dict))
     for name, layout in layouts.items():
         if layout and not layout.optional and layout.kind != LOOSE:
@@ -118,7 +122,7 @@ def _layers(layouts: Mapping[str, Layout | None]) -> dict[str, Layers]:
 
 
 def _check_order(pairs: list[tuple[str, str]]) -> None:
-    """A name that both models give to a layer must not be paired with another. Numbers are mere positions."""
+    """Refuse to pair a layer with another than its namesake. A name such as "0" is a position, and does not count."""
     others = {other for _, other in pairs}
     for path, other in pairs:
         if path != other and path in others and not path.rpartition(".")[2].isdigit():

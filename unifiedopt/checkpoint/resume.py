@@ -10,8 +10,8 @@ from unifiedopt.adapters.math import Tensor
 from unifiedopt.checkpoint import settings
 from unifiedopt.checkpoint.contents import Contents, Item, nested
 from unifiedopt.checkpoint.pairing import pair
-from unifiedopt.checkpoint.snapshot import Record, Snapshot
-from unifiedopt.checkpoint.turning import turned
+from unifiedopt.checkpoint.rearranging import rearranged
+from unifiedopt.checkpoint.snapshot import Snapshot, WeightRecord
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.step import restore
@@ -46,14 +46,14 @@ class Resumption:
             contents.items = [item for item in contents.items if item.position is not None]
             for item in contents.items:
                 item.name = item.live_name
-        records: dict[Item, Record] = {}
+        records: dict[Item, WeightRecord] = {}
         for item, source in pair(saved, contents.items, mapping, has_values).items():
-            record, spec = saved[source.name], backend.describe(item.tensor)
-            recipe = recipes.of(record.origin.name or source.name)
-            record = turned(record, source, item, spec.shape, backend, recipe)
+            record, spec = saved[source.saved_name], backend.describe(item.tensor)
+            recipe = recipes.of(record.origin.name or source.saved_name)
+            record = rearranged(record, source, item, spec.shape, backend, recipe)
             if record.value is not None:
                 _check_writable(backend, item, record.value)
-            if item.layout:  # a model knows its layouts, and what it trains
+            if item.layout:  # the receiving model's own layout and frozen flag replace the saved ones
                 record.origin = record.origin._replace(frozen=False, layout=None)
             elif backend.is_frozen(item.tensor):
                 record.origin = record.origin._replace(frozen=False)
@@ -73,7 +73,7 @@ class Resumption:
         return tree.rebuild([new.get(position, leaf) for position, leaf in enumerate(tree.leaves)])
 
     def new_weights(self) -> Any:
-        """The saved weights in their nesting, on the selected backend. They take the snapshot's arrays."""
+        """The saved weights in their nesting, on the selected backend. They reuse the snapshot's memory."""
         backend, saved = registry.current(), self._snapshot.records
         made: dict[str, Tensor] = {}
 
@@ -102,7 +102,7 @@ class Resumption:
         return weights
 
     def _install(
-        self, tree: Tree | None, records: dict[str, Record], values: list[tuple[Tensor, Array]]
+        self, tree: Tree | None, records: dict[str, WeightRecord], values: list[tuple[Tensor, Array]]
     ) -> list[Tensor]:
         optimizer, stepper = self.optimizer, self.optimizer._stepper
         recipes = stepper.recipes
@@ -136,8 +136,8 @@ class Resumption:
             yield recipe and recipe.choice
 
 
-def _origins(optimizer: Optimizer, records: Mapping[str, Record]) -> dict[str, Origin]:
-    """Patterns were written for the saved names, which therefore stay in force unless the new ones do as well."""
+def _origins(optimizer: Optimizer, records: Mapping[str, WeightRecord]) -> dict[str, Origin]:
+    """Patterns go on matching the saved names, unless the new names would give every weight the same settings."""
     recipes = Recipes(optimizer)
     same = all(
         recipes.of(record.origin.name or name) is recipes.of(name)

@@ -18,14 +18,14 @@ FORMAT, VERSION = "unifiedopt-checkpoint", 1
 
 
 @dataclass
-class Record:
+class WeightRecord:
     """One array of the run: a weight with its state, or a model's untrained state."""
 
     value: Array | None
     state: Saved
     origin: Origin
     step_name: str = ""
-    """Its name in the steps so far, which may have been given the weights in another nesting than the save."""
+    """Its name in the steps so far. That differs from its name here if the steps got another nesting of weights."""
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Snapshot:
     functions: list[str]
     """The settings that were Python functions, and are not in `settings`."""
     progress: Progress
-    records: dict[str, Record]
+    records: dict[str, WeightRecord]
     structure: Any
     """The nesting of the weights, with a record's name for each; None if the weights were not saved."""
 
@@ -52,7 +52,7 @@ def to_data(snapshot: Snapshot) -> dict[str, Any]:
     }
 
 
-def _record_data(record: Record) -> dict[str, Any]:
+def _record_data(record: WeightRecord) -> dict[str, Any]:
     state, origin, layout = record.state, record.origin, record.origin.layout
     return {
         "shape": list(state.shape),
@@ -84,7 +84,7 @@ def check_version(what: str, name: Any, version: Any) -> None:
 
 
 def from_data(data: Any, what: str) -> Snapshot:
-    """The arrays may have become any framework's tensors."""
+    """The checked inverse of `to_data`. It also takes any framework's tensors in place of the arrays."""
     if not isinstance(data, Mapping):
         raise InvalidTypeError(f"{what} must be the result of state_dict(), got {type(data).__name__}")
     check_version(what, data.get("format"), data.get("version"))
@@ -102,7 +102,7 @@ def from_data(data: Any, what: str) -> Snapshot:
         raise InvalidValueError(f"{what} is damaged: {error}") from None
 
 
-def _record(name: str, data: Mapping[str, Any]) -> Record:
+def _record(name: str, data: Mapping[str, Any]) -> WeightRecord:
     def field(key: str, check: Callable[[str, Any], Any]) -> Any:
         return check(f"{key} of {name!r}", data[key])
 
@@ -120,7 +120,7 @@ def _record(name: str, data: Mapping[str, Any]) -> Record:
         raise ValueError(f"the layout of {name!r} must name {len(shape)} axes, got {layout.axes}")
     slots = {_text("a slot's name", slot): _array(f"{slot} of {name!r}", a) for slot, a in data["slots"].items()}
     kind = field("accumulated_kind", optional(one_of("dense", "sparse")))
-    return Record(
+    return WeightRecord(
         value,
         Saved(shape, field("count", COUNT), slots, kind, field("framework", optional(_text))),
         Origin(field("known_as", optional(_text)), order, field("frozen", flag), layout),

@@ -10,50 +10,52 @@ import numpy as np
 from unifiedopt.adapters.base import Array, Backend
 from unifiedopt.adapters.layout import LOOSE
 from unifiedopt.checkpoint.contents import Item
-from unifiedopt.checkpoint.pairing import Source
-from unifiedopt.checkpoint.snapshot import Record
+from unifiedopt.checkpoint.pairing import Assignment
+from unifiedopt.checkpoint.snapshot import WeightRecord
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError, warn
 from unifiedopt.step.recipes import Recipe
 
 Shape = tuple[int, ...]
 
 
-class Turn(NamedTuple):
+class Rearrangement(NamedTuple):
     apply: Callable[[Array], Array]
     axes: Shape | None = None
-    """Set if it is `transpose(axes)` and nothing else."""
+    """Set if `apply` is a plain `transpose(axes)`, the only change that a rule working along axes can follow."""
 
 
-def turned(record: Record, source: Source, item: Item, shape: Shape, backend: Backend, recipe: Recipe | None) -> Record:
-    """`record` as `item`, which has `shape`, needs it. `recipe` is how it has been trained."""
-    what = f"weight {item.name!r}" + (f" (saved as {source.name!r})" if source.name != item.name else "")
+def rearranged(
+    record: WeightRecord, source: Assignment, item: Item, shape: Shape, backend: Backend, recipe: Recipe | None
+) -> WeightRecord:
+    """`record` in the layout of `item`, which has `shape`. `recipe` is how the saved weight was trained."""
+    what = f"weight {item.name!r}" + (f" (saved as {source.saved_name!r})" if source.saved_name != item.name else "")
     old = record.state.shape
-    if source.turn is None:
-        turn = _from_layouts(what, record, item, shape, backend)
+    if source.how is None:
+        change = _from_layouts(what, record, item, shape, backend)
     else:
-        turn = _from_mapping(what, source.turn, old)
-    new = old if turn is None else turn.apply(np.broadcast_to(np.int8(0), old)).shape
+        change = _from_mapping(what, source.how, old)
+    new = old if change is None else change.apply(np.broadcast_to(np.int8(0), old)).shape
     if new != shape:
-        turning = "" if new == old else f", which is {new} in this layout"
-        raise InvalidValueError(f"{what} has shape {shape}, but the checkpoint has {old}{turning}")
+        converted = "" if new == old else f", which is {new} in this layout"
+        raise InvalidValueError(f"{what} has shape {shape}, but the checkpoint has {old}{converted}")
     state, origin = dataclasses.replace(record.state, shape=shape, framework=None), record.origin
-    if turn is None or turn.axes == tuple(range(len(old))):
-        return Record(record.value, state, origin)
+    if change is None or change.axes == tuple(range(len(old))):
+        return WeightRecord(record.value, state, origin)
 
-    _check_same_arithmetic(what, record, turn, recipe)
+    _check_same_arithmetic(what, record, change, recipe)
     order = None
-    if turn.axes:
-        order = tuple(turn.axes.index(axis) for axis in origin.axis_order or range(len(old)))
-    state.slots = {name: turn.apply(slot) for name, slot in state.slots.items()}
+    if change.axes:
+        order = tuple(change.axes.index(axis) for axis in origin.axis_order or range(len(old)))
+    state.slots = {name: change.apply(slot) for name, slot in state.slots.items()}
     origin = origin._replace(axis_order=None if order == tuple(range(len(old))) else order, layout=None)
-    return Record(None if record.value is None else turn.apply(record.value), state, origin)
+    return WeightRecord(None if record.value is None else change.apply(record.value), state, origin)
 
 
-def _transpose(axes: Shape) -> Turn:
-    return Turn(lambda array: array.transpose(axes), axes)
+def _transpose(axes: Shape) -> Rearrangement:
+    return Rearrangement(lambda array: array.transpose(axes), axes)
 
 
-def _from_layouts(what: str, record: Record, item: Item, shape: Shape, backend: Backend) -> Turn | None:
+def _from_layouts(what: str, record: WeightRecord, item: Item, shape: Shape, backend: Backend) -> Rearrangement | None:
     saved, wanted, old = record.origin.layout, item.layout, record.state.shape
     source = saved.framework if saved else record.state.framework
     is_foreign = backend.has_layers and source not in (None, backend.name)
@@ -79,18 +81,18 @@ def _from_layouts(what: str, record: Record, item: Item, shape: Shape, backend: 
     if (saved.axes, old) == (wanted.axes, shape):
         return None
     order = tuple(map(list(before).index, after))
-    return Turn(lambda array: array.reshape(tuple(before.values())).transpose(order).reshape(shape))
+    return Rearrangement(lambda array: array.reshape(tuple(before.values())).transpose(order).reshape(shape))
 
 
 def _lengths(axes: tuple[str, ...], shape: Shape) -> dict[str, int]:
-    """The length of each meaning. One of length 1 may be left out of a layout, so it is left out here."""
+    """The length of each named axis, without those of length 1, which one framework may have and another lack."""
     lengths: dict[str, int] = {}
     for axis, length in zip(axes, shape):
         lengths[axis] = lengths.get(axis, 1) * length
     return {axis: length for axis, length in lengths.items() if length != 1}
 
 
-def _from_mapping(what: str, given: Any, shape: Shape) -> Turn:
+def _from_mapping(what: str, given: Any, shape: Shape) -> Rearrangement:
     if callable(given):
         places = np.arange(math.prod(shape)).reshape(shape)
         moved = np.asarray(given(places))
@@ -98,7 +100,7 @@ def _from_mapping(what: str, given: Any, shape: Shape) -> Turn:
             raise InvalidValueError(
                 f"the function for {what} must only move the values about, as reshape and transpose do"
             )
-        return Turn(lambda array: array.reshape(-1)[moved.astype(np.intp, copy=False)])
+        return Rearrangement(lambda array: array.reshape(-1)[moved.astype(np.intp, copy=False)])
     if not isinstance(given, list | tuple) or not all(type(axis) is int for axis in given):
         raise InvalidTypeError(f"mapping must give {what} an order of axes or a function, got {given!r}")
     if sorted(given) != list(range(len(shape))):
@@ -106,16 +108,16 @@ def _from_mapping(what: str, given: Any, shape: Shape) -> Turn:
     return _transpose(tuple(given))
 
 
-def _check_same_arithmetic(what: str, record: Record, turn: Turn, recipe: Recipe | None) -> None:
+def _check_same_arithmetic(what: str, record: WeightRecord, change: Rearrangement, recipe: Recipe | None) -> None:
     shape, slots = record.state.shape, record.state.slots.values()
-    fits = all(slot.ndim == len(shape) if turn.axes else slot.shape == shape for slot in slots)
+    fits = all(slot.ndim == len(shape) if change.axes else slot.shape == shape for slot in slots)
     trained = recipe if not record.origin.frozen else None
-    if not fits or (trained and trained.rule.uses_shape and not (turn.axes and trained.rule.follows_axis_order)):
+    if not fits or (trained and trained.rule.uses_shape and not (change.axes and trained.rule.follows_axis_order)):
         raise UnsupportedError(
             f"{what} must be rearranged, and {recipe.rule.__name__ if recipe else 'its rule'} works along its axes "
             "in a way that cannot follow; the run would not be the same"
         )
-    if trained and trained.choice.lazy and not (turn.axes and turn.axes[0] == 0):
+    if trained and trained.choice.lazy and not (change.axes and change.axes[0] == 0):
         raise UnsupportedError(
             f"{what} is lazy, and in this layout it has other rows, so the run would not be the same; "
             "pass lazy= to uo.load, with only the embedding tables"
