@@ -26,11 +26,14 @@ LAYERS: dict[Any, Any] = {
 def parts(model: Any, wrappers: tuple[str, ...]) -> list[Part]:
     """The parameters and the buffers that `state_dict` would have."""
     found: dict[int, Part] = {}
+    sequentials: set[str] = set()
     for path, layer in model.named_sublayers(include_self=True):
-        roles = layout.roles_of(layer, LAYERS)
+        roles, sequence = layout.roles_of(layer, LAYERS), layout.sequence_of(path, sequentials)
+        if type(layer).forward is nn.Sequential.forward:
+            sequentials.add(path)
         for own_name, tensor in (layer._parameters | layer._buffers).items():
             if tensor is not None and own_name not in layer._non_persistable_buffer_names_set:
                 name = without_wrappers(f"{path}.{own_name}".removeprefix("."), wrappers)
-                meaning = layout.layout_of("paddle", name.rpartition(".")[0], roles, own_name, tensor.ndim)
+                meaning = layout.layout_of("paddle", name.rpartition(".")[0], sequence, roles, own_name, tensor.ndim)
                 found.setdefault(id(tensor), Part(name, tensor, not tensor.stop_gradient, meaning))
     return list(found.values())

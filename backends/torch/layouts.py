@@ -24,13 +24,19 @@ LAYERS: dict[Any, Any] = {
 
 
 def parts(model: Any, wrappers: tuple[str, ...]) -> list[Part]:
-    """The parameters and the buffers that `state_dict` would have."""
+    """The parameters, buffers and extra states that `state_dict` would have."""
     found: dict[int, Part] = {}
+    sequentials: set[str] = set()
     for path, module in model.named_modules():
-        roles = layout.roles_of(module, LAYERS)
+        roles, sequence = layout.roles_of(module, LAYERS), layout.sequence_of(path, sequentials)
+        if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
+            sequentials.add(path)
         for own_name, tensor in (module._parameters | module._buffers).items():
             if tensor is not None and own_name not in module._non_persistent_buffers_set:
                 name = without_wrappers(f"{path}.{own_name}".removeprefix("."), wrappers)
-                meaning = layout.layout_of("torch", name.rpartition(".")[0], roles, own_name, tensor.ndim)
+                meaning = layout.layout_of("torch", name.rpartition(".")[0], sequence, roles, own_name, tensor.ndim)
                 found.setdefault(id(tensor), Part(name, tensor, tensor.requires_grad, meaning))
+        if all(getattr(type(module), f) is not getattr(nn.Module, f) for f in ("get_extra_state", "set_extra_state")):
+            name = without_wrappers(f"{path}._extra_state".removeprefix("."), wrappers)
+            found[id(module)] = Part(name, module, False, is_extra_state=True)
     return list(found.values())

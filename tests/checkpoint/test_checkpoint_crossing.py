@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import unifiedopt as uo
+from unifiedopt.checkpoint.file import read, write
 
 pytestmark = [
     pytest.mark.backend("torch", "tensorflow", "paddle"),
@@ -302,7 +303,7 @@ def test_a_square_kernel_without_its_model_never_passes_untransposed(path):
             target.train(other, 1)
 
 
-def test_a_flattened_feature_map_is_warned_of_and_can_be_mapped(path):
+def test_a_flattened_feature_map_is_refused_until_it_is_mapped(path):
     def make(framework, seed):
         if framework == "torch":
             return Net(framework, (2, 3, 3), lambda nn: [nn.Conv2d(2, 3, 2), nn.Flatten(), nn.Linear(12, 2)], seed)
@@ -313,8 +314,105 @@ def test_a_flattened_feature_map_is_warned_of_and_can_be_mapped(path):
 
     mapping = {"sequential/dense/kernel": ("2.weight", channels_last)}
     assert_relay_matches(path, lambda: uo.Adam(0.05, engine="ops"), make, ("torch", "tensorflow"), mapping=mapping)
-    with pytest.warns(uo.UnifiedOptWarning, match="dense/kernel.*Flatten"):
+    with pytest.raises(uo.InvalidValueError, match="dense/kernel.*Flatten"):
         uo.load(path, into=make("tensorflow", 1).model)
+
+
+def suggested(path, model, match):
+    """The mappings that the refusal prints."""
+    with pytest.raises(uo.InvalidValueError, match=match) as refusal:
+        uo.load(path, into=model)
+    return [eval(text, {"CHANNELS": 3}) for text in re.findall(r"mapping=(\{.*?\})", str(refusal.value))]
+
+
+def as_without_newer_fields(path):
+    """Version 1 lets a file lack these."""
+    data = read(path)
+    for record in data["weights"].values():
+        del record["layout"]["sequence"], record["layout"]["channels"]
+    write(path, data)
+
+
+def flattening(framework, seed=0):
+    layers = {
+        "torch": lambda nn: [nn.Conv2d(2, 3, 2), nn.Flatten(), nn.BatchNorm1d(12), nn.Linear(12, 12), nn.Linear(12, 2)],
+        "paddle": lambda nn: [
+            nn.Conv2D(2, 3, 2),
+            nn.Flatten(),
+            nn.BatchNorm1D(12),
+            nn.Linear(12, 12),
+            nn.Linear(12, 2),
+        ],
+        "tensorflow": lambda nn: [
+            *(nn.Conv2D(3, 2), nn.Flatten(), nn.BatchNormalization(epsilon=1e-5), nn.Dense(12), nn.Dense(2))
+        ],
+    }
+    return Net(framework, (2, 3, 3), layers[framework], seed)
+
+
+@pytest.mark.parametrize("other", ["torch", "paddle"])
+@pytest.mark.parametrize(("from_keras", "is_older"), [(False, False), (False, True), (True, False), (True, True)])
+def test_the_mapping_that_is_printed_for_a_flattened_feature_map_works(path, other, from_keras, is_older):
+    old, new = (flattening("tensorflow"), flattening(other, 1))[:: 1 if from_keras else -1]
+    uo.save(path, uo.SGD(), old.model)
+    if is_older:
+        as_without_newer_fields(path)
+    reordered, plain = suggested(path, new.model, "Flatten")
+    uo.load(path, into=new.model, mapping=reordered)
+    np.testing.assert_allclose(new.train(None, 0), old.train(None, 0), rtol=1e-5)
+    uo.load(path, into=new.model, mapping=plain)
+    assert not np.allclose(new.train(None, 0), old.train(None, 0), rtol=1e-5)
+
+
+def test_both_heads_of_a_flattened_feature_map_need_a_mapping(path):
+    import keras
+    from torch import nn
+
+    image = keras.Input((3, 3, 2))
+    flat = keras.layers.Reshape([-1])(keras.layers.Conv2D(3, 2, name="conv")(image))
+    new = keras.Model(image, [keras.layers.Dense(2, name="a")(flat), keras.layers.Dense(1, name="b")(flat)])
+    uo.save(path, uo.SGD(), nn.ModuleDict({"conv": nn.Conv2d(2, 3, 2), "a": nn.Linear(12, 2), "b": nn.Linear(12, 1)}))
+    assert [name for name, _ in suggested(path, new, "Flatten")[0].values()] == ["a.weight", "b.weight"]
+
+
+@pytest.mark.parametrize("other", ["paddle", "tensorflow"])
+@pytest.mark.parametrize("is_older", [False, True])
+def test_layers_of_one_shape_in_an_unknown_order_need_a_mapping(path, other, is_older):
+    from torch import nn
+
+    linear = LAYERS["linear"][1 + FRAMEWORKS.index(other)]
+    new = Net(other, (3,), lambda nn: linear(nn) + linear(nn))
+    old = nn.ModuleDict({"second": nn.Linear(3, 3), "first": nn.Linear(3, 3)})
+    uo.save(path, uo.SGD(), new.model)
+    suggested(path, old, "only by their order")
+
+    def load_from(model, **arguments):
+        uo.save(path, uo.SGD(), model)
+        if is_older:
+            as_without_newer_fields(path)
+        uo.load(path, into=new.model, **arguments)
+
+    load_from(nn.Sequential(old.second, nn.Sequential(old.first)))
+    with pytest.raises(uo.InvalidValueError, match="only by their order"):
+        load_from(old)
+    (by_order,) = suggested(path, new.model, "only by their order")
+    saved = list(by_order.values())
+    assert saved == ["second.weight", "second.bias", "first.weight", "first.bias"]
+    load_from(old, mapping=dict(zip(by_order, saved[2:] + saved[:2])))
+    wanted = old.second(old.first(old.first.weight.new_tensor(new.x))).detach()
+    np.testing.assert_allclose(new.train(None, 0), wanted, rtol=1e-5)
+
+
+def test_the_order_is_known_in_a_wrapped_sequential_and_in_a_graph_without_parallel_layers(path):
+    import keras
+    from torch import nn
+
+    old = nn.ModuleDict({"body": nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))})
+    uo.save(path, uo.SGD(), old)
+    x, first, second = keras.Input([3]), keras.layers.Dense(3), keras.layers.Dense(3)
+    uo.load(path, into=keras.Model(x, second(first(x))))
+    np.testing.assert_array_equal(second.kernel.numpy(), old.body[1].weight.detach().T)
+    suggested(path, keras.Model(x, [first(x), second(x)]), "only by their order")
 
 
 def test_layers_pair_by_name_before_order_and_never_against_their_names(path):

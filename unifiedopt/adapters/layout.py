@@ -1,6 +1,6 @@
 """What a model's arrays mean, in terms that every framework shares."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from unifiedopt.adapters.math import Tensor
@@ -26,9 +26,13 @@ class Layout(NamedTuple):
     optional: bool = False
     """Whether other frameworks may lack the array, as with the batch count of torch's batch norm."""
     caveat: str | None = None
-    """Why rearranging by `axes` may not be enough."""
+    """Why rearranging by `axes` may not be enough. The array then crosses to another framework only by a mapping."""
     carried: bool = False
     """Whether the array was loaded from a model's checkpoint into plain weights, and so has no layer now."""
+    sequence: str = ""
+    """See `sequence_of`. Layers with the same value are known to run in the order in which they are listed."""
+    channels: int | None = None
+    """If the array's inputs are exactly a flattened feature map, that map's number of channels."""
 
 
 class Part(NamedTuple):
@@ -38,6 +42,8 @@ class Part(NamedTuple):
     tensor: Tensor
     trained: bool
     layout: Layout | None = None
+    is_extra_state: bool = False
+    """If set, `tensor` is no array but a module, with `get_extra_state` and `set_extra_state`."""
 
 
 class Role(NamedTuple):
@@ -70,12 +76,20 @@ def roles_of(layer: Any, table: Mapping[Any, Roles | Callable[[Any], Roles]]) ->
     return found(layer) if callable(found) else found
 
 
-def layout_of(framework: str, layer: str, roles: Roles, name: str, rank: int) -> Layout:
+def sequence_of(path: str, sequentials: Container[str]) -> str:
+    """The path of the outermost layer that holds this one through Sequentials alone, or else the layer's own."""
+    while path and (parent := path.rpartition(".")[0]) in sequentials:
+        path = parent
+    return path
+
+
+def layout_of(framework: str, layer: str, sequence: str, roles: Roles, name: str, rank: int) -> Layout:
     """The layout of the array `name`, which has `rank` axes."""
     kind, role = roles[0], roles[1].get(name)
     if role is None:
-        return Layout(framework, layer, kind, name)
+        return Layout(framework, layer, kind, name, sequence=sequence)
     spare = max(rank - len(role.axes) + 1, 0)
     meanings = {CHANNELS: ("channel",) * spare, SPACE: ("depth", "height", "width")[3 - spare :]}
     axes = tuple(axis for meaning in role.axes for axis in meanings.get(meaning, (meaning,)))
-    return Layout(framework, layer, kind, role.name, axes if len(axes) == rank else None, role.optional)
+    known = axes if len(axes) == rank else None
+    return Layout(framework, layer, kind, role.name, known, role.optional, sequence=sequence)

@@ -8,7 +8,7 @@ from typing import Any
 from unifiedopt.adapters.base import Array, Backend
 from unifiedopt.adapters.link import warn_of_trainer_settings
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.checkpoint import settings
+from unifiedopt.checkpoint import extra_state, settings
 from unifiedopt.checkpoint.contents import Contents
 from unifiedopt.checkpoint.snapshot import Snapshot, WeightRecord
 from unifiedopt.errors import InvalidValueError, UnsupportedError
@@ -33,9 +33,10 @@ def capture(optimizer: Optimizer, weights: Any, copies: bool) -> Snapshot:
     warn_of_trainer_settings(optimizer)
     reader = _Reader(optimizer, copies, accumulating=progress.pending > 0)
     if weights is None:
-        return Snapshot(config, functions, progress, reader.state_alone(), None)
+        return Snapshot(config, functions, progress, reader.state_alone(), None, {})
     contents = Contents(flatten(weights))
-    return Snapshot(config, functions, progress, reader.with_weights(contents), contents.structure)
+    extra = {name: extra_state.encoded(name, module, contents.backend) for name, module in contents.modules.items()}
+    return Snapshot(config, functions, progress, reader.with_weights(contents), contents.structure, extra)
 
 
 class _Reader:

@@ -33,6 +33,8 @@ class Contents:
         self.backend.resolve(tree.leaves)
         self._items: dict[int, Item] = {}
         self._next = 0
+        self.modules: dict[str, Any] = {}
+        """The modules that have extra state, by the name of that state."""
         nesting = self._walk(tree.structure, tree.source, ())
         self.items = list(self._items.values())
         for item, name in zip(self.items, distinct(item.name for item in self.items)):
@@ -79,6 +81,9 @@ class Contents:
         nodes = []
         for part, position in zip(parts, positions):
             name = "/".join((*path, part.name))
+            if part.is_extra_state:
+                self.modules[name] = part.tensor
+                continue
             layout = part.layout and part.layout._replace(layer="/".join((*path, part.layout.layer.replace("/", "."))))
             live_name = name if position is None else self.tree.names[position]
             nodes.append([part.name, self._add(Item(name, live_name, part.tensor, position, not part.trained, layout))])

@@ -172,7 +172,11 @@ def _map_arrays(data: dict[str, Any], change: Callable[[str, Any], Any]) -> dict
         }
         for name, record in data["weights"].items()
     }
-    return data | {"weights": weights}
+    extra_state = {
+        name: state | {"arrays": [change(f"extra/{i}/{name}", array) for i, array in enumerate(state["arrays"])]}
+        for name, state in data.get("extra_state", {}).items()
+    }
+    return data | {"weights": weights, "extra_state": extra_state}
 
 
 def _pieces(array: Array) -> Iterator[memoryview]:

@@ -2,17 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from unifiedopt.adapters.base import Array, Backend
-from unifiedopt.adapters.layout import LOOSE
+from unifiedopt.adapters.layout import LOOSE, Layout
 from unifiedopt.checkpoint.contents import Item
 from unifiedopt.checkpoint.pairing import Assignment
-from unifiedopt.checkpoint.snapshot import WeightRecord
-from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError, warn
+from unifiedopt.checkpoint.snapshot import Snapshot, WeightRecord
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from unifiedopt.step.recipes import Recipe
 
 Shape = tuple[int, ...]
@@ -51,6 +51,38 @@ def rearranged(
     return WeightRecord(None if record.value is None else change.apply(record.value), state, origin)
 
 
+def check_caveats(snapshot: Snapshot, items: list[Item], sources: Mapping[str, Assignment]) -> None:
+    """Refuse the arrays that their layouts alone may rearrange wrongly, and give the mappings that would settle it."""
+    problems, plain, reordered = [], {}, []
+    for item in (item for item in items if item.name in sources and sources[item.name].how is None):
+        name = sources[item.name].saved_name
+        saved, wanted, shape = snapshot.records[name].origin.layout, item.layout, snapshot.records[name].state.shape
+        if saved and wanted and saved.framework != wanted.framework and (caveat := saved.caveat or wanted.caveat):
+            problems.append(f"weight {item.name!r} {caveat}")
+            plain[item.name] = name, _permutation(saved.axes or (), wanted.axes or ()) or tuple(range(len(shape)))
+            reordered.append(f"{item.name!r}: ({name!r}, {_reordering(saved, wanted, shape)})")
+    if problems:
+        raise InvalidValueError(
+            f"{problems[0]}. To reorder the inputs, give uo.load mapping={{{', '.join(reordered)}}}; or, if both "
+            f"models flatten in the same order, mapping={plain}"
+        )
+
+
+def _reordering(saved: Layout, wanted: Layout, shape: Shape) -> str:
+    """The source of a function that reorders the inputs from a flattened feature map. Capitals are for the user."""
+    channels = saved.channels or wanted.channels or "CHANNELS"
+    split = f"-1, {channels}" if saved.caveat else f"{channels}, -1"  # only the Keras side has the caveat
+    if saved.kind != "linear":
+        return f"lambda a: a.reshape({split}).T.ravel()" if len(shape) == 1 else "FUNCTION"
+    first, last = (".T" if layout.axes == ("out", "in") else "" for layout in (saved, wanted))
+    outputs = shape[0 if first else -1]
+    return f"lambda a: a{first}.reshape({split}, {outputs}).swapaxes(0, 1).reshape(-1, {outputs}){last}"
+
+
+def _permutation(before: tuple[str, ...], after: tuple[str, ...]) -> Shape | None:
+    return tuple(map(before.index, after)) if sorted(set(before)) == sorted(before) == sorted(after) else None
+
+
 def _transpose(axes: Shape) -> Rearrangement:
     return Rearrangement(lambda array: array.transpose(axes), axes)
 
@@ -74,10 +106,8 @@ def _from_layouts(what: str, record: WeightRecord, item: Item, shape: Shape, bac
             f"{what} has shape {shape}, with the axes {', '.join(wanted.axes)}; "
             f"but the checkpoint has {old}, with the axes {', '.join(saved.axes)}"
         )
-    if caveat := saved.caveat or wanted.caveat:
-        warn(f"{what} {caveat}. Put it in mapping=, with a function that rearranges it or with its plain axes")
-    if sorted(set(saved.axes)) == sorted(saved.axes) == sorted(wanted.axes):
-        return _transpose(tuple(map(saved.axes.index, wanted.axes)))
+    if axes := _permutation(saved.axes, wanted.axes):
+        return _transpose(axes)
     if (saved.axes, old) == (wanted.axes, shape):
         return None
     order = tuple(map(list(before).index, after))

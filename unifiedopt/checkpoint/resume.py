@@ -7,10 +7,10 @@ from typing import Any
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Array, Backend, dtype_name
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.checkpoint import settings
+from unifiedopt.checkpoint import extra_state, settings
 from unifiedopt.checkpoint.contents import Contents, Item, nested
 from unifiedopt.checkpoint.pairing import pair
-from unifiedopt.checkpoint.rearranging import rearranged
+from unifiedopt.checkpoint.rearranging import check_caveats, rearranged
 from unifiedopt.checkpoint.snapshot import Snapshot, WeightRecord
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from unifiedopt.optimizer import Optimizer
@@ -41,13 +41,14 @@ class Resumption:
     def into(self, weights: Any, mapping: Any) -> Any:
         contents, saved = Contents(flatten(weights)), self._snapshot.records
         backend, tree, recipes = contents.backend, contents.tree, Recipes(self._saved)
-        has_values = self._snapshot.structure is not None
-        if not has_values:  # state that was saved alone has the names that a step uses
+        if self._snapshot.structure is None:  # state that was saved alone has the names that a step uses
             contents.items = [item for item in contents.items if item.position is not None]
             for item in contents.items:
                 item.name = item.live_name
         records: dict[Item, WeightRecord] = {}
-        for item, source in pair(saved, contents.items, mapping, has_values).items():
+        sources = pair(self._snapshot, contents, mapping)
+        check_caveats(self._snapshot, contents.items, sources)
+        for item, source in ((item, sources[item.name]) for item in contents.items if item.name in sources):
             record, spec = saved[source.saved_name], backend.describe(item.tensor)
             recipe = recipes.of(record.origin.name or source.saved_name)
             record = rearranged(record, source, item, spec.shape, backend, recipe)
@@ -60,12 +61,18 @@ class Resumption:
             records[item] = record
 
         values = [(item, record.value) for item, record in records.items() if record.value is not None]
+        extra = [
+            (module, extra_state.decoded(sources[name].saved_name, self._snapshot, backend, tree.leaves[0]))
+            for name, module in contents.modules.items()
+            if name in sources
+        ]
         trained = {item for item, record in records.items() if record.state.slots or record.state.count}
         known = [item for item in contents.items if item.position is not None or item in trained]
         leaves = self._install(
             flat_tree([item.tensor for item in known], [item.live_name for item in known]),
             {item.live_name: record for item, record in records.items()},
             [(item.tensor, value) for item, value in values],
+            extra,
         )
         if backend.in_place:
             return tree.source
@@ -102,7 +109,7 @@ class Resumption:
         return weights
 
     def _install(
-        self, tree: Tree | None, records: dict[str, WeightRecord], values: list[tuple[Tensor, Array]]
+        self, tree: Tree | None, records: dict[str, WeightRecord], values: list[tuple[Tensor, Array]], extra: Any = ()
     ) -> list[Tensor]:
         optimizer, stepper = self.optimizer, self.optimizer._stepper
         recipes = stepper.recipes
@@ -119,11 +126,13 @@ class Resumption:
                 )
             state = {name: record.state for name, record in records.items()}
             commit = restore.prepare(stepper, tree, state, self._snapshot.progress)
+            if tree and extra:
+                extra_state.install(extra, values, tree.backend())
         except BaseException:
             recipes.origins = origins_before
             optimizer._change_settings("settings", *before)
             raise
-        written = [tree.backend().assign(cell, value) for cell, value in values] if tree else []
+        written = [tree.backend().assign(cell, value) for cell, value in values] if tree and not extra else []
         commit()
         return written
 

@@ -37,6 +37,8 @@ class Snapshot:
     records: dict[str, WeightRecord]
     structure: Any
     """The nesting of the weights, with a record's name for each; None if the weights were not saved."""
+    extra_state: dict[str, dict[str, Any]]
+    """By name, as `extra_state.encoded` gives it."""
 
 
 def to_data(snapshot: Snapshot) -> dict[str, Any]:
@@ -49,6 +51,7 @@ def to_data(snapshot: Snapshot) -> dict[str, Any]:
         **snapshot.progress._asdict(),
         "structure": snapshot.structure,
         "weights": {name: _record_data(record) for name, record in snapshot.records.items()},
+        "extra_state": snapshot.extra_state,
     }
 
 
@@ -95,7 +98,11 @@ def from_data(data: Any, what: str) -> Snapshot:
         if data["structure"] is not None and (lost := [n for n, record in records.items() if record.value is None]):
             raise ValueError(f"the value of {lost[0]!r} is missing")
         functions = [_text("functions", path) for path in data["functions"]]
-        return Snapshot(dict(data["settings"]), functions, progress, records, data["structure"])
+        extra_state = {
+            name: {"value": state["value"], "arrays": [_array(name, array) for array in state["arrays"]]}
+            for name, state in data.get("extra_state", {}).items()
+        }
+        return Snapshot(dict(data["settings"]), functions, progress, records, data["structure"], extra_state)
     except KeyError as error:
         raise InvalidValueError(f"{what} is damaged: the field {error} is missing") from None
     except (TypeError, ValueError, AttributeError) as error:
@@ -131,8 +138,11 @@ def _record(name: str, data: Mapping[str, Any]) -> WeightRecord:
 def _layout(what: str, data: Mapping[str, Any]) -> Layout:
     framework, layer, kind, role = (_text(what, data[key]) for key in ("framework", "layer", "kind", "role"))
     axes = None if data["axes"] is None else tuple(_text(what, axis) for axis in data["axes"])
-    caveat = optional(_text)(what, data["caveat"])
-    return Layout(framework, layer, kind, role, axes, flag(what, data["optional"]), caveat, flag(what, data["carried"]))
+    caveat, channels = optional(_text)(what, data["caveat"]), optional(COUNT)(what, data.get("channels"))
+    is_optional, carried = flag(what, data["optional"]), flag(what, data["carried"])
+    # Where `sequence` was not saved, only a path of numbers, such as "0.2", shows that Sequentials hold the layer.
+    sequence = _text(what, data.get("sequence", "" if layer.rpartition("/")[2].replace(".", "").isdigit() else layer))
+    return Layout(framework, layer, kind, role, axes, is_optional, caveat, carried, sequence, channels)
 
 
 def _text(what: str, value: Any) -> str:
