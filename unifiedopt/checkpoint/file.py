@@ -43,10 +43,11 @@ def write(path: Path, data: dict[str, Any]) -> None:
         arrays[key], tensors[key] = array, {"dtype": dtype, "shape": list(array.shape), "crc32": 2**32 - 1}
         return key
 
-    run = _map_arrays(data, set_aside) | {"tensors": tensors}
+    run = json.dumps(_map_arrays(data, set_aside))
     index = _index(tensors, sorted(arrays, key=lambda key: -arrays[key].itemsize))  # widest first keeps all aligned
+    entries = json.dumps(index, separators=(",", ":"))
     # The header holds the checksums, so it is written last. Until then they have their longest value, to measure it.
-    room = (len(_header(run, index)) + len(str(2**32))) // 8 * 8 + 8
+    room = (len(_header(run, tensors, entries)) + len(str(2**32))) // 8 * 8 + 8
     try:
         with _replacing(path.resolve()) as file:
             sent = file.seek(8 + room)
@@ -61,16 +62,17 @@ def write(path: Path, data: dict[str, Any]) -> None:
                         sent = file.tell()
                 tensors[key]["crc32"] = crc32
             file.seek(0)
-            file.write(room.to_bytes(8, "little") + _header(run, index).ljust(room))
+            file.write(room.to_bytes(8, "little") + _header(run, tensors, entries).ljust(room))
     except OSError as error:
         kind = MissingFileError if isinstance(error, FileNotFoundError) else FileAccessError
         raise kind(f"cannot write the checkpoint {path}: {error.strerror or error}") from error
 
 
-def _header(run: dict[str, Any], index: dict[str, Any]) -> bytes:
-    text = json.dumps(run, check_circular=False)
+def _header(run: str, tensors: dict[str, Any], entries: str) -> bytes:
+    """`run` and `entries` are JSON objects that are already encoded, which is slow if there are many arrays."""
+    text = f'{run[:-1]}, "tensors": {json.dumps(tensors)}}}'
     metadata = {"format": FORMAT, "version": str(VERSION), "run": text, "run_crc32": _checksum(text)}
-    return json.dumps({"__metadata__": metadata} | index, separators=(",", ":"), check_circular=False).encode()
+    return f'{{"__metadata__":{json.dumps(metadata, separators=(",", ":"))},{entries[1:]}'.encode()
 
 
 def _index(tensors: dict[str, Any], order: list[str]) -> dict[str, Any]:
