@@ -66,7 +66,8 @@ def layouts(model: Any) -> dict[int, Layout]:
         elif isinstance(layer, layers.Dense | layers.Permute):
             map_format = caveat = None
         elif _flattens(layer, map_format):
-            shape = next(iter((layer._build_shapes_dict or {}).values()), (None,))[1:]
+            shapes = [layer.input.shape] if layer._inbound_nodes else (layer._build_shapes_dict or {}).values()
+            shape = next(iter(shapes), ())[1:]
             if not shape or sum(length != 1 for length in shape) > 1:
                 caveat = FLATTENED
             if caveat and shape and None not in shape:

@@ -31,7 +31,7 @@ def parts(model: Any, wrappers: tuple[str, ...]) -> list[Part]:
         roles, sequence = layout.roles_of(module, LAYERS), layout.sequence_of(path, sequentials)
         if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
             sequentials.add(path)
-        for own_name, tensor in (module._parameters | module._buffers).items():
+        for own_name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and own_name not in module._non_persistent_buffers_set:
                 name = without_wrappers(f"{path}.{own_name}".removeprefix("."), wrappers)
                 meaning = layout.layout_of("torch", name.rpartition(".")[0], sequence, roles, own_name, tensor.ndim)

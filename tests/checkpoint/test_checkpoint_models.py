@@ -149,6 +149,15 @@ def test_wrappers_ties_buffers_and_channels_last(tmp_path):
     assert model.a.bias.untyped_storage().resizable()
 
 
+@pytest.mark.backend("torch")
+def test_a_scripted_module(tmp_path):
+    import torch
+
+    old, new = (torch.nn.Sequential(torch.nn.Linear(2, 2)) for _ in range(2))
+    uo.save(tmp_path / "run", uo.SGD(), torch.jit.script(old))
+    assert torch.equal(uo.load(tmp_path / "run", into=new)[1][0].weight, old[0].weight)
+
+
 @pytest.mark.backend("tensorflow")
 def test_a_tf_module(tmp_path):
     import tensorflow as tf
