@@ -10,8 +10,8 @@ from unifiedopt.diagnosis.report import figure, shown
 from unifiedopt.diagnosis.sides import Side
 from unifiedopt.diagnosis.trials import Bench
 from unifiedopt.display.plain import markdown
+from unifiedopt.interop.takeover.natives import NATIVES, has_default_rate, natives_of
 from unifiedopt.optimizer import RULES, Optimizer
-from unifiedopt.takeover.natives import NATIVES, has_default_rate, natives_of
 
 PAGE = Path(__file__).with_name("differences.md")
 CASES: list[tuple[str, dict[str, Any]]] = [

@@ -51,7 +51,7 @@ if TYPE_CHECKING:
         from_config,
     )
     from unifiedopt.diagnosis import diff
-    from unifiedopt.takeover import from_native
+    from unifiedopt.interop.takeover import from_native
     from unifiedopt.teaching import compare
 
 __version__ = "0.1.0"
@@ -71,7 +71,7 @@ _ON_DEMAND = {
     "load": "checkpoint",
     "save": "checkpoint",
     "diff": "diagnosis",
-    "from_native": "takeover",
+    "from_native": "interop.takeover",
     "compare": "teaching",
 } | {name: "config" for name in __all__ if name.lower().endswith("config")}
 

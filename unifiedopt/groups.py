@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
-from unifiedopt.options import NON_NEGATIVE, Configurable, flag
+from unifiedopt.options import NON_NEGATIVE, Configurable, flag, is_same
 from unifiedopt.patterns import Pattern, Patterns, check_patterns, matches
 
-if TYPE_CHECKING:
-    from unifiedopt.optimizer import Optimizer
+Optimizer: TypeAlias = Any
+"""A `uo.Optimizer`, which has groups and so is defined after them."""
 
 INHERITED_BY_OWN_OPTIMIZER = ("gradient_scale", "clip_value", "clip_norm", "lazy")
 """These describe the gradients, not the rule, so they also reach a group that has its own optimizer."""
@@ -24,7 +24,7 @@ class Group:
     """
 
     match: tuple[Pattern, ...]
-    optimizer: "Optimizer | None"
+    optimizer: Optimizer | None
     frozen: bool
     learning_rate_multiplier: float
     _options: dict[str, Any]
@@ -32,7 +32,7 @@ class Group:
     def __init__(
         self,
         match: Patterns,
-        optimizer: "Optimizer | None" = None,
+        optimizer: Optimizer | None = None,
         *,
         frozen: bool = False,
         learning_rate_multiplier: float = 1.0,
@@ -48,7 +48,7 @@ class Group:
             raise InvalidValueError("a group needs at least one pattern to match")
         if optimizer is not None and not isinstance(optimizer, Configurable):
             raise InvalidTypeError(f"a group's optimizer must be one such as uo.Adam(), got {optimizer!r}")
-        if self.frozen and (optimizer or options or self.learning_rate_multiplier != 1):
+        if self.frozen and (optimizer or options or learning_rate_multiplier != 1):
             raise InvalidValueError("a frozen group is not trained, so it takes no optimizer, rate or options")
         own = vars(self)["optimizer"] = optimizer and type(optimizer)(**optimizer.given)
         if own:
@@ -66,15 +66,11 @@ class Group:
 
     def arguments(self) -> dict[str, Any]:
         """The arguments that make this group, without those at their default."""
-        own = {
-            "optimizer": (self.optimizer, None),
-            "frozen": (self.frozen, False),
-            "learning_rate_multiplier": (self.learning_rate_multiplier, 1.0),
-        }
-        changed = {name: value for name, (value, default) in own.items() if value != default}
+        defaults = {"optimizer": None, "frozen": False, "learning_rate_multiplier": 1.0}
+        changed = {name: vars(self)[name] for name in defaults if not is_same(vars(self)[name], defaults[name])}
         return {"match": self.match, **changed, **self._options}
 
-    def resolve(self, parent: "Optimizer") -> tuple[type["Optimizer"], dict[str, Any]]:
+    def resolve(self, parent: Optimizer) -> tuple[type[Optimizer], dict[str, Any]]:
         """The rule and the value of every option for this group's weights."""
         base = self.optimizer or parent
         rule = type(base)
@@ -82,7 +78,7 @@ class Group:
         own = self.optimizer.given if self.optimizer else {}
         for name, value in (own | overrides).items():
             declared = rule.options[name]
-            if declared.spans_groups and (name in overrides or value != declared.default):
+            if declared.spans_groups and (name in overrides or not is_same(value, declared.default)):
                 raise InvalidValueError(f"{name} spans all groups: set it on the optimizer that holds them")
         shared = {
             name: value

@@ -3,35 +3,44 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
-from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptError
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptError, UnsupportedError
 from unifiedopt.groups import edit_in_place
 from unifiedopt.options import COUNT, flag
+from unifiedopt.program.slots import Product, Slot
 from unifiedopt.shared_options import SharedOptions
-from unifiedopt.step import averaging
+from unifiedopt.step import averaging, editing
 from unifiedopt.step.recipes import Recipes
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.gradient import Differentiator
 from unifiedopt.weights.pairs import Pairs, check_argument_order, split_pairs
 from unifiedopt.weights.tree import flatten
 
+__all__ = ["RULES", "Optimizer", "Product", "Slot", "stepper_of"]
+
 RULES: dict[str, type["Optimizer"]] = {}
 """Every optimizer by its lower-case name, simplest first. Defining a subclass adds it."""
 
 
-@dataclass(frozen=True)
-class Slot:
-    """One array of a rule's state."""
+class _OnFirstUse:
+    """JAX rebuilds an optimizer from its arrays in every jitted call, and most of those are only passed on.
 
-    initial: float = 0.0
-    shape: tuple[int, ...] | None = None
-    """None: the weight's."""
+    Such an optimizer has `_unpack`, which sets the attributes that this stands in for.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, optimizer: Any, owner: type) -> Any:
+        if optimizer is None:
+            return self
+        vars(optimizer)["_unpack"](optimizer)
+        return vars(optimizer)[self._name]
 
 
 class Optimizer(SharedOptions):
@@ -42,12 +51,18 @@ class Optimizer(SharedOptions):
     uses_shape: ClassVar[bool] = False
     """The rule reads `h.shape` or works along axes, so it cannot be applied to some rows alone."""
     follows_axis_order: ClassVar[bool] = False
-    """The rule takes its axes from `rules.parts.axis_order`, so it can go on after a checkpoint turned a weight."""
-    _in_group = False
+    """The rule takes its axes from `rules.parts.axis_order`, so it can go on after a checkpoint transposed a weight."""
+    if not TYPE_CHECKING:
+        _given, _values, _stepper, _differentiate = (_OnFirstUse() for _ in range(4))
 
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:
         """The state that the rule keeps for one weight, given the options `h`."""
+        return {}
+
+    @staticmethod
+    def products(h: Any) -> dict[str, Product]:
+        """The running products of numbers that the rule keeps for one weight."""
         return {}
 
     @staticmethod
@@ -57,7 +72,7 @@ class Optimizer(SharedOptions):
 
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:
-        """The rule: rebind the slots of `s` and return the new weight. See `step.update.Hyper` for `h`."""
+        """The rule: rebind the slots of `s` and return the new weight. See `program.stages.Hyper` for `h`."""
         raise NotImplementedError
 
     def __init_subclass__(cls, enrol: bool = True) -> None:
@@ -68,21 +83,23 @@ class Optimizer(SharedOptions):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if self.update is Optimizer.update:
             raise InvalidTypeError(f"{type(self).__name__} has no rule; use an optimizer such as uo.Adam")
-        self._given = self.checked(args, kwargs)
-        self._values = self.resolved(self._given)
+        self._start(self.checked(args, kwargs))
+        registry.enrol(self)
+
+    def _start(self, given: dict[str, Any]) -> None:
+        self._given, self._values = given, self.resolved(given)
         self._stepper = Stepper(Recipes(self))
         self._differentiate = Differentiator()
 
+    def __getstate__(self) -> dict[str, Any]:
+        names = "_given", "_values", "_stepper", "_differentiate", "_in_group"
+        return {name: getattr(self, name) for name in names}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        vars(self).update(saved)
+        registry.enrol(self)
+
     # Settings
-
-    @property
-    def given(self) -> dict[str, Any]:
-        """The options that were passed or set explicitly."""
-        return dict(self._given)
-
-    def settings(self) -> dict[str, Any]:
-        """The value of every option."""
-        return dict(self._values)
 
     def _set_option(self, name: str, value: Any) -> None:
         if self._in_group:
@@ -92,13 +109,17 @@ class Optimizer(SharedOptions):
         self._change_settings(name, given, values)
 
     def _change_settings(self, name: str, given: dict[str, Any], values: dict[str, Any]) -> None:
-        previous = self._given, self._values
+        previous, overrides = (self._given, self._values), [rate.override for rate in self._stepper.recipes.rates]
         self._given, self._values = given, values
         try:
             self._stepper.settings_changed(name)
         except UnifiedOptError:
             self._given, self._values = previous
-            self._stepper.settings_changed(name)
+            self._stepper.recipes.refresh()
+            for rate, override in zip(self._stepper.recipes.rates, overrides):
+                rate.override = override
+            self._stepper.forget_plans()
+            self._stepper.settings_changed("settings")
             raise
 
     if not TYPE_CHECKING:  # which would take it to mean that any attribute can be set
@@ -121,9 +142,9 @@ class Optimizer(SharedOptions):
         """The rate of update number `step`, the first being 0. With `name`: that weight's, or 0 if it is frozen."""
         recipes, step = self._stepper.recipes, int(COUNT("step", step))
         if name is None:
-            return float(recipes.rates[-1].at(HOST, step))
+            return float(recipes.rates[-1].in_force(HOST, step))
         recipe = recipes.of(name)
-        return float(recipe.rate.at(HOST, step, recipe.choice.rate_name)) if recipe else 0.0
+        return float(recipe.rate.in_force(HOST, step, recipe.choice.rate_name)) if recipe else 0.0
 
     def __copy__(self) -> "Optimizer":
         """An independent optimizer, with a copy of the state, for the same weights."""
@@ -143,20 +164,30 @@ class Optimizer(SharedOptions):
 
     def apply_gradients(self, gradients: Any, weights: Any = None) -> Any:
         """Apply pairs, or `gradients` to `weights`, and return the weights in the structure they came in."""
+        stepper, differentiate = self._stepper, self._differentiate
         if weights is not None:
             tree = flatten(weights)
             flat = tree.flatten_gradients(gradients)
-            if not self._stepper.state.entries:
+            if not stepper.state.entries:
                 check_argument_order(tree, flat)
         elif type(gradients) is Pairs:
             tree, flat = gradients.tree, gradients.flat_gradients
         else:
-            tree, flat = split_pairs(gradients, self._differentiate.recent, self._stepper.state)
-        updated = self._stepper.apply(tree, flat)
-        if backend := self._stepper.state.backend:
-            backend.constrain(self._stepper, tree, flat)
-        self._differentiate.recent = None
-        return tree.source if updated is None else tree.rebuild(updated)
+            tree, flat = split_pairs(
+                gradients, differentiate.recent, stepper.recent_ids, stepper.state.names_by_identity
+            )
+        result = stepper.apply(tree, flat, True)
+        differentiate.recent = None  # no call may follow the step: see `interrupts.release`
+        return result
+
+    def init(self, weights: Any) -> "Optimizer":
+        """Make the state of `weights` now, which otherwise their first step does. `jax.lax.scan` needs that."""
+        editing.init(self._stepper, flatten(weights), afresh=False)
+        return self
+
+    def reset(self, weights: Any) -> None:
+        """Start the state of `weights` afresh, as that of new weights. Other weights and `step_count` stay."""
+        editing.init(self._stepper, flatten(weights), afresh=True)
 
     def record(self) -> contextlib.AbstractContextManager[Any]:
         """Compute a loss inside this block to pass it to `gradient` on TensorFlow. Harmless elsewhere."""
@@ -167,16 +198,16 @@ class Optimizer(SharedOptions):
     @property
     def step_count(self) -> int:
         """Updates applied so far. Skipped ones, and calls that only accumulate, do not count."""
-        return self._stepper.clock.report("step", int)  # type: ignore[no-any-return]
+        return self._stepper.report("step")  # type: ignore[no-any-return]
 
     @property
     def skipped_steps(self) -> int:
-        return self._stepper.clock.report("skipped", int)  # type: ignore[no-any-return]
+        return self._stepper.report("skipped")  # type: ignore[no-any-return]
 
     @property
     def global_norm(self) -> float | None:
         """The norm of all gradients of the last update, before global clipping, if it was measured."""
-        return self._stepper.clock.report("global_norm", float) if self._stepper.measures else None
+        return self._stepper.report("global_norm") if self._stepper.recipes.measures else None
 
     @property
     def engine_in_use(self) -> str | None:
@@ -192,7 +223,8 @@ class Optimizer(SharedOptions):
 
     def state(self) -> dict[str, dict[str, np.ndarray[Any, Any]]]:
         """A copy of each weight's state, by weight name and slot name. It is the same for every engine."""
-        return self._stepper.state.to_numpy()
+        with self._stepper.turns.taken():
+            return self._stepper.state.to_numpy()
 
     def averages(self) -> dict[str, Tensor]:
         """A copy of the moving averages, by weight name."""
@@ -226,19 +258,29 @@ class Optimizer(SharedOptions):
 
     def as_torch(self, params: Any) -> Any:
         """A `torch.optim.Optimizer` over `params` that steps with these settings."""
-        return registry.load("torch").bridge(self, params)
+        return self._bridge("torch", params)
 
     def as_paddle(self, params: Any) -> Any:
         """A `paddle.optimizer.Optimizer` over `params` that steps with these settings."""
-        return registry.load("paddle").bridge(self, params)
+        return self._bridge("paddle", params)
 
     def as_keras(self) -> Any:
         """A Keras optimizer, for `model.compile`, that steps with these settings."""
-        return registry.load("tensorflow").bridge(self, None)
+        return self._bridge("tensorflow", None)
 
     def as_optax(self, learning_rate: Any = None) -> Any:
         """The pure form: an `optax.GradientTransformation` with these settings.
 
         `learning_rate` replaces the optimizer's, and can be an optax schedule or a traced value.
         """
-        return registry.load("jax").bridge(self, learning_rate)
+        return self._bridge("jax", learning_rate)
+
+    def _bridge(self, backend: str, argument: Any) -> Any:
+        if (interop := registry.load(backend).interop) is None:
+            raise UnsupportedError(f"the {backend} backend has no optimizer interface to plug into")
+        return interop.bridge.bridge(self, argument)
+
+
+def stepper_of(optimizer: Optimizer) -> Stepper:
+    """For the library's other layers: the one way to an optimizer's state."""
+    return optimizer._stepper

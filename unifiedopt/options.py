@@ -60,6 +60,11 @@ class Number:
     def __call__(self, name: str, value: Any) -> float:
         kind = numbers.Integral if self.whole else numbers.Real
         if type(value) is not float or self.whole:  # floats skip the slow test: schedulers set one every step
+            if is_traced(value) and value.shape == () and not self.whole:
+                try:
+                    value = float(value)
+                except TypeError:  # traced, as in a sweep under jax.vmap, so it has no value to check
+                    return value  # type: ignore[no-any-return]
             if isinstance(value, bool) or not isinstance(value, kind):
                 raise InvalidTypeError(f"{name} must be {self.wanted}, got {value!r}")
             if isinstance(value, int) and value.bit_length() > 1023:
@@ -89,6 +94,15 @@ BELOW_ONE = Number("a number in [0, 1)", lambda x: 0 <= x < 1)
 UP_TO_ONE = Number("a number in [0, 1]", lambda x: 0 <= x <= 1)
 COUNT = Number("an integer >= 0", lambda x: x >= 0, whole=True)
 POSITIVE_COUNT = Number("an integer >= 1", lambda x: x >= 1, whole=True)
+
+
+def is_traced(value: Any) -> bool:
+    """Whether an option holds a JAX value in place of a number."""
+    return hasattr(value, "aval")
+
+
+def is_same(a: Any, b: Any) -> bool:
+    return a is b or (not is_traced(a) and not is_traced(b) and bool(a == b))
 
 
 def one_of(*words: str) -> Choice:
@@ -148,7 +162,9 @@ class Configurable:
     options: ClassVar[dict[str, Option]] = {}
     synonyms: ClassVar[dict[str, str]] = {}
     """Other names under which the constructor accepts an option."""
+    _given: dict[str, Any]
     _values: dict[str, Any]
+    _in_group = False
 
     def __init_subclass__(cls) -> None:
         declared = {name: value for name, value in vars(cls).items() if isinstance(value, Option)}
@@ -159,6 +175,15 @@ class Configurable:
         cls.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
             [inspect.Parameter(name, kinds[o.kw_only], default=o.default) for name, o in cls.options.items()]
         )
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The options that were passed or set explicitly."""
+        return dict(self._given)
+
+    def settings(self) -> dict[str, Any]:
+        """The value of every option."""
+        return dict(self._values)
 
     def _set_option(self, name: str, value: Any) -> None:
         raise NotImplementedError

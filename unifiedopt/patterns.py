@@ -1,7 +1,7 @@
 """Picking weights by name."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
@@ -12,11 +12,18 @@ Pattern: TypeAlias = str | Callable[[str], bool]
 Patterns: TypeAlias = Pattern | Sequence[Pattern]
 
 
+class Names(frozenset[str]):
+    """The pattern of exactly these names, for a trainer's groups. `exactly` is the form that can be stored."""
+
+    def __call__(self, name: str) -> bool:
+        return name in self
+
+
 def check_patterns(name: str, value: Any) -> tuple[Pattern, ...]:
     """One pattern or several, as a tuple. A bare string is one pattern, never a list of letters."""
     if value is None:
         return ()
-    patterns = tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
+    patterns = tuple(value) if isinstance(value, list | tuple | set | frozenset) and not callable(value) else (value,)
     return tuple(_check_pattern(name, pattern) for pattern in patterns)
 
 
@@ -38,3 +45,8 @@ def _check_pattern(name: str, pattern: Any) -> Pattern:
 
 def matches(patterns: Sequence[Pattern], name: str) -> bool:
     return any(re.search(pattern, name) if isinstance(pattern, str) else pattern(name) for pattern in patterns)
+
+
+def exactly(names: Iterable[str]) -> str:
+    """The pattern that matches these names and no other."""
+    return f"^({'|'.join(map(re.escape, names))})$"

@@ -1,16 +1,80 @@
-"""The forms that `learning_rate` can take."""
+"""The forms that `learning_rate` can take, and the rate that is in force."""
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
-from unifiedopt.errors import InvalidTypeError
+from unifiedopt.adapters.math import HOST, Namespace, Tensor
+from unifiedopt.errors import InvalidTypeError, UnsupportedError
 from unifiedopt.options import NON_NEGATIVE, Number
 from unifiedopt.schedules import Schedule
 
 LearningRate: TypeAlias = float | Schedule | Callable[[int], float] | Callable[[str, int], float]
 
 _check_constant = Number("a finite number >= 0, a schedule or a function of the step", lambda x: x >= 0)
+
+
+class Override(NamedTuple):
+    """What a trainer has made of a rate. Every bridge sets its rates through this, and leaves the settings alone."""
+
+    value: Tensor | Callable[[Tensor], Tensor]
+    """A number, or a function of the step, which may be traced."""
+    scales: bool
+    """True: a factor on the rate. False: it replaces the rate, after `multiplier`."""
+    multiplier: float = 1.0
+
+
+@dataclass(eq=False)
+class Rate:
+    """The learning rate of one group."""
+
+    source: LearningRate
+    multiplier: float
+    origin: int
+    by_name: bool
+    override: Override | None = None
+    in_trace: Callable[[Tensor], Tensor] | None = None
+    """Where a step is traced once and for all: `at`, times any constant factor, as it will be when the step runs."""
+
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        return self.source, self.multiplier, self.origin, self.by_name
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is tied to no trace, and no trainer."""
+        override = self.override and self.override._replace(value=float(self.overriding(0)))
+        return vars(self) | {"override": override, "in_trace": None}
+
+    def at(self, xp: Namespace, step: Tensor, name: str | None = None) -> Tensor:
+        """As the settings give it."""
+        source: Any = self.source
+        if not callable(source):
+            return source * self.multiplier
+        step = step + self.origin
+        if xp is not HOST:
+            if not isinstance(source, Schedule):
+                raise UnsupportedError(
+                    "a learning_rate that is a Python function cannot follow the step under a trace; "
+                    "use a uo.schedules object"
+                )
+            return source.rate(xp, step * 1.0) * self.multiplier
+        if self.by_name and name is None:
+            raise InvalidTypeError("this learning rate depends on the weight, so its name is needed too")
+        value = source(name, step) if self.by_name else source(step)
+        return check_rate_value("the value of learning_rate", value) * self.multiplier
+
+    def in_force(self, xp: Namespace, step: Tensor, name: str | None = None) -> Tensor:
+        override = self.override
+        if override and not override.scales:
+            return self.overriding(step) * override.multiplier
+        if self.in_trace and xp is not HOST:
+            return self.in_trace(step) * (self.overriding(step) if override and callable(override.value) else 1.0)
+        return self.at(xp, step, name) * self.overriding(step) if override else self.at(xp, step, name)
+
+    def overriding(self, step: Tensor) -> Tensor:
+        value = self.override.value if self.override else 1.0
+        return value(step + self.origin) if callable(value) else value
 
 
 def check_learning_rate(name: str, value: Any) -> Any:

@@ -75,6 +75,7 @@ class SharedOptions(Configurable):
         default=(), kw_only=True,
     )  # fmt: skip
     gradient_scale: float = option(NON_NEGATIVE, "Factor on every gradient.", default=1.0, kw_only=True)
+    maximize: bool = option(flag, "Step up the gradient.", default=False, kw_only=True)
     clip_value: float | None = option(
         optional(POSITIVE), "Limit on each gradient value, on both sides.",
         default=None, kw_only=True,

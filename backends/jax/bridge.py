@@ -1,35 +1,40 @@
-"""`as_optax`: the ordinary step, traced with its state taken from and put back into a pytree."""
+"""`as_optax`: the ordinary step, with its state in the form of an optax state."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from unifiedopt.adapters import registry
-from unifiedopt.adapters.math import Mixed, Tensor
-from unifiedopt.engines import choose
-from unifiedopt.engines.program import trace
-from unifiedopt.errors import InvalidTypeError, InvalidValueError, warn
-from unifiedopt.optimizer import Optimizer
+from unifiedopt.adapters.base import Spec
+from unifiedopt.adapters.math import Tensor
+from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.interop.link import override_all
+from unifiedopt.optimizer import Optimizer, stepper_of
+from unifiedopt.program.change import weight_change
+from unifiedopt.program.slots import MASTER
+from unifiedopt.program.tracing import trace
 from unifiedopt.rates import check_rate_value
 from unifiedopt.schedules import Schedule
-from unifiedopt.step.clock import TracedClock
-from unifiedopt.step.displacement import displacement
-from unifiedopt.step.plan import Plan
-from unifiedopt.step.recipes import Recipe, Recipes
-from unifiedopt.step.state import Entry
+from unifiedopt.step import interrupts
+from unifiedopt.step.recipes import Recipes, check_engine
+from unifiedopt.step.restore import check_saved, check_traceable
+from unifiedopt.step.state import COUNT, Entry, Progress, Row, State
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.checks import WORKING_DTYPES, check_weight
-from unifiedopt.weights.tree import Tree, distinct, flat_tree
+from unifiedopt.weights.tree import distinct, flat_tree, listed
 
 BACKEND = registry.load("jax")
-XP = Mixed(BACKEND.math, jnp.asarray)
 ABSENT = optax.MaskedNode()
+
+_supplied: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
+"""The `learning_rate` with which each optimizer's pure form last made an update, for `uo.save`."""
 
 
 class UnifiedState(NamedTuple):
@@ -42,111 +47,79 @@ class UnifiedState(NamedTuple):
     masters: dict[str, Tensor] | Tensor
     """By weight name, the float32 values of half-precision weights."""
     lazy_counts: dict[str, Tensor] | Tensor
-    """By weight name, the updates that lazy weights have had."""
+    """By weight name, the updates of the weights that do not go by `count`."""
     pending: Tensor
     skipped: Tensor
     global_norm: Tensor
 
 
-class _Supplied(Schedule):
-    """The rate that was passed to `as_optax`. As an optimizer's option, it marks where that rate applies."""
-
-    def __init__(self, function: Callable[[Tensor], Tensor] | None = None) -> None:
-        self.function: Any = function
-
-    def rate(self, xp: Any, step: Tensor) -> Tensor:
-        return jnp.asarray(self.function(step), jnp.result_type(float))  # float32 would narrow all that it meets
-
-
-class _Clock(TracedClock):
-    def __init__(self, state: UnifiedState, supplied: Callable[[Tensor], Tensor]) -> None:
-        super().__init__(BACKEND, XP)
-        self.step, self.pending, self.skipped = state.count, state.pending, state.skipped
-        self.global_norm, self._supplied = state.global_norm, _Supplied(supplied)
-
-    def rate(self, recipe: Recipe) -> Tensor:
-        if isinstance(recipe.rate.source, _Supplied):
-            return dataclasses.replace(recipe.rate, source=self._supplied).at(XP, self.step)
-        return super().rate(recipe)
-
-    def count(self, entries: Sequence[Entry]) -> Tensor:
-        return entries[0].count  # a lazy weight has a count and a batch of its own, and all others share one
-
-    def advance(self, entries: Sequence[Entry], gate: Tensor) -> None:
-        count = XP.where(gate, entries[0].count + 1, entries[0].count)
-        for entry in entries:
-            entry.count = count
-
-
-class _Displacer(Stepper):
-    """Returns each weight's change where a stepper returns its new value."""
-
-    has_weights = True
-
-    def _plan_for(self, tree: Tree, gradients: list[Any]) -> Plan:
-        plan = super()._plan_for(tree, gradients)
-        for batch in plan.batches:
-            if batch.task.stored_dtype == batch.task.dtype:
-                batch.task = batch.task._replace(stage=displacement)
-            if not self.has_weights and "weight" in trace(batch.task).inputs:
-                raise InvalidValueError(
-                    f"with these options {batch.task.rule.__name__} reads the weights; "
-                    "call update(gradients, state, params)"
-                )
-        return plan
-
-
 class _Pure:
     """`init` and `update` for the settings that an optimizer has now. Equal ones share their compilations."""
 
-    def __init__(self, optimizer: Optimizer, schedule: Callable[[Tensor], Tensor] | None, supplied: bool) -> None:
+    def __init__(self, optimizer: Optimizer, schedule: Callable[[Tensor], Tensor] | None) -> None:
         self._settings = optimizer._values  # replaced, never changed, when an option is set
-        self._schedule, self._key = schedule, (id(self._settings), id(schedule), supplied)
-        self._rule, self._given = type(optimizer), optimizer.given
-        if supplied:
-            self._given["learning_rate"] = _Supplied()
+        self._schedule, self._key = schedule, (id(self._settings), id(schedule))
+        self._rule, self._given, own = type(optimizer), optimizer.given, stepper_of(optimizer).recipes
+        self._loaded = own.origins, [rate.override for rate in own.rates]
+        if isinstance(schedule, Schedule):
+            self._schedule, self._given["learning_rate"] = None, schedule
 
     def __hash__(self) -> int:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Pure) and self._key == other._key
+        return isinstance(other, _Pure) and (self._key, self._loaded) == (other._key, other._loaded)
 
     @functools.cached_property
     def _recipes(self) -> Recipes:
-        return self._rule(**self._given)._stepper.recipes
+        recipes = stepper_of(self._rule(**self._given)).recipes
+        recipes.origins = self._loaded[0]
+        return recipes
 
-    def init(self, params: Any) -> UnifiedState:
-        recipes, stepper = self._recipes, Stepper(self._recipes)
-        settings = recipes.optimizer
-        choose.check_engine(settings.engine, traced=True)
-        names, weights, layout = _flatten(params)
+    def init(self, source: Stepper, params: Any) -> UnifiedState:
+        """The state that `source` has, and first values for the rest."""
+        recipes, (names, weights, layout) = self._recipes, _flatten(params)
+        check_engine(recipes)
+        known, progress = dict(source.state.waiting), Progress()
+        if weights:  # optax calls `init` without any to learn which parts of the state mirror the parameters
+            source.check_backend(BACKEND)
+            recipes.check_patterns(names)
+            known |= {name: source.state.saved(e) for name, e in source.state.by_name().items() if e.spec}
+            progress = source.state.host_progress()
+            if lost := sorted(known.keys() - set(names)):
+                raise InvalidValueError(
+                    f"this optimizer has state for {listed(lost)}, but the parameters are {listed(names)}; nest them "
+                    "as they were, or start afresh with type(opt)(**opt.given).as_optax()"
+                )
         columns: dict[str, list[Any]] = {slot: [ABSENT] * len(weights) for slot in recipes.slot_names()}
-        masters, lazy_counts = {}, {}
+        masters, counts = {}, {}
         for position, (name, weight) in enumerate(zip(names, weights)):
             if (recipe := recipes.of(name)) is None:
                 continue
             weight = jnp.zeros_like(weight) if isinstance(weight, jax.ShapeDtypeStruct) else jnp.asarray(weight)
             shape, stored_dtype, _ = check_weight(BACKEND, name, weight)
-            for slot, (initial, own_shape) in recipe.slots(shape, stored_dtype).items():
-                cell = _filled(weight, initial, WORKING_DTYPES[stored_dtype], own_shape)
-                if slot == "master":
+            if saved := known.get(name):
+                saved.shape = shape
+                check_saved(BACKEND, name, saved, recipe)
+                check_traceable(name, saved.count, saved.products, recipe)
+            for slot, declared in recipe.slots(shape, stored_dtype).items():
+                initial = saved.slots.get(slot, declared.initial) if saved else declared.initial
+                cell = _filled(weight, initial, WORKING_DTYPES[stored_dtype], declared.shape)
+                if slot == MASTER:
                     masters[name] = cell
                 else:
                     columns.setdefault(slot, [ABSENT] * len(weights))[position] = cell
-            if recipe.choice.lazy:
-                lazy_counts[name] = _counter()
-        if weights:
-            recipes.warn_of_unused_patterns(names)
+            if (count := saved.count if saved else 0) != progress.step or recipe.choice.lazy:
+                counts[name] = _counter(count)
         return UnifiedState(
-            count=_counter(),
+            count=_counter(progress.step),
             slots={slot: layout.unflatten(cells) for slot, cells in columns.items()},
-            # optax finds out which parts mirror the parameters from an `init` without any. A leaf says: not these.
-            masters=masters if weights else _counter(),
-            lazy_counts=lazy_counts if weights else _counter(),
-            pending=_counter() if settings.accumulate_steps > 1 else None,
-            skipped=_counter() if settings.skip_nonfinite else None,
-            global_norm=jnp.full((), math.nan, jnp.result_type(float)) if stepper.measures else None,
+            # Without parameters, empty dicts would look to optax like parts that mirror them. An array does not.
+            masters=masters if weights else _counter(0),
+            lazy_counts=counts if weights else _counter(0),
+            pending=_counter(progress.pending) if recipes.window > 1 else None,
+            skipped=_counter(progress.skipped) if recipes.skips else None,
+            global_norm=_counter(math.nan if progress[3] is None else progress[3]) if recipes.measures else None,
         )
 
     @functools.partial(jax.jit, static_argnums=0, inline=True)
@@ -154,69 +127,100 @@ class _Pure:
         names, weights, layout = _flatten(gradients if params is None else params)
         if not weights:
             return gradients, state
-        if not isinstance(state, UnifiedState):
-            raise InvalidTypeError(f"state must be what init or update returned, got {type(state).__name__}")
-        given = _like(layout, "the gradients", gradients)
-        columns = {slot: _like(layout, "the state", cells) for slot, cells in state.slots.items()}
+        given, recipes, schedule = _like(layout, "the gradients", gradients), self._recipes, self._schedule
         if params is None:
             weights = [jnp.zeros_like(g, WORKING_DTYPES.get(g.dtype.name, g.dtype)) for g in given]
-
-        stepper = _Displacer(self._recipes)
-        stepper.has_weights = params is not None
-        schedule = self._schedule
-        stepper.clock = clock = _Clock(state, lambda step: schedule(step.astype(jnp.int32)) if schedule else rate)
-        entries = [Entry(name, count=state.lazy_counts.get(name, state.count)) for name in names]
-        for position, (entry, weight) in enumerate(zip(entries, weights)):
-            entry.slots = {slot: cells[position] for slot, cells in columns.items() if _is_array(cells[position])}
-            if entry.name in state.masters:
-                entry.slots["master"] = state.masters[entry.name]
-            self._check_fits(entry, weight)
-        stepper.state.keep(BACKEND, entries)
-        results = stepper.apply(flat_tree(weights, names), list(map(_accepted, given, weights))) or weights
+        stepper = Stepper(recipes)
+        stepper.state, stepper.stage = _as_state(recipes, state, names, weights, layout), weight_change
+        for own, override in zip(recipes.rates, self._loaded[1]):
+            own.override = override
+        if schedule or rate is not None:  # in the default float, since float32 would narrow all that it meets
+            override_all(recipes, lambda step: jnp.asarray(schedule(step) if schedule else rate, float), None)
+        with interrupts.held():
+            results = stepper.step(flat_tree(weights, names), list(map(_accepted, given, weights))) or weights
+        for own in recipes.rates:
+            own.override = None
+        for batch in stepper.plan.batches if params is None and stepper.plan else ():
+            if "weight" in trace(batch.task).inputs:
+                raise InvalidValueError(
+                    f"with these options {batch.task.rule.__name__} reads the weights; "
+                    "call update(gradients, state, params)"
+                )
 
         updates = list(map(_as_update, results, weights, given, [params is not None] * len(weights)))
-        by_name = dict(zip(names, entries))
+        entries, (count, *others) = stepper.state.by_name(), stepper.state.counters
         return layout.unflatten(updates), UnifiedState(
-            count=clock.step,
-            slots={slot: layout.unflatten([e.slots.get(slot, ABSENT) for e in entries]) for slot in columns},
-            masters={name: by_name[name].slots.get("master", old) for name, old in state.masters.items()},
-            lazy_counts={name: by_name[name].count for name in state.lazy_counts},
-            pending=clock.pending,
-            skipped=clock.skipped,
-            global_norm=clock.global_norm,
+            count,
+            {slot: layout.unflatten([entries[n].slots.get(slot, ABSENT) for n in names]) for slot in state.slots},
+            {name: entries[name].slots.get(MASTER, old) for name, old in state.masters.items()},
+            {name: entries[name].row.vectors[COUNT][0] for name in state.lazy_counts},  # type: ignore[union-attr]
+            *others,
         )
 
-    def _check_fits(self, entry: Entry, weight: Tensor) -> None:
-        """The step would make a missing slot anew in every call, and broadcast one of another shape."""
-        if recipe := self._recipes.of(entry.name):
-            shape, dtype, _ = check_weight(BACKEND, entry.name, weight)
-            for slot, (_, own_shape) in recipe.slots(shape, dtype).items():
-                if slot not in entry.slots or entry.slots[slot].shape != (own_shape or shape):
+
+def _as_state(recipes: Recipes, pure: UnifiedState, names: list[str], weights: list[Tensor], layout: Any) -> State:
+    if not isinstance(pure, UnifiedState):
+        raise InvalidTypeError(f"state must be what init or update returned, got {type(pure).__name__}")
+    columns = {slot: _like(layout, "the state", cells) for slot, cells in pure.slots.items()}
+    state, shared = State(), {COUNT: pure.count.reshape(1)}
+    state.backend, state.traced, state.xp = BACKEND, True, BACKEND.execution.xp
+    state.counters = Progress(pure.count, pure.pending, pure.skipped, pure.global_norm)
+    for position, (name, weight) in enumerate(zip(names, weights)):
+        entry = state.entries[name] = Entry(name)
+        entry.slots = {slot: cells[position] for slot, cells in columns.items() if _is_array(cells[position])}
+        entry.slots |= {MASTER: pure.masters[name]} if name in pure.masters else {}
+        entry.row = Row({COUNT: pure.lazy_counts[name].reshape(1)} if name in pure.lazy_counts else shared, 0)
+        if recipe := recipes.of(name):  # the step would make a missing slot anew in every call
+            shape, dtype, _ = check_weight(BACKEND, name, weight)
+            entry.spec = Spec(shape, dtype, None)
+            for slot, declared in recipe.slots(shape, dtype).items():
+                if slot not in entry.slots or entry.slots[slot].shape != (
+                    shape if declared.shape is None else declared.shape
+                ):
                     raise InvalidValueError(
-                        f"the state has no {slot!r} that fits weight {entry.name!r} ({dtype}, shape {shape}); "
+                        f"the state has no {slot!r} that fits weight {name!r} ({dtype}, shape {shape}); "
                         "make it with this transformation's init, from these parameters"
                     )
+    return state
 
 
 def bridge(optimizer: Optimizer, learning_rate: Any = None) -> Any:
-    if optimizer.step_count:
-        warn(f"the pure form starts afresh: it does not take over this optimizer's {optimizer.step_count} updates")
     schedule = rate = None
-    if isinstance(learning_rate, Schedule):
-        optimizer, learning_rate = type(optimizer)(**optimizer.given | {"learning_rate": learning_rate}), None
-    elif callable(learning_rate):
+    if callable(learning_rate):
         schedule = learning_rate
     elif isinstance(learning_rate, jax.Array) and learning_rate.shape == ():
         rate = learning_rate
     elif learning_rate is not None:
         rate = check_rate_value("learning_rate", learning_rate)
-    pure = _Pure(optimizer, schedule, supplied=learning_rate is not None)
+    pure, source = _Pure(optimizer, schedule), stepper_of(optimizer)
 
     def update(updates: Any, state: UnifiedState, params: Any = None, **extra_args: Any) -> Any:
         # A chain hands every member the extra arguments of all members.
+        source.forget_plans()
+        source.continues_elsewhere = "as_optax has made the steps; pass their state, as uo.save(..., state=state)"
+        # A checkpoint takes a traced rate for a function, which it asks for when it is loaded.
+        _supplied[optimizer] = float if isinstance(rate, jax.Array) else schedule or rate
         return pure.update(updates, state, params, rate)
 
-    return optax.GradientTransformationExtraArgs(pure.init, update)
+    return optax.GradientTransformationExtraArgs(functools.partial(pure.init, source), update)
+
+
+def holding(optimizer: Optimizer, params: Any, state: Any) -> Optimizer:
+    """A new optimizer with these settings and the state of their pure form, which may be part of a chain's."""
+    parts = jax.tree.leaves(state, lambda node: isinstance(node, UnifiedState))
+    if len(parts) != 1 or not isinstance(parts[0], UnifiedState):
+        raise InvalidTypeError(
+            "state must be that of as_optax, and a checkpoint cannot hold the state of other transformations; "
+            "pass just our part of it, and save the rest by other means"
+        )
+    rate, own = _supplied.get(optimizer), stepper_of(optimizer).recipes
+    holder = type(optimizer)(**optimizer.given | ({} if rate is None else {"learning_rate": rate}))
+    stepper = stepper_of(holder)
+    stepper.recipes.origins = own.origins
+    for new, old in zip(stepper.recipes.rates, own.rates if rate is None else ()):
+        new.override = old.override
+    stepper.state = _as_state(stepper.recipes, parts[0], *_flatten(params))
+    return holder
 
 
 def _flatten(tree: Any) -> tuple[list[str], list[Tensor], Any]:
@@ -233,21 +237,21 @@ def _like(layout: Any, what: str, tree: Any) -> list[Any]:
 
 
 def _is_array(value: Any) -> bool:
-    return isinstance(value, jax.Array) and value.dtype != jax.dtypes.float0
+    return isinstance(value, jax.Array | np.ndarray) and value.dtype != jax.dtypes.float0
 
 
-def _counter() -> Tensor:
-    return jnp.zeros((), jnp.int32)
+def _counter(value: float) -> Tensor:
+    return jnp.asarray(BACKEND.execution.counter(value))
 
 
-def _filled(weight: Tensor, initial: float | None, dtype: str, shape: tuple[int, ...] | None) -> Tensor:
+def _filled(weight: Tensor, initial: Any, dtype: str, shape: tuple[int, ...] | None) -> Tensor:
     """A new buffer, so that it can be donated, and sharded as the weight is."""
     if initial is None:
         return jnp.array(weight, dtype)
-    if shape is None or not weight.shape:
-        return jnp.full_like(weight, initial, dtype, shape)
-    reduced = [axis for axis, length in enumerate(shape) if length != weight.shape[axis]]
-    return jnp.full_like(jnp.sum(weight, reduced, keepdims=True), initial, dtype)
+    if shape is not None and len(shape) == weight.ndim:
+        weight = jnp.sum(weight, [axis for axis in range(weight.ndim) if shape[axis] == 1], keepdims=True)
+    blank = jnp.full_like(weight, 0 if np.ndim(initial) else initial, dtype, None if shape == weight.shape else shape)
+    return blank + jnp.array(initial, dtype) if np.ndim(initial) else blank
 
 
 def _accepted(gradient: Any, weight: Tensor) -> Any:

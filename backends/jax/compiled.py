@@ -5,10 +5,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.engines.ops import OpsRunner, Slots
-from unifiedopt.engines.program import trace
-from unifiedopt.step.batch import Task
+from unifiedopt.engines.batch import Batch, Slots
+from unifiedopt.engines.ops import OpsRunner
+from unifiedopt.engines.runner import COMPILING
+from unifiedopt.program.task import Task
 
 
 class _Shape:
@@ -16,11 +18,9 @@ class _Shape:
 
     def __init__(self, runner: OpsRunner) -> None:
         self.runner = OpsRunner.__new__(OpsRunner)  # it must not keep the state alive in JAX's cache
-        spans = runner.spans
-        vars(self.runner).update(
-            backend=runner.backend, xp=runner.xp, spans=spans, updating=runner.updating, measuring=runner.measuring
-        )
-        self._key = tuple(runner.updating), tuple(span.stop for span in spans)
+        needed = "backend", "read", "xp", "spans", "updating", "measuring"
+        vars(self.runner).update({name: getattr(runner, name) for name in needed})
+        self._key = tuple(runner.updating), tuple(span.stop for span in runner.spans)
         self._hash = hash(self._key)
 
     def __hash__(self) -> int:
@@ -30,8 +30,8 @@ class _Shape:
         return isinstance(other, _Shape) and self._key == other._key
 
 
-def _squared_norm(shape: _Shape, gradients: list[Any], numbers: list[Tensor]) -> Tensor:
-    return shape.runner.squared_norm(gradients, [list(vector) for vector in numbers])
+def _norm(shape: _Shape, gradients: list[Any], slots: list[Slots], numbers: list[Tensor]) -> Tensor:
+    return shape.runner.norm_of(gradients, slots, [list(vector) for vector in numbers])
 
 
 def _apply(
@@ -40,33 +40,41 @@ def _apply(
     return shape.runner.apply(weights, gradients, slots, [list(vector) for vector in numbers], norm), slots
 
 
-_compiled_squared_norm = jax.jit(_squared_norm, static_argnums=0)
+_compiled_norm = jax.jit(_norm, static_argnums=0)
 _compiled_apply = jax.jit(_apply, static_argnums=0, donate_argnums=3)  # the slots; the caller's arrays stay valid
 
 
 class JitRunner(OpsRunner):
+    serves = COMPILING
     kernel = "xla"
+    computes_ahead, writes_at_once = False, True
+
+    @classmethod
+    def takes(cls, backend: Backend, batch: Batch, weight: Tensor, traced: bool) -> bool:
+        return not traced and batch.task.form != "rows"  # the user's own jit compiles a traced step
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._shape = _Shape(self)
-        self._written = [
-            [name for name in trace(batch.task).outputs if name != "weight"]
-            for batch in self.batches
-            for _ in batch.entries
-        ]
+        self._used, self._measured = (
+            [self.used(task, slots) for task, batch in zip(tasks, self.batches) for slots in batch.slots]
+            for tasks in (self.updating, self.measuring)
+        )
 
     def numbers(self, tasks: list[Task]) -> list[Any]:
         return [np.array(scalars, task.dtype) for task, scalars in zip(tasks, super().numbers(tasks))]
 
-    def squared_norm(self, gradients: list[Any], numbers: list[Any]) -> Tensor:
-        return _compiled_squared_norm(self._shape, gradients, numbers)
+    def norm_of(self, gradients: list[Any], slots: list[Slots], numbers: list[Any]) -> Tensor:
+        return _compiled_norm(self._shape, gradients, _only(self._measured, slots), numbers)
 
     def apply(
         self, weights: list[Tensor], gradients: list[Any], slots: list[Slots], numbers: list[Any], norm: Tensor
     ) -> list[Tensor]:
-        own = [{name: state[name] for name in names} for state, names in zip(slots, self._written)]
-        updated, own = _compiled_apply(self._shape, weights, gradients, own, numbers, norm)
+        updated, own = _compiled_apply(self._shape, weights, gradients, _only(self._used, slots), numbers, norm)
         for state, new in zip(slots, own):
             state.update(new)
         return updated  # type: ignore[no-any-return]
+
+
+def _only(names: list[list[str]], slots: list[Slots]) -> list[Slots]:
+    return [{name: state[name] for name in own} for own, state in zip(names, slots)]

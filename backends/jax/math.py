@@ -13,6 +13,9 @@ class JaxMath(Math):
     def identical(self, a: Tensor, b: Tensor) -> Tensor:
         return jax.lax.bitcast_convert_type(a, jnp.int16) == jax.lax.bitcast_convert_type(b, jnp.int16)
 
+    def widest(self, like: Tensor) -> str:
+        return str(jnp.result_type(float).name)
+
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return jnp.matmul(a, b, precision="highest")  # accelerators would round float32 otherwise
 

@@ -14,7 +14,7 @@ from unifiedopt.adapters.math import Tensor
 from unifiedopt.adapters.memory import WEIGHTS_PER_CALL, Access, Memory, array_addresses, call_slices, row_major
 from unifiedopt.engines.cpu import kernels
 
-STOCKED_BYTES = 1 << 18
+BYTES_AHEAD = 1 << 18
 """A call into XLA costs more than a small model's update, so one call makes its new weights for several steps."""
 
 _ADDRESS = ArrayImpl.unsafe_buffer_pointer
@@ -52,10 +52,10 @@ class JaxMemory(Memory):
         return np.array(tensor, order="C")
 
     def access(self, weights: Sequence[Tensor], writes: bool, by_rows: frozenset[int]) -> Access:
-        return _Successors(self, weights, by_rows) if writes else Access(self)
+        return _NewWeights(self, weights, by_rows) if writes else Access(self)
 
 
-class _Successors(Access):
+class _NewWeights(Access):
     """New weights for the kernels to fill. Those at the places `copied` start with the old values."""
 
     def __init__(self, memory: Memory, weights: Sequence[Tensor], copied: frozenset[int]) -> None:
@@ -63,36 +63,36 @@ class _Successors(Access):
         sharding = weights[0].sharding if weights[0].committed else None
         specs = tuple((weight.shape, weight.dtype) for place, weight in enumerate(weights) if place not in copied)
         size = sum(weight.nbytes for weight in weights)
-        self._sets = max(1, min(WEIGHTS_PER_CALL // len(weights), STOCKED_BYTES // size))
+        self._sets = max(1, min(WEIGHTS_PER_CALL // len(weights), BYTES_AHEAD // size))
         specs *= self._sets
         self._allocators = [_allocator(specs[span], sharding) for span in call_slices(len(specs))]
         self._copied = sorted(copied)
-        self._stock: list[tuple[list[Tensor], list[int]]] = []
-        self._successors: list[Tensor] = []
+        self._spare: list[tuple[list[Tensor], list[int]]] = []
+        self._new: list[Tensor] = []
 
     def open(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> tuple[list[int], list[int], list[int]]:
-        # Programs free memory by deleting `jax.live_arrays()`, and those include the stock.
-        if not self._stock or any(map(ArrayImpl.is_deleted, self._stock[-1][0])):
-            self._restock()
-        self._successors, addresses = self._stock.pop()
+        # Programs free memory by deleting `jax.live_arrays()`, and those include the spare ones.
+        if not self._spare or any(map(ArrayImpl.is_deleted, self._spare[-1][0])):
+            self._allocate()
+        self._new, addresses = self._spare.pop()
         for place in self._copied:
             with jax.set_mesh(_NO_MESH):
                 copy = jax.numpy.copy(weights[place])
-            self._successors.insert(place, copy)
+            self._new.insert(place, copy)
             addresses.insert(place, *_addresses([copy]))
         return _addresses(weights), _addresses(gradients), addresses
 
-    def _restock(self) -> None:
+    def _allocate(self) -> None:
         # The debugging modes would judge memory that is not filled yet.
         with jax.set_mesh(_NO_MESH), jax.debug_nans(False), jax.debug_infs(False):
             arrays = [array for allocate in self._allocators for array in allocate()]
         addresses, sets = _addresses(arrays), self._sets
         size = len(arrays) // sets
-        self._stock = [(arrays[k * size : (k + 1) * size], addresses[k * size : (k + 1) * size]) for k in range(sets)]
+        self._spare = [(arrays[k * size : (k + 1) * size], addresses[k * size : (k + 1) * size]) for k in range(sets)]
 
     def close(self) -> list[Tensor]:
-        successors, self._successors = self._successors, []
-        return successors
+        new, self._new = self._new, []
+        return new
 
 
 def _is_row_major(array: Tensor) -> bool:

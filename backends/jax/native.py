@@ -6,19 +6,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
 from unifiedopt import rules
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.engines import mappings
+from unifiedopt.engines.batch import Slots
 from unifiedopt.engines.native import NativeKernel
-from unifiedopt.engines.ops import Slots
+from unifiedopt.interop import mappings
+from unifiedopt.program.stages import Hyper
 from unifiedopt.rules.adafactor import factored_axes
 from unifiedopt.rules.adaptive import epsilon_is_inside_root
 from unifiedopt.rules.muon import STEP_SCALES, is_matrix
-from unifiedopt.step.update import Hyper
 
 LAST_COUNT = 2**31 - 3
 """optax counts in int32. Every bias correction is 1 by then."""
@@ -210,7 +209,7 @@ class OptaxKernel(NativeKernel):
     def __init__(self, wrapping: Wrapping, h: Hyper) -> None:
         self.name = f"optax.{wrapping.name}"
         self._wrapping, self._slots = wrapping, list(h.rule.slots(h))
-        values = {name: value for name, value in vars(h).items() if name not in ("lr", "t", "step", "gate")}
+        values = {name: value for name, value in vars(h).items() if name not in ("lr", "t", "step", "applies")}
         self._numbers = [name for name, value in values.items() if type(value) is float]
         # Only whether a number is 0 is compiled in, so a change of any number reuses the compilation.
         options = tuple((name, bool(value) if name in self._numbers else value) for name, value in values.items())
@@ -223,11 +222,7 @@ class OptaxKernel(NativeKernel):
         l2, shrinkage = mappings.decay_terms(h)
         numbers = {name: getattr(h, name) for name in self._numbers}
         numbers |= {"lr": h.lr, "l2": l2, "shrinkage": shrinkage, "count": min(int(h.t) - 1, LAST_COUNT)}
-        # A slot that a Numba kernel has left is NumPy memory, which is not JAX's to reuse.
-        state = {
-            name: [jnp.array(own[name]) if type(own[name]) is np.ndarray else own[name] for own in slots]
-            for name in self._slots
-        }
+        state = {name: [own[name] for own in slots] for name in self._slots}
         weights, state = self._run(weights, gradients, state, numbers | self._wrapping.mapped(h))
         for name, values in state.items():
             for own, value in zip(slots, values):

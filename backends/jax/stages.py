@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import optax
 
-from unifiedopt.takeover.spelling import cannot_carry
+from unifiedopt.interop.takeover.spelling import cannot_carry
 
 NOT_OPTAX = "your own"
 CHOICE_BY_FUNCTION = "choice by function"

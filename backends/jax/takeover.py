@@ -10,9 +10,10 @@ import numpy as np
 import optax
 
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from unifiedopt.takeover.natives import NATIVES
-from unifiedopt.takeover.snapshot import Handover, Snapshot, Trained
-from unifiedopt.takeover.spelling import cannot_carry
+from unifiedopt.interop.takeover.natives import NATIVES
+from unifiedopt.interop.takeover.snapshot import Handover, Snapshot, Trained
+from unifiedopt.interop.takeover.spelling import cannot_carry
+from unifiedopt.program.slots import ACCUMULATED
 from unifiedopt.weights.tree import Tree, flatten
 
 from .rates import schedule_from
@@ -78,7 +79,7 @@ def snapshot(handover: Handover) -> Snapshot | None:
         item = _Recogniser(stages, position, by_position).read(weight, tree.names[position])
         item.options["accumulate_steps"] = window or 1
         if pending:
-            item.slots["accumulated"] = by_position(outer.acc_grads)[position] * (pending / window)
+            item.slots[ACCUMULATED] = by_position(outer.acc_grads)[position] * (pending / window)
         trained.append(item)
     if handover.learning_rate is not None:
         _replace_rate([item for item in trained if item.weight is not None], handover.learning_rate)

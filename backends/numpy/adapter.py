@@ -49,6 +49,9 @@ class NumpyMemory(Memory):
         copy[...] = tensor
         return copy
 
+    def adopt(self, array: Any, like: Tensor | None) -> Tensor | None:
+        return array if like is None or array.strides == like.strides else None
+
 
 class NumpyBackend(Backend):
     name = "numpy"
@@ -59,9 +62,6 @@ class NumpyBackend(Backend):
 
     def tensor(self, array: Array, like: Tensor = None) -> Tensor:
         return np.array(array)
-
-    def adopt_variable(self, array: Array) -> Tensor:
-        return array
 
     def to_numpy(self, tensor: Tensor) -> Array:
         return np.array(getval(tensor))
@@ -85,10 +85,6 @@ class NumpyBackend(Backend):
 
     def new_slot(self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]) -> Tensor:
         return np.full_like(weight, weight if initial is None else initial, dtype, subok=False, shape=shape)
-
-    def adopt_slot(self, weight: Tensor, array: Array, dtype: str) -> Tensor:
-        fits = array.dtype == dtype and (array.shape, array.strides) == (weight.shape, weight.strides)
-        return array if fits and type(array) is np.ndarray else super().adopt_slot(weight, array, dtype)
 
     def write(self, cell: Tensor, value: Tensor) -> Tensor:
         cell[...] = value

@@ -1,47 +1,34 @@
 """Paddle tensors, layers and autograd."""
 
 import ctypes
+import functools
+import importlib
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import paddle
 
-from unifiedopt.adapters.base import (
-    Array,
-    Backend,
-    Derivative,
-    GradOwners,
-    Members,
-    Objective,
-    Spec,
-    Watch,
-    bfloat16,
-    watch_attributes,
-)
+from unifiedopt.adapters.base import Array, Backend, Derivative, Objective, Spec, Watch, bfloat16, watch_attributes
+from unifiedopt.adapters.capabilities import Autodiff, Execution, Interop, Members, Models
+from unifiedopt.adapters.fallback import attempt
 from unifiedopt.adapters.layout import Part
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.adapters.memory import Memory
+from unifiedopt.engines.native import Native
 from unifiedopt.errors import UnsupportedError
 from unifiedopt.weights.sparse import DenseRows, SparseRows
-from unifiedopt.weights.tree import Tree, without_wrappers
+from unifiedopt.weights.tree import without_wrappers
 
-from . import distributed
+from . import distributed, layouts
 from .math import MATH
 
-if TYPE_CHECKING:
-    from unifiedopt.engines.native import NativeKernel
-    from unifiedopt.optimizer import Optimizer
-    from unifiedopt.step.stepper import Stepper
-    from unifiedopt.step.update import Hyper
-    from unifiedopt.takeover.snapshot import Handover, Snapshot
-
+PRIVATE = "Paddle's private interfaces"
 WRAPPERS = ("_layers",)
 PLAIN_TYPES = (paddle.Tensor, paddle.base.framework.EagerParamBase)
 _ONLY_CPU = paddle.device.get_all_device_type() in ([], ["cpu"])
 _DTYPE_NAMES: dict[Any, str] = {}
-_GRAD_OWNERS = GradOwners()
 _has_process_group = paddle.distributed.is_initialized
 
 
@@ -60,14 +47,66 @@ class PaddleMemory(Memory):
         for weight in weights:
             weight._bump_inplace_version()
 
+    def aliases(self, slots: Sequence[Tensor]) -> list[Tensor]:
+        return [slot.detach() for slot in slots]
+
+
+class PaddleModels(Models):
+    has_layers = True
+
+    def members(self, container: Any) -> Members | None:
+        if not isinstance(container, paddle.nn.Layer):
+            return None
+
+        def names() -> list[str]:
+            return [without_wrappers(name, WRAPPERS) for name, _ in container.named_parameters()]
+
+        return Members(container.parameters(), names, lambda weights: container)
+
+    def parts(self, model: Any) -> list[Part]:
+        return layouts.parts(model, WRAPPERS)
+
+    def is_layer_weight(self, tensor: Tensor) -> bool:
+        return bool(tensor.name.startswith(("linear_", "conv")))
+
+    def resolve(self, weights: list[Tensor]) -> None:
+        if _has_process_group():
+            distributed.keep_gradients_reducible(weights)
+
+
+class PaddleAutodiff(Autodiff):
+    def clear(self, weights: list[Tensor]) -> None:
+        for weight in weights:
+            weight.clear_gradient(False)
+
+    def of_value(self, loss: Tensor, weights: list[Tensor]) -> list[Tensor | None]:
+        if not loss.stop_gradient:
+            loss.backward()  # unlike paddle.grad, this runs the all-reduce of data-parallel training
+        kept = {
+            id(w): _own_handle(g) if g.is_dense() else _sparse_rows(g) for w in weights if (g := w.grad) is not None
+        }
+        return [kept.get(id(weight)) for weight in weights]
+
+
+class PaddleExecution(Execution):
+    def run(self, stepper: Any, tree: Any, gradients: list[Any]) -> Any:
+        if not paddle.in_dynamic_mode():
+            raise UnsupportedError("the step cannot be part of a static Paddle graph; call it outside to_static")
+        if _has_process_group():
+            distributed.check_replicas(stepper, tree, gradients)
+        return stepper.step(tree, gradients)
+
 
 class PaddleBackend(Backend):
     name = "paddle"
     version = paddle.__version__
     math = MATH
-    has_layers = True
-    memory = PaddleMemory()
     tensor_types = (paddle.Tensor,)
+    models, autodiff, execution, interop = PaddleModels(), PaddleAutodiff(), PaddleExecution(), Interop(__package__)
+
+    @functools.cached_property
+    def memory(self) -> Memory | None:  # type: ignore[override]
+        return attempt(PRIVATE, lambda: PaddleMemory().works(*(self.tensor(np.ones(3, np.float32)) for _ in "wg")))
 
     def tensor(self, array: Array, like: Tensor = None) -> Tensor:
         array = np.asarray(array, order="C")
@@ -83,7 +122,12 @@ class PaddleBackend(Backend):
         return array.view(bfloat16()) if tensor.dtype == paddle.bfloat16 else array
 
     def peek(self, tensor: Tensor) -> Array:
-        if tensor.dtype in (paddle.float32, paddle.float64) and self.memory.strides(tensor) and tensor.size:
+        if (
+            tensor.dtype in (paddle.float32, paddle.float64)
+            and self.memory
+            and self.memory.strides(tensor)
+            and tensor.size
+        ):
             return np.from_dlpack(tensor.detach())
         return self.to_numpy(tensor)
 
@@ -95,28 +139,7 @@ class PaddleBackend(Backend):
     def scalar(self, value: float | Tensor, dtype: str, like: Tensor) -> Tensor:
         if isinstance(value, paddle.Tensor):
             return value.astype(dtype)
-        return paddle._C_ops.full([], float(value), getattr(paddle, dtype), like.place)
-
-    def members(self, container: Any) -> Members | None:
-        if not isinstance(container, paddle.nn.Layer):
-            return None
-
-        def names() -> list[str]:
-            return [without_wrappers(name, WRAPPERS) for name, _ in container.named_parameters()]
-
-        return Members(container.parameters(), names, lambda weights: container)
-
-    def parts(self, model: Any) -> list[Part]:
-        from .layouts import parts
-
-        return parts(model, WRAPPERS)
-
-    def is_layer_weight(self, tensor: Tensor) -> bool:
-        return bool(tensor.name.startswith(("linear_", "conv")))
-
-    def resolve(self, weights: list[Tensor]) -> None:
-        if _has_process_group():
-            distributed.keep_gradients_reducible(weights)
+        return _full([], float(value), dtype, like)
 
     def is_variable(self, tensor: Tensor) -> bool:
         # `stop_gradient` cannot tell: it is False on a `.grad` too.
@@ -135,7 +158,7 @@ class PaddleBackend(Backend):
 
     def new_slot(self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]) -> Tensor:
         if isinstance(initial, float):
-            return paddle._C_ops.full(list(shape), initial, getattr(paddle, dtype), weight.place)
+            return _full(shape, initial, dtype, weight)
         return self.copy(weight).astype(dtype) if initial is None else super().new_slot(weight, initial, dtype, shape)
 
     def read(self, cell: Tensor) -> Tensor:
@@ -149,18 +172,14 @@ class PaddleBackend(Backend):
             paddle.assign(_row_major(value), cell.detach())
         else:
             cell.detach()[...] = value
-        cell._bump_inplace_version()
+        _note_change(cell)
         return cell
 
     def sparse_rows(self, gradient: Tensor) -> SparseRows | DenseRows | None:
-        if gradient.is_selected_rows():
-            rows = gradient.get_selected_rows()
-            values = gradient._get_tensor_from_selected_rows()
-            return SparseRows(np.array(rows.rows(), np.int64), values, height=rows.height())
-        return DenseRows(gradient.to_dense()) if gradient.is_sparse() else None
+        return _sparse_rows(gradient)
 
     def sum_rows(self, values: Tensor, indices: Array, count: int) -> Tensor:
-        total = paddle._C_ops.full([count, *values.shape[1:]], 0.0, values.dtype, values.place)
+        total = _full([count, *values.shape[1:]], 0.0, values.dtype, values)
         return paddle.index_add_(total, self.tensor(indices, values), 0, values) if len(indices) else total
 
     def gather(self, cell: Tensor, indices: Array) -> Tensor:
@@ -177,51 +196,42 @@ class PaddleBackend(Backend):
             _half_bits(cell)[indices] = rows.view("int16").numpy()
         else:
             paddle.scatter_(cell.detach(), self.tensor(indices, cell), rows)
-        cell._bump_inplace_version()
+        _note_change(cell)
         return cell
 
     def differentiate(self, objective: Objective, weights: list[Tensor]) -> Derivative:
         with paddle.enable_grad():
             loss, aux = objective(weights)
-            return loss, aux, self.differentiate_value(loss, weights)
+            return loss, aux, self.autodiff.of_value(loss, weights)
 
-    def differentiate_value(self, loss: Tensor, weights: list[Tensor]) -> list[Tensor | None]:
-        for weight in _GRAD_OWNERS.replace(weights):
-            weight.clear_gradient(False)
-        if not loss.stop_gradient:
-            loss.backward()  # unlike paddle.grad, this runs the all-reduce of data-parallel training
-        # The next clearing empties `.grad` and all that is detached from it, so another tensor takes its memory.
-        kept = {
-            id(w): paddle._C_ops.share_data(g.detach()) if g.is_dense() else self.sparse_rows(g)
-            for w in weights
-            if (g := w.grad) is not None
-        }
-        return [kept.get(id(weight)) for weight in weights]
+    def native(self, h: Any, weights: list[Tensor]) -> Any:
+        module = attempt("Paddle's own kernels", lambda: importlib.import_module(".native", __package__))
+        return module and module.find_kernel(h, weights)
 
-    def run_step(self, stepper: "Stepper", tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
-        if not paddle.in_dynamic_mode():
-            raise UnsupportedError("the step cannot be part of a static Paddle graph; call it outside to_static")
-        if _has_process_group():
-            distributed.check_replicas(stepper, tree, gradients)
-        return stepper.step(tree, gradients)
+    def engines(self, device: str | None) -> Sequence[Any]:
+        return () if device == "cpu" else (Native(),)
 
-    def native(self, h: "Hyper", weights: list[Tensor]) -> "NativeKernel | None":
-        from .native import find_kernel
 
-        return find_kernel(h, weights)
+def _full(shape: Sequence[int], value: float, dtype: Any, like: Tensor) -> Tensor:
+    return paddle.full(list(shape), value, dtype, device=like.place)
 
-    def prefers_native(self, device: str | None) -> bool:
-        return device != "cpu"
 
-    def take_over(self, handover: "Handover") -> "Snapshot | None":
-        from .takeover import snapshot
+def _note_change(tensor: Tensor) -> None:
+    attempt(PRIVATE, lambda: tensor._bump_inplace_version() or True)
 
-        return snapshot(handover)
 
-    def bridge(self, optimizer: "Optimizer", weights: Any) -> Any:
-        from .bridge import bridge
+def _own_handle(gradient: Tensor) -> Tensor:
+    """The next clearing empties `.grad` and all that is detached from it, so another tensor takes its memory."""
+    shared = attempt(PRIVATE, lambda: paddle._C_ops.share_data(gradient.detach()))
+    return gradient.detach().clone() if shared is None else shared
 
-        return bridge(optimizer, weights)
+
+def _sparse_rows(gradient: Tensor) -> SparseRows | DenseRows | None:
+    if gradient.is_selected_rows():
+        rows = gradient.get_selected_rows()
+        values = gradient._get_tensor_from_selected_rows()
+        return SparseRows(np.array(rows.rows(), np.int64), values, height=rows.height())
+    return DenseRows(gradient.to_dense()) if gradient.is_sparse() else None
 
 
 def _row_major(tensor: Tensor) -> Tensor:

@@ -8,39 +8,42 @@ import paddle
 from paddle.optimizer.lr import LRScheduler
 
 from unifiedopt.adapters import registry
-from unifiedopt.adapters.link import Link, Section, follows_rate, scale_to
+from unifiedopt.adapters.fallback import attempt
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from unifiedopt.interop.link import Link, Section, follows_rate, override_all, scale_to, unchanged_rate
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.options import NON_NEGATIVE
+from unifiedopt.patterns import Names
 from unifiedopt.rates import check_rate_value
 from unifiedopt.weights.tree import flatten, without_wrappers
 
-from .adapter import WRAPPERS
+from .adapter import PRIVATE, WRAPPERS
 
 SPELLINGS = {"beta1": "beta_1", "beta2": "beta_2", "use_nesterov": "nesterov"}
 PLAIN = "unifiedopt"
 """The key of all that is no tensor in a state dict."""
-DIALS = ("rate", "factor_on_schedule")
+RATE_KEYS = ("rate", "factor_on_schedule")
 """The key in it for what `set_lr` has set, beside a constant rate and beside a schedule."""
-_gradients_of = paddle.base.core.eager.get_all_grads
+_gradients_of = attempt(PRIVATE, lambda: paddle.base.core.eager.get_all_grads) or (lambda ws: [w.grad for w in ws])
 
 
 class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
     def __init__(self, params: Any, optimizer: Optimizer) -> None:
         weights, self._names, self._group_options = _read(params)
         self._link = Link(optimizer, registry.load("paddle"))
-        registry.load("paddle").resolve(weights)
+        registry.load("paddle").models.resolve(weights)
         self._source: Any = None
-        self._dial: Any = None
+        self._rate: Any = None
         """What Paddle sets: a scheduler, a rate or, under one of our schedules, a factor on it."""
+        self._applied: float | None = None
         self._weights = weights
         with self._link.enrolling():
             self._link.enrol(weights, self._names)
             self._lay_over()
-        dial = self._dial
+        rate = self._rate
         super().__init__(self.get_lr(), weights)
-        self._dial = dial
+        self._rate = rate
 
     @property
     def unified(self) -> Optimizer:
@@ -69,14 +72,22 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
             raise UnsupportedError("set clipping and weight decay on the unifiedopt optimizer, not on its bridge")
         if self._auxiliary_vars.get("found_inf"):  # from a GradScaler
             return
-        if not self._link.is_current:
-            self._lay_over()
-        dial = self._dial if type(self._dial) is float else self._dial()
-        if dial != self._applied:
-            self._set_rates(check_rate_value("the learning rate", dial))
-        self._link.optimizer._stepper.apply(self._tree, gradients)
+        self.sync()
+        self._link.stepper.apply(self._tree, gradients)
 
     # Groups and rates
+
+    def sync(self) -> None:
+        if not self._link.is_current:
+            self._lay_over()
+        rate = self._rate if type(self._rate) is float else self._rate()
+        if rate != self._applied:
+            rate, recipes = check_rate_value("the learning rate", rate), self._link.stepper.recipes
+            if callable(self._source):
+                override_all(recipes, None, rate, self._follows)
+            else:  # groups with a rate of their own move in proportion
+                override_all(recipes, rate, rate / self._source if self._source else 1.0, self._follows)
+            self._applied = rate
 
     def _lay_over(self) -> None:
         link, optimizer = self._link, self._link.optimizer
@@ -85,51 +96,36 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
             place = link.place(entry)
             options = _options(link, place, entry.name, entry.weight, given)
             members.setdefault((place, repr(options)), (set(), options))[0].add(link.name(entry))
-        sections = [Section(frozenset(names), place, own) for (place, _), (names, own) in members.items()]
+        sections = [Section(Names(names), place, own) for (place, _), (names, own) in members.items()]
+        if optimizer.learning_rate != self._source or link.stepper.recipes.was_loaded_from_trainer:
+            is_scheduler = isinstance(self._rate, LRScheduler) and link.stepper.recipes.was_loaded_from_trainer
+            self._source, self._rate = (
+                optimizer.learning_rate,
+                self._rate if is_scheduler else unchanged_rate(optimizer),
+            )
         link.lay_over(sections, self)
         self._tree = link.tree(self._weights)
-        self._follows = [follows_rate(link.group(section.place), optimizer) for section in link.sections]
-        if optimizer.learning_rate != self._source:
-            self._source = optimizer.learning_rate
-            self._dial = self._untouched_dial()
-        self._applied: float | None = None
-
-    def _untouched_dial(self) -> Any:
-        return 1.0 if callable(self._source) else self._source
-
-    def departs(self) -> bool:
-        """Whether a scheduler or `set_lr` has taken over the rate."""
-        return bool(self._dial != self._untouched_dial())
-
-    def _set_rates(self, dial: float) -> None:
-        """Groups with a rate of their own move in proportion."""
-        constant = not callable(self._source)
-        factor = dial if not constant else dial / self._source if self._source else 1.0
-        for index, (section, follows) in enumerate(zip(self._link.sections, self._follows)):
-            multiplier = section.options["learning_rate_multiplier"]
-            if constant and follows:
-                self._link.set_rate(index, dial, multiplier)
-            else:
-                self._link.set_rate(index, None, multiplier * factor)
-        self._applied = dial
+        places = [*(section.place for section in sections), *range(len(optimizer.groups) + 1)]
+        self._follows = [follows_rate(link.group(place), optimizer) for place in places]
+        self._applied = None
 
     @property
     def _learning_rate(self) -> Any:
         """Paddle's callbacks read and write this."""
         if not self._link.is_current:
             self._lay_over()
-        return self._scheduled_rate() * self._dial if callable(self._source) else self._dial
+        return self._scheduled_rate() * self._rate if callable(self._source) else self._rate
 
     @_learning_rate.setter
     def _learning_rate(self, value: Any) -> None:
         if not self._link.is_current:
             self._lay_over()
         if not callable(self._source):
-            self._dial = value if isinstance(value, LRScheduler) else check_rate_value("the learning rate", value)
+            self._rate = value if isinstance(value, LRScheduler) else check_rate_value("the learning rate", value)
         elif isinstance(value, LRScheduler):
             raise UnsupportedError("this optimizer has a schedule already; give it a number to use Paddle's scheduler")
         else:
-            self._dial = scale_to(value, self._scheduled_rate(), self._dial)
+            self._rate = scale_to(value, self._scheduled_rate(), self._rate)
 
     def _scheduled_rate(self) -> float:
         return self._link.rate_now(len(self.unified.groups), self._tree.names[0])
@@ -143,16 +139,17 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
     def state_dict(self) -> dict[str, Any]:
         """Keyed by position, as in "3.m": Paddle's own names of weights change from one build to the next."""
         link = self._link
+        link.stepper.check_whole()
         # paddle.save takes this for a state dict only if all its values are tensors or dicts.
         plain: dict[str, Any] = {"counters": list(link.counters()), "layout": self._layout()}
         state: dict[str, Any] = {PLAIN: plain}
         for position, entry in enumerate(link.enrol(self._weights, self._names)):
-            for name, value in link.state_of(entry).items():
+            for name, value in link.as_dict(entry).items():
                 (state if isinstance(value, paddle.Tensor) else plain)[f"{position}.{name}"] = value
         if isinstance(scheduler := self._learning_rate, LRScheduler):
             state["LR_Scheduler"] = scheduler.state_dict()
-        elif self.departs():
-            plain[DIALS[callable(self._source)]] = self._dial
+        elif self._rate != (1.0 if callable(self._source) else self._source):
+            plain[RATE_KEYS[callable(self._source)]] = self._rate
         return state
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -167,20 +164,19 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
             raise InvalidValueError(f"the state dict is of {state_dict.get('layout')}, and this is {self._layout()}")
         if isinstance(scheduler, LRScheduler) != ("LR_Scheduler" in state_dict):
             raise InvalidValueError("either both the state dict and this optimizer have a scheduler, or neither")
-        if DIALS[not callable(self._source)] in state_dict:
+        if RATE_KEYS[not callable(self._source)] in state_dict:
             raise InvalidValueError("either both the state dict and this optimizer have a schedule, or neither")
-        dial = state_dict.get(DIALS[callable(self._source)])
-        dial = self._dial if dial is None else check_rate_value("the saved learning rate", dial)
-        counters = link.checked_counters(state_dict["counters"])
+        rate = state_dict.get(RATE_KEYS[callable(self._source)])
+        rate = self._rate if rate is None else check_rate_value("the saved learning rate", rate)
+        counters = link.progress(state_dict["counters"])
         states: dict[str, dict[str, Any]] = {}
         for key, value in state_dict.items():
             position, _, name = key.partition(".")
             tensor = link.backend.tensor(value) if isinstance(value, np.ndarray) else value
             states.setdefault(position, {})[name] = tensor
         entries = link.enrol(self._weights, self._names)
-        link.restore([link.staged(entry, states.get(str(position), {})) for position, entry in enumerate(entries)])
-        link.set_counters(counters)
-        self._dial = dial
+        link.restore({entry: states.get(str(position), {}) for position, entry in enumerate(entries)}, counters)
+        self._rate = rate
         if isinstance(scheduler, LRScheduler):
             scheduler.set_state_dict(state_dict["LR_Scheduler"])
 

@@ -8,8 +8,8 @@ from typing import Any
 import paddle
 
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.adapters.replicas import ReplicaCheck, Team
 from unifiedopt.errors import UnsupportedError
+from unifiedopt.interop.replicas import ReplicaCheck, Team
 from unifiedopt.weights.tree import Tree
 
 _SHARDING = "paddle.distributed.fleet.meta_parallel.sharding"

@@ -19,6 +19,9 @@ class PaddleMath(Math):
     def identical(self, a: Tensor, b: Tensor) -> Tensor:
         return a.astype("float32") == b.astype("float32")
 
+    def is_known(self, x: Tensor) -> bool:
+        return bool(x.place.is_cpu_place())
+
     def sum(self, x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
         return paddle.sum(x, axis, keepdim=keepdims)
 

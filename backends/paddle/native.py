@@ -8,10 +8,10 @@ from paddle import _C_ops, _legacy_C_ops
 
 from unifiedopt import rules
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.engines import mappings
+from unifiedopt.engines.batch import Slots
 from unifiedopt.engines.native import NativeKernel
-from unifiedopt.engines.ops import Slots
-from unifiedopt.step.update import Hyper
+from unifiedopt.interop import mappings
+from unifiedopt.program.stages import Hyper
 
 from .adapter import PLAIN_TYPES
 

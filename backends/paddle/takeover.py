@@ -14,11 +14,12 @@ from paddle.regularizer import L2Decay
 
 from unifiedopt import schedules
 from unifiedopt.adapters.math import Tensor
+from unifiedopt.interop.takeover.rates import Replay, check_in_step, follows_a_metric, portable_rate
+from unifiedopt.interop.takeover.snapshot import Handover, Snapshot, Trained, identify
+from unifiedopt.interop.takeover.spelling import Native, cannot_carry
+from unifiedopt.program.slots import MASTER
 from unifiedopt.rates import LearningRate
 from unifiedopt.schedules import Schedule
-from unifiedopt.takeover.rates import Replay, check_in_step, follows_a_metric, portable_rate
-from unifiedopt.takeover.snapshot import Handover, Snapshot, Trained, identify
-from unifiedopt.takeover.spelling import Native, cannot_carry
 from unifiedopt.weights.tree import flatten
 
 POWERS = {
@@ -130,9 +131,9 @@ def _add_state(item: Trained, optimizer: Any, state: Mapping[str, Tensor]) -> in
 
     item.slots = {ours: state[prefix + name] for name, ours in item.native.slots.items() if prefix + name in state}
     if master is not None:
-        item.slots["master"] = master
+        item.slots[MASTER] = master
     if prefix + "mu_product" in state:
-        item.momentum_product = number("mu_product")
+        item.products["mu_product"] = number("mu_product")
     powers = [
         (item.options[base], number(name), ahead) for name, (base, ahead) in POWERS.items() if prefix + name in state
     ]

@@ -7,23 +7,25 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from unifiedopt.adapters import registry
-from unifiedopt.adapters.link import claim, follows_rate, scale_to
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.engines import choose
 from unifiedopt.errors import InvalidTypeError, UnsupportedError
 from unifiedopt.groups import Group
-from unifiedopt.optimizer import Optimizer
+from unifiedopt.interop.link import claim, follows_rate, override_all, scale_to, unchanged_rate
+from unifiedopt.optimizer import Optimizer, stepper_of
+from unifiedopt.program.slots import AVERAGE
 from unifiedopt.rates import check_rate_value
-from unifiedopt.step.clock import Clock
-from unifiedopt.step.recipes import Rate, Recipe, Recipes
+from unifiedopt.step.recipes import check_engine
+from unifiedopt.step.restore import check_traceable
 from unifiedopt.step.state import Entry, complete
 from unifiedopt.weights.checks import check_weight
 from unifiedopt.weights.tree import flat_tree
 
-from .clock import VariableClock, counter
 from .keras_counts import counts_variable
+from .tracing import XP, start_tracing
+from .variables import counter
 
+RATE_KEY = "dial"
+"""What .keras files call the value of the `learning_rate` variable."""
 KERAS_OPTIONS = {
     "weight_decay": "weight_decay",
     "clipnorm": "clip_norm",
@@ -34,39 +36,35 @@ KERAS_OPTIONS = {
 }
 
 
-class DialledClock(VariableClock):
-    """Follows Keras's `learning_rate` variable: the rate itself or, under a schedule, a factor on it."""
+class KerasRate:
+    """Puts Keras's `learning_rate` variable in force: as the rate itself or, under a schedule, as a factor on it."""
 
-    def __init__(self, host: Clock, recipes: Recipes, dial: Tensor) -> None:
-        super().__init__(registry.load("tensorflow"), host, recipes)
-        if isinstance(host, VariableClock):  # steps that are already traced go on counting in these
-            self.variables, self._rates = host.variables, host._rates
-        optimizer = recipes.optimizer
-        self._dial, self._source, self._followers = dial, optimizer.learning_rate, _followers(optimizer)
-        self._neutral = counter(_neutral(optimizer))
+    def __init__(self, optimizer: Optimizer, variable: Tensor) -> None:
+        self._optimizer, self._stepper, self._variable = optimizer, stepper_of(optimizer), variable
+        self._source, self._followers = optimizer.learning_rate, _followers(optimizer)
+        self._unchanged = counter(1.0 if callable(self._source) else self._source)
 
-    @property
-    def overrides_rates(self) -> bool:  # type: ignore[override]
-        return bool(self._dial.numpy() != self._neutral.numpy())
+    def put_in_force(self) -> None:
+        def factor(step: Tensor) -> Tensor:
+            return XP.where(self._unchanged > 0, self._variable.read_value() / self._unchanged, 1.0)
 
-    def rate(self, recipe: Recipe) -> Tensor:
-        dial = self._dial.read_value()
-        if recipe.choice.group in self._followers:
-            return dial * recipe.rate.multiplier
-        # A group with a rate of its own moves in proportion.
-        return super().rate(recipe) * self.xp.where(self._neutral > 0, dial / self._neutral, 1.0)
+        rate = None if callable(self._source) else lambda step: self._variable.read_value()
+        override_all(self._stepper.recipes, rate, factor)
+        self._stepper.on_change = self._follow
 
-    def settings_changed(self, option: str, recipes: Recipes) -> None:
-        source = recipes.optimizer.learning_rate
+    def _follow(self, option: str) -> None:
+        source = self._optimizer.learning_rate
         if source != self._source and (callable(source) or callable(self._source)):
             raise UnsupportedError("a Keras optimizer that is built can change its rate only from a number to a number")
-        if _followers(recipes.optimizer) != self._followers:
+        if _followers(self._optimizer) != self._followers:
             raise UnsupportedError("in a Keras optimizer that is built, only a group's own learning_rate can change")
-        super().settings_changed(option, recipes)
-        if not callable(source) and (option == "learning_rate" or source != self._source):
+        value = unchanged_rate(self._optimizer) if option == "learning_rate" or source != self._source else None
+        self.put_in_force()
+        self._stepper.traced_settings(option)
+        if value is not None:
             self._source = source
-            self._dial.assign(source)
-            self._neutral.assign(source)
+            self._variable.assign(value)
+            self._unchanged.assign(1.0 if callable(source) else source)
 
 
 @keras.saving.register_keras_serializable("unifiedopt")
@@ -79,8 +77,8 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         self.unified = optimizer
         """The unifiedopt optimizer that makes the steps and holds the state."""
         self._learning_rate = self.add_variable((), "zeros", "float64", "only_first_replica", name="learning_rate")
-        self._learning_rate.assign(_neutral(optimizer))
-        self._rate_at_start = optimizer.learning_rate
+        self._learning_rate.assign(unchanged_rate(optimizer))
+        self._rate_at_start = unchanged_rate(optimizer)
 
     # Rates
 
@@ -100,9 +98,10 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         self._learning_rate.assign(rate)
 
     def _scheduled_rate(self) -> Tensor:
-        stepper = self.unified._stepper
-        rate: Rate = stepper.recipes.rates[-1]
-        return tf.convert_to_tensor(rate.at(stepper.clock.xp, stepper.clock.step), tf.float64)
+        stepper = stepper_of(self.unified)
+        return tf.convert_to_tensor(
+            stepper.recipes.rates[-1].at(stepper.state.xp, stepper.state.progress.step), tf.float64
+        )
 
     # State
 
@@ -122,38 +121,44 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             self._offer_averages(variables)
 
     def _build_state(self, weights: list[Tensor]) -> None:
-        self.unified = optimizer = claim(self.unified, weights)
-        stepper, self._tree = optimizer._stepper, flat_tree(weights)
-        backend, entries = self._tree.backend(), stepper.state.find(self._tree)
-        if optimizer.learning_rate != self._rate_at_start:
-            self._learning_rate.assign(_neutral(optimizer))
-        clock = DialledClock(stepper.clock, stepper.recipes, self._learning_rate.value)
+        tree = self._tree = flat_tree(weights)
+        self.unified = optimizer = claim(self.unified, tree)
+        stepper, backend = stepper_of(optimizer), tree.backend()
+        state, entries = stepper.state, stepper.find(tree, follows=False)
         recipes = {entry: recipe for entry in entries if (recipe := stepper.recipes.of(entry.name))}
         specs = {entry: check_weight(backend, entry.name, entry.weight) for entry in recipes}
+        for entry, recipe in recipes.items():
+            check_traceable(entry.name, entry.count, entry.products, recipe)
         for recipe in set(recipes.values()):
-            recipe.rate.at(clock.xp, clock.step)  # refuses a Python function
-        choose.check_engine(optimizer.engine, traced=True)
+            recipe.rate.at(XP, tf.constant(0.0, tf.float64))  # refuses a Python function
+        check_engine(stepper.recipes)
+        if not state.traced and unchanged_rate(optimizer) != self._rate_at_start:
+            self._learning_rate.assign(unchanged_rate(optimizer))
 
-        stepper.clock = self._clock = clock
-        stepper.forget_plans()
-        stepper.state.keep(backend, entries)
-        clock.enrol(list(recipes))
-        for name, cell in clock.variables.items():
-            if name != "global_norm" or stepper.measures:
+        state.keep(backend, entries)
+        start_tracing(stepper, tree)
+        self._rate = KerasRate(optimizer, self._learning_rate.value)
+        self._rate.put_in_force()
+        stepper.traced_settings("learning_rate")
+        state.give_rows(list(recipes))
+        for name, cell in state.counters._asdict().items():
+            if name != "global_norm" or stepper.recipes.measures:
                 self._adopt(cell, name)
         if recipes:
             with keras.name_scope(self.name):
-                self._track_variable(counts_variable(clock, list(recipes)))
+                self._track_variable(counts_variable([entry.row for entry in recipes if entry.row]))
         for entry, recipe in recipes.items():
-            shape, dtype, _ = specs[entry]
-            complete(backend, entry, entry.weight, specs[entry], recipe.slots(shape, dtype))
-            for slot in recipe.slots(shape, dtype):
-                self._adopt(entry.slots[slot], f"{entry.name}/{slot}")
+            declared = recipe.slots(*specs[entry][:2])
+            complete(backend, entry, entry.weight, specs[entry], declared)
+            for name in declared:
+                if not backend.is_variable(array := entry.slots[name]):  # the Numba kernels left it
+                    entry.slots[name] = backend.new_slot(entry.weight, array, array.dtype.name, array.shape)
+                self._adopt(entry.slots[name], f"{entry.name}/{name}")
 
     def _compile_steps(self) -> None:
         """On the CPU Keras runs its graph one operation at a time, so the step is handed to XLA on its own."""
-        stepper = self.unified._stepper
-        recipes = [stepper.recipes.of(entry.name) for entry in stepper.state.find(self._tree)]
+        stepper = stepper_of(self.unified)
+        recipes = [stepper.recipes.of(entry.name) for entry in stepper.find(self._tree)]
         # XLA would compile anew for each number of rows. Other sparse gradients act as dense ones anyway.
         self._by_rows = tuple(
             position
@@ -176,8 +181,8 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     def _offer_averages(self, variables: list[Tensor]) -> None:
         """Where `keras.callbacks.SwapEMAWeights` looks for them."""
-        entries = self.unified._stepper.state.entries
-        averages = [entries.get(id(variable), Entry("")).slots.get("average") for variable in variables]
+        entries = stepper_of(self.unified).state.entries
+        averages = [entries.get(id(variable), Entry("")).slots.get(AVERAGE) for variable in variables]
         if all(a is not None and a.dtype == v.dtype for a, v in zip(averages, variables)):
             self.use_ema, self._model_variables_moving_average = True, averages
 
@@ -190,7 +195,7 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         for theirs, ours in KERAS_OPTIONS.items():
             if getattr(self, theirs) is not None:
                 raise UnsupportedError(f"{theirs} is set on the bridge; give the unifiedopt optimizer {ours} instead")
-        stepper = self.unified._stepper
+        stepper = stepper_of(self.unified)
         if stepper.averages_are_in:
             raise UnsupportedError("the weights hold their averages here; train outside opt.averaged(...)")
         given = {self._var_key(variable): gradient for variable, gradient in zip(trainable_variables, grads)}
@@ -203,9 +208,8 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             self._steps.traced(gradients)
 
     def _step(self, gradients: list[Any]) -> None:
-        stepper = self.unified._stepper
-        stepper.clock = self._clock  # a later bridge over these weights shares its counters, but not its dial
-        stepper.apply(self._tree, gradients)
+        self._rate.put_in_force()  # another bridge over these weights shares their state, but not this rate
+        stepper_of(self.unified).apply(self._tree, gradients)
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         raise UnsupportedError("give the unifiedopt optimizer exclude_from_weight_decay=[patterns] instead")
@@ -216,7 +220,7 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         return {
             "name": self.name,
             "settings": self.unified.to_config(),
-            "dial": float(self._learning_rate.numpy()),
+            RATE_KEY: float(self._learning_rate.numpy()),
             "loss_scale_factor": self.loss_scale_factor,
         }
 
@@ -225,20 +229,15 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         from unifiedopt.config import from_config
 
         optimizer = cls(from_config(dict(config["settings"])), config["name"], config["loss_scale_factor"])
-        optimizer._learning_rate.assign(check_rate_value("the saved rate", config["dial"]))
+        optimizer._learning_rate.assign(check_rate_value("the saved rate", config[RATE_KEY]))
         return optimizer
 
 
-def _neutral(optimizer: Optimizer) -> float:
-    """The value of the dial at which the rates are as the user gave them."""
-    return 1.0 if callable(optimizer.learning_rate) else optimizer.learning_rate
-
-
 def _followers(optimizer: Optimizer) -> dict[int, float]:
-    """The multiplier of each group whose rate is the dial itself."""
+    """The multiplier of each group whose rate is Keras's variable itself."""
     groups = () if callable(optimizer.learning_rate) else enumerate([*optimizer.groups, Group("")])
     return {index: group.learning_rate_multiplier for index, group in groups if follows_rate(group, optimizer)}
 
 
-def bridge(optimizer: Optimizer) -> UnifiedOptimizer:
+def bridge(optimizer: Optimizer, _: None) -> UnifiedOptimizer:
     return UnifiedOptimizer(optimizer)

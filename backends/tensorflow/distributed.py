@@ -10,11 +10,11 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute.distribute_utils import value_container
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import UnsupportedError
+from unifiedopt.step import interrupts
 from unifiedopt.step.rows import RowConverter, as_sparse
 from unifiedopt.weights.checks import check_gradient, check_weight
 from unifiedopt.weights.sparse import DenseRows, SparseRows
@@ -23,11 +23,6 @@ from unifiedopt.weights.tree import Tree
 MIRRORED = "mirrors of "
 """How the device of a mirrored variable starts."""
 SUPPORTED = ("MirroredStrategy", "OneDeviceStrategy")
-
-
-def plain_variable(value: Any, dtype: Any = None) -> Tensor:
-    """`tf.Variable` would make a mirrored one in a strategy's scope."""
-    return ResourceVariable(value, dtype=dtype, trainable=False)
 
 
 def mirrors(variable: Tensor) -> Sequence[Tensor]:
@@ -79,7 +74,8 @@ def step_once(step: Callable[[Tree, list[Any]], Any], owner: object, tree: Tree,
             raise UnsupportedError("every replica must apply its gradients with the same optimizer to the same weights")
         backend, first = tree.backend(), calls[0].tree
         columns = zip(first.names, first.leaves, zip(*(one.gradients for one in calls)))
-        step(first, [_total(backend, name, weight, parts) for name, weight, parts in columns])
+        with interrupts.held():  # the replicas' calls, which would release the signals, are in other threads
+            step(first, [_total(backend, name, weight, parts) for name, weight, parts in columns])
 
     tf.distribute.get_replica_context().merge_call(merged, args=(_Call(owner, tree, gradients),))
 

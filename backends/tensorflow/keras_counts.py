@@ -8,36 +8,37 @@ import keras
 import tensorflow as tf
 
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.step.state import Entry
+from unifiedopt.step.state import COUNT, Row
 
-from .clock import Count, VariableClock, counter
+from .variables import counter
 
 
-def counts_variable(clock: VariableClock, entries: Sequence[Entry]) -> Tensor:
-    counts: list[Count] = [entry.count for entry in entries]
-    vector, options = counts[0].vector, {"dtype": "float64", "trainable": False, "name": "counts"}
-    in_order = all(count.vector is vector and count.place == place for place, count in enumerate(counts))
-    if in_order and vector.shape[0] == len(counts):
+def counts_variable(rows: Sequence[Row]) -> Tensor:
+    places = [(row.vectors[COUNT], row.place) for row in rows]
+    vector, options = places[0][0], {"dtype": "float64", "trainable": False, "name": "counts"}
+    in_order = all(own is vector and place == wanted for wanted, (own, place) in enumerate(places))
+    if in_order and vector.shape[0] == len(places):
         return keras.Variable(vector, **options)
-    return _GatheredCounts(clock, entries, **options)
+    return _GatheredCounts(places, **options)
 
 
 class _GatheredCounts(keras.Variable):  # type: ignore[misc]
     """Earlier traces go on counting where they did, so this reads and writes through to there."""
 
-    def __init__(self, clock: VariableClock, entries: Sequence[Entry], **options: Any) -> None:
-        self._clock, self._entries = clock, entries
-        super().__init__(counter([int(entry.count) for entry in entries]), **options)
+    def __init__(self, places: list[tuple[Tensor, int]], **options: Any) -> None:
+        self._places = places
+        super().__init__(counter([0] * len(places)), **options)
+        _ = self.value
 
     @property
     def value(self) -> Tensor:
         if tf.executing_eagerly():  # an exported graph must not capture the vectors, which it does not track
-            self._value.assign(self._clock.count(self._entries))
+            self._value.assign([vector.numpy()[place] for vector, place in self._places])
         return super().value
 
     def _direct_assign(self, value: Tensor) -> None:
-        for entry, count in zip(self._entries, tf.unstack(value)):
-            self._clock.set_count(entry, count)
+        for (vector, place), count in zip(self._places, tf.unstack(value)):
+            vector.scatter_nd_update([[place]], [count])
 
     def _restore_from_tensors(self, restored_tensors: dict[str, Tensor]) -> Any:
         restored = super()._restore_from_tensors(restored_tensors)

@@ -36,6 +36,12 @@ class TensorFlowMath(Math):
     def identical(self, a: Tensor, b: Tensor) -> Tensor:
         return tf.equal(tf.bitcast(a, tf.int16), tf.bitcast(b, tf.int16))
 
+    def widest(self, like: Tensor) -> str:
+        return "float64"
+
+    def norm(self, x: Tensor) -> Tensor:
+        return tf.cast(tf.sqrt(tf.reduce_sum(tf.square(tf.cast(x, tf.float64)))), x.dtype)
+
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         if len(b.shape) == 1:
             return tf.tensordot(a, b, 1)

@@ -11,7 +11,6 @@ import itertools
 import operator
 from collections.abc import Sequence
 
-import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
@@ -23,16 +22,17 @@ from unifiedopt.adapters.memory import Access, Memory, array_addresses, call_sli
 from unifiedopt.errors import InvalidValueError
 
 from .unsharing import unshare_and_assign
+from .variables import unwrapped
+
+LISTS_KEPT = 64
+"""TensorFlow keeps an instance of a function for each list of shapes that it is called with, for ever. After this
+many lists, new ones are taken one variable at a time, so that ever-changing lists do not use up the memory."""
+_lists: set[int] = set()
 
 SHAPE = operator.methodcaller("_shape_tuple")
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-
-
-def unwrapped(value: Tensor) -> Tensor:
-    """The tf.Variable inside a Keras variable. Its `value` may be a cast copy under mixed precision."""
-    return value._value if isinstance(value, keras.Variable) else value
 
 
 class TensorFlowMemory(Memory):
@@ -69,7 +69,11 @@ class _Unshared(Access):
     def __init__(self, memory: Memory, variables: list[Tensor]) -> None:
         super().__init__(memory)
         self._shapes = [tuple(variable.shape) for variable in variables]
-        self._calls = [(span, *unshare_and_assign(variables[span])) for span in call_slices(len(variables))]
+        key = hash(tuple(self._shapes))
+        if len(_lists) < LISTS_KEPT:
+            _lists.add(key)
+        spans = call_slices(len(variables)) if key in _lists else [slice(k, k + 1) for k in range(len(variables))]
+        self._calls = [(span, *unshare_and_assign(variables[span])) for span in spans]
         self._values: list[Tensor] = []
 
     def open(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> tuple[list[int], list[int], list[int]]:

@@ -8,13 +8,13 @@ import tensorflow as tf
 
 from unifiedopt import rules
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.engines import mappings
+from unifiedopt.engines.batch import Slots
 from unifiedopt.engines.native import NativeKernel
-from unifiedopt.engines.ops import Slots
-from unifiedopt.step.update import Hyper
+from unifiedopt.interop import mappings
+from unifiedopt.program.stages import Hyper
 
 from .compiled import concrete
-from .memory import unwrapped
+from .variables import unwrapped
 
 
 class Wrapping(NamedTuple):

@@ -9,14 +9,15 @@ from keras.optimizers import schedules as theirs
 from unifiedopt import schedules
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidValueError, UnifiedOptError
+from unifiedopt.interop.takeover.natives import KERAS_SHARED, NATIVES
+from unifiedopt.interop.takeover.snapshot import Handover, Snapshot, Trained, identify
+from unifiedopt.interop.takeover.spelling import Native, cannot_carry
+from unifiedopt.program.slots import ACCUMULATED, AVERAGE
 from unifiedopt.rates import LearningRate
 from unifiedopt.schedules import Schedule
-from unifiedopt.takeover.natives import KERAS_SHARED, NATIVES
-from unifiedopt.takeover.snapshot import Handover, Snapshot, Trained, identify
-from unifiedopt.takeover.spelling import Native, cannot_carry
 from unifiedopt.weights.tree import flatten
 
-from .memory import unwrapped
+from .variables import unwrapped
 
 
 def snapshot(handover: Handover) -> Snapshot | None:
@@ -49,7 +50,7 @@ def snapshot(handover: Handover) -> Snapshot | None:
         if native.name == "Muon" and optimizer._should_use_adamw(weight):
             item, lists = _muon_fallback(item, optimizer, shared), {"momentums": "m", "adam_velocities": "v"}
         if optimizer.use_ema and step:
-            lists["_model_variables_moving_average"] = "average"
+            lists["_model_variables_moving_average"] = AVERAGE
         if optimizer.built:
             item.decays = optimizer._use_weight_decay(weight)
             item.slots = {
@@ -60,9 +61,9 @@ def snapshot(handover: Handover) -> Snapshot | None:
         if native.name == "SGD" and "b" in item.slots:
             item.slots["b"] = -unwrapped(item.slots["b"])  # Keras adds its buffer to the weight
         if pending:
-            item.slots["accumulated"] = unwrapped(optimizer._accumulated_gradients[index]) / window
+            item.slots[ACCUMULATED] = unwrapped(optimizer._accumulated_gradients[index]) / window
         if native.name == "Nadam" and optimizer.built:
-            item.momentum_product = float(optimizer._u_product.numpy())
+            item.products["mu_product"] = float(optimizer._u_product.numpy())
         trained.append(item)
     return Snapshot(handover.tree or flatten(weights), trained, step, pending)
 

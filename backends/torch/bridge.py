@@ -1,7 +1,6 @@
 """`as_torch`: a `torch.optim.Optimizer` whose step is ours."""
 
 import copy
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,21 +8,29 @@ import torch
 from torch.optim import optimizer as torch_optimizer
 
 from unifiedopt.adapters import registry
-from unifiedopt.adapters.link import Link
+from unifiedopt.adapters.fallback import attempt
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.interop.link import Link
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.weights.tree import flatten, without_wrappers
 
-from .adapter import WRAPPERS
 from .bridge_groups import REFERENCE, ParamGroup, ParamGroups
 from .bridge_state import LentState
+from .memory import PRIVATE
+from .models import GRADIENT, WRAPPERS
 
 COUNTERS = "saved_counters"
 """The key under which a param group carries the optimizer's counters into a checkpoint. Distributed checkpoints
 keep only the keys of live groups and weights, so it cannot be anywhere else."""
-_GRADIENT = operator.attrgetter("grad")
-_GLOBAL_HOOKS = torch_optimizer._global_optimizer_pre_hooks, torch_optimizer._global_optimizer_post_hooks
-_is_profiling, _is_compiling = torch._C._autograd._profiler_enabled, torch.compiler.is_compiling
+_is_compiling = torch.compiler.is_compiling
+
+
+def _observers() -> tuple[Any, Any]:
+    hooks = torch_optimizer._global_optimizer_pre_hooks, torch_optimizer._global_optimizer_post_hooks
+    return hooks, torch._C._autograd._profiler_enabled
+
+
+_GLOBAL_HOOKS, _is_profiling = attempt(PRIVATE, _observers) or ([True], bool)
 
 
 class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
@@ -35,7 +42,7 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def __init__(self, params: Any, optimizer: Optimizer) -> None:
         self._link = Link(optimizer, registry.load("torch"))
         self._groups = ParamGroups(self._link)
-        self._state = LentState(self._link, self._groups)
+        self._state = self._groups.state = LentState(self._link, self._groups)
         self._names: dict[int, str] = {}
         super().__init__([{"params": params}] if isinstance(params, torch.nn.Module | Mapping) else params, {})
         self.state = self._state
@@ -66,10 +73,7 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 loss = closure()
         self._sync()
         if (tree := self._groups.tree) is not None:
-            gradients = list(map(_GRADIENT, tree.leaves))
-            for position in self._groups.maximized:
-                gradients[position] = None if gradients[position] is None else -gradients[position]
-            self._link.optimizer._stepper.apply(tree, gradients)
+            self._link.stepper.apply(tree, list(map(GRADIENT, tree.leaves)))
             self._groups.show_schedules()
         return loss
 
@@ -133,6 +137,7 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         self._sync()
+        self._link.stepper.check_whole()
         for group in self.param_groups:
             group[COUNTERS] = self._link.counters()
         return super().state_dict()  # type: ignore[no-any-return]
@@ -177,13 +182,11 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 )
             if missing := self._groups.base(section.place).keys.keys() - group.keys():
                 raise InvalidValueError(f"this state dict is of another optimizer: it lacks {sorted(missing)}")
-        counters = link.checked_counters(self.param_groups[0][COUNTERS])
+        counters = link.progress(self.param_groups[0][COUNTERS])
         self._groups.follow(self.param_groups)
         keys = [key for group in saved["param_groups"] for key in group["params"]]
         entries = link.enrol([weight for group in previous for weight in group["params"]])
-        staged = [link.staged(entry, saved["state"].get(key, {})) for key, entry in zip(keys, entries)]
-        link.restore(staged)
-        link.set_counters(counters)
+        link.restore({entry: saved["state"].get(key, {}) for key, entry in zip(keys, entries)}, counters)
         self._state.others = {key: saved["state"][key] for key in saved["state"].keys() - set(keys)}
 
     def __getstate__(self) -> dict[str, Any]:

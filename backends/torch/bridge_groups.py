@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from unifiedopt.adapters.link import Link, Section
 from unifiedopt.adapters.math import HOST
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from unifiedopt.rates import check_rate_value
-from unifiedopt.step.recipes import Rate
+from unifiedopt.interop.link import Link, Section
+from unifiedopt.patterns import Names
+from unifiedopt.rates import Override, Rate, check_rate_value
 
 ParamGroup = dict[str, Any]
 
@@ -33,7 +33,7 @@ REFUSED = {
     "capturable": "the step cannot be captured in a graph",
     "frozen": "give the optimizer a frozen uo.Group, or leave these weights out",
 }
-WATCHED = frozenset({*REFUSED, "maximize", "decoupled_weight_decay"})
+WATCHED = frozenset({*REFUSED, "decoupled_weight_decay"})
 REFERENCE = "schedule_lr"
 """Under one of our schedules, the rate is the schedule's value times `group["lr"] / group[REFERENCE]`."""
 
@@ -118,13 +118,6 @@ class Seen:
         self.weights = list(group["params"])
         self.lr: Any = None
 
-    def departs(self) -> bool:
-        """A scheduler writes after a step, so its newest values reach the optimizer only in the next one."""
-        group, rate = self.group, self.base.rate
-        own = {"lr": group.get(REFERENCE) if callable(rate.source) else rate.at(HOST, 0)}
-        own |= zip(self.keys, self.values)
-        return bool(group.get("maximize")) or any(_plain(group.get(key)) != _plain(own[key]) for key in own)
-
     def changed_numbers(self, values: tuple[Any, ...]) -> dict[str, float] | None:
         """The options in which the result of `read` differs from the last. None unless all are plain numbers."""
         options: dict[str, float] = {}
@@ -144,8 +137,8 @@ class ParamGroups:
     def __init__(self, link: Link) -> None:
         self.link = link
         self.tree: Any = None
-        self.maximized: list[int] = []
-        """The positions in `tree` whose gradients are to be negated."""
+        self.state: Any = None
+        self._groups: list[ParamGroup] = []
         self._bases: dict[int, Base] = {}
         self._seen: list[Seen] = []
         self._scheduled: list[Seen] = []
@@ -165,14 +158,15 @@ class ParamGroups:
             if callable(base.rate.source):
                 # A scheduler multiplies this value, so it must not be the 0 that a warm-up starts from.
                 rate = self.link.rate_now(place, name) or self.link.rate_now(place, name, ahead=1) or 1.0
-                group["lr"] = group[REFERENCE] = rate
+                group["lr"] = group.setdefault(REFERENCE, rate) * base.rate.overriding(0)
             else:
-                group["lr"] = base.rate.at(HOST, 0)
+                group["lr"] = base.rate.in_force(HOST, 0)
         for key, value in base.shown().items():
             group.setdefault(key, value)
 
     def follow(self, groups: list[ParamGroup]) -> None:
         """Pass on whatever has been written since the last step. This runs in every step."""
+        self._groups = groups
         if not (self._has_same_weights(groups) and self._follow_numbers(groups)):
             self.read(groups)
         for index, seen in enumerate(self._seen):
@@ -180,8 +174,9 @@ class ParamGroups:
             if lr is not seen.lr:
                 self._set_rate(index, seen, lr)
 
-    def departs(self) -> bool:
-        return any(seen.departs() for seen in self._seen)
+    def sync(self) -> None:
+        self.follow(self._groups)
+        self.state.take_back()
 
     def show_schedules(self) -> None:
         """After a step, put each schedule's next rate where loggers look, unless a scheduler owns that place."""
@@ -206,15 +201,11 @@ class ParamGroups:
         for group, (names, place, name) in zip(groups, located):
             base = self.base(place)
             self.fill(group, place, name)
-            rate, options = _rate(group["lr"]), base.changes(group)
-            if REFERENCE not in group:
-                options |= {"learning_rate": rate, "learning_rate_multiplier": 1.0}
-            sections.append(Section(names, place, options))
+            _rate(group["lr"])
+            sections.append(Section(names, place, base.changes(group)))
             seen.append(Seen(group, base, name))
         link.lay_over(sections, self)
         self._seen, self._scheduled = seen, [item for item in seen if REFERENCE in item.group]
-        signs = (group.get("maximize") for group in groups for _ in group["params"])
-        self.maximized = [position for position, maximize in enumerate(signs) if maximize]
         if not same_weights:
             self._replace_tree([weight for group in groups for weight in group["params"]])
 
@@ -234,20 +225,19 @@ class ParamGroups:
                 return False
             if (values := seen.read(group)) != seen.values:
                 options = seen.changed_numbers(values)
-                if options is None or not self.link.set_numbers(index, options):
+                if options is None or not self.link.stepper.recipes.follow_numbers(index, options):
                     return False
                 seen.values = values
         return True
 
     def _set_rate(self, index: int, seen: Seen, lr: Any) -> None:
-        rate = _rate(lr)
-        if REFERENCE in seen.group:
-            self.link.set_rate(index, None, rate / seen.group[REFERENCE] * seen.base.rate.multiplier)
-        else:
-            self.link.set_rate(index, rate, 1.0)
+        rate, own = _rate(lr), self.link.stepper.recipes.rates[index]
+        own.override = (
+            Override(rate / seen.group[REFERENCE], True) if REFERENCE in seen.group else Override(rate, False)
+        )
         seen.lr = None if isinstance(lr, torch.Tensor) else lr  # schedulers change a tensor in place
 
-    def _locate(self, group: ParamGroup) -> tuple[frozenset[str], int, str]:
+    def _locate(self, group: ParamGroup) -> tuple[Names, int, str]:
         """The names of a group's weights, the optimizer's group that they are in, and the first name."""
         entries = self.link.enrol(group["params"])
         names = list(map(self.link.name, entries))
@@ -256,16 +246,23 @@ class ParamGroups:
             raise UnsupportedError(
                 "the weights of one param group are now in different groups of the optimizer; call as_torch again"
             )
-        return frozenset(names), places.pop(), names[0] if names else ""
+        return Names(names), places.pop(), names[0] if names else ""
 
     def _follow_settings(self, groups: list[ParamGroup], located: list[tuple[Any, int, str]]) -> None:
         """Pass on options that were set on the optimizer itself, except to groups that have their own value."""
+        if self.link.stepper.recipes.was_loaded_from_trainer:
+            self._bases.clear()
+            for group, (_, place, _) in zip(groups if self._seen else (), located):
+                keeps_reference = "initial_lr" in group and callable(self.base(place).rate.source)
+                for key in ("lr", *self.base(place).keys, *[REFERENCE] * (not keeps_reference)):
+                    group.pop(key, None)
+            return
         for place, old in self._bases.items():
             new = self._bases[place] = _base(self.link, place)
             own = [group for group, (_, its_place, _) in zip(groups, located) if its_place == place]
             shown = new.shown()
             stale = {key: value for key, value in old.shown().items() if shown.get(key) != value}
-            if vars(new.rate) != vars(old.rate):
+            if new.rate.settings != old.rate.settings:
                 stale["lr"] = None if callable(old.rate.source) else old.rate.at(HOST, 0)
             for key, value in stale.items():
                 following = [g for g in own if _plain(g.get(key)) == value or (key == "lr" and REFERENCE in g)]
@@ -275,7 +272,7 @@ class ParamGroups:
                         group.pop(REFERENCE, None)
 
     def _replace_tree(self, weights: list[Any]) -> None:
-        stepper, present = self.link.optimizer._stepper, set(map(id, weights))
+        stepper, present = self.link.stepper, set(map(id, weights))
         for weight in self.tree.leaves if self.tree else ():
             if id(weight) not in present:  # taken out of the groups, as when a model grows or is pruned
                 stepper.state.entries.pop(id(weight), None)

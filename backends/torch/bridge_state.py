@@ -1,12 +1,11 @@
 """`optimizer.state` as torch code reads and writes it, with no work in a step if nobody does."""
 
-import operator
 from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import torch
 
-from unifiedopt.adapters.link import Link
+from unifiedopt.interop.link import Link
 
 from .bridge_groups import ParamGroups
 
@@ -28,9 +27,9 @@ class LentState(MutableMapping[Any, Any]):
             return self.others[key]
         if key not in self.lent:
             entry = self._link.entry(key)
-            original = self._link.state_of(entry) if entry else {}
-            step = {"step": torch.tensor(original["step"], device="cpu")} if original else {}
-            self.lent[key] = original | step, original
+            numbers = self._link.as_dict(entry) if entry else {}
+            tensors = self._link.as_dict(entry, _as_tensor) if entry else {}
+            self.lent[key] = tensors, numbers
         return self.lent[key][0]
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -71,17 +70,23 @@ class LentState(MutableMapping[Any, Any]):
             del self[key]
 
     def take_back(self) -> None:
-        changed = [
-            self._link.staged(entry, state)
+        changed = {
+            entry: state
             for weight, (state, original) in self.lent.items()
             if _differs(state, original) and (entry := self._link.entry(weight))
-        ]
-        self.lent.clear()
+        }
         if changed:
             self._link.restore(changed)
+        self.lent.clear()
+
+
+def _as_tensor(number: float) -> torch.Tensor:
+    return torch.tensor(number, dtype=torch.float64 if type(number) is float else None, device="cpu")
 
 
 def _differs(state: WeightState, original: WeightState | None) -> bool:
     if original is None or state.keys() != original.keys():
         return True
-    return not all((operator.eq if key == "step" else operator.is_)(state[key], original[key]) for key in state)
+    return not all(
+        state[key] == old if type(old) in (int, float) else state[key] is old for key, old in original.items()
+    )

@@ -1,20 +1,20 @@
 """What a step needs once there is a process group: refusals, gradients in place, and workers that agree."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.adapters.replicas import ReplicaCheck, Team
 from unifiedopt.errors import UnsupportedError
+from unifiedopt.interop.replicas import ReplicaCheck, Team
 from unifiedopt.step.rows import as_sparse
+from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.tree import Tree
 
 from . import fsdp, shards
 
-if TYPE_CHECKING:
-    from unifiedopt.step.stepper import Stepper
+has_process_group = torch.distributed.is_initialized if torch.distributed.is_available() else bool
 
 
 def resolve(weights: list[Tensor]) -> None:
@@ -30,7 +30,7 @@ def resolve(weights: list[Tensor]) -> None:
     fsdp.use_sharded(weights)
 
 
-def prepare(stepper: "Stepper", tree: Tree, gradients: list[Any]) -> list[Any]:
+def prepare(stepper: Stepper, tree: Tree, gradients: list[Any]) -> list[Any]:
     """The gradients to step with."""
     weights, gradients = list(tree.leaves), list(gradients)
     resolve(weights)
@@ -55,8 +55,8 @@ def prepare(stepper: "Stepper", tree: Tree, gradients: list[Any]) -> list[Any]:
     return gradients
 
 
-def _check_sharded_weights(stepper: "Stepper", tree: Tree) -> None:
-    for entry, weight in zip(stepper.state.find(tree), tree.leaves):
+def _check_sharded_weights(stepper: Stepper, tree: Tree) -> None:
+    for entry, weight in zip(stepper.find(tree), tree.leaves):
         if shards.is_sharded(weight) and (recipe := stepper.recipes.of(entry.name)):
             _check_placement(entry.name, weight)
             if recipe.choice.lazy and weight.ndim:

@@ -10,16 +10,19 @@ from typing import Any
 
 import torch
 
-from unifiedopt.adapters.math import Tensor
-from unifiedopt.engines.ops import OpsRunner, Slots
-from unifiedopt.engines.program import Node, trace
-from unifiedopt.engines.runner import add_up
-from unifiedopt.step.batch import Task
-from unifiedopt.step.rows import Masked
+from unifiedopt.adapters.base import Backend
+from unifiedopt.adapters.fallback import attempt
+from unifiedopt.adapters.math import Namespace, Tensor
+from unifiedopt.engines.batch import Batch, Masked, Slots
+from unifiedopt.engines.ops import OpsRunner
+from unifiedopt.engines.runner import COMPILING
+from unifiedopt.program.task import Task, slots_with_own_shape
+from unifiedopt.program.tracing import Node, trace
 
 from .foreach_routine import COMMUTATIVE, Step, routine
 from .math import MATH
 from .packing import Blocks, Stack
+from .shards import Split
 
 VALUES_AT_ONCE = 1 << 25
 """Every intermediate result is held for all weights of a call, so a large model is taken in slices."""
@@ -52,7 +55,7 @@ class Arrays:
 class Evaluation:
     """One run of a program on some weights. It may leave results, or other values, in the cells that it changes."""
 
-    def __init__(self, task: Task, inputs: dict[str, Any], total: Total) -> None:
+    def __init__(self, task: Task, inputs: dict[str, Any], total: Total | None = None) -> None:
         like = next(value for name, value in inputs.items() if name in ("weight", "gradient"))
         self._task, self._inputs, self._total = task, inputs, total
         self._dtype, self._device = getattr(torch, task.dtype), like[0].device
@@ -83,8 +86,10 @@ class Evaluation:
 
     def _compute(self, step: Step, args: list[Any]) -> Any:
         op = step.node.op
-        if op == "sum_of_squares":
-            return self._total(torch.stack(torch._foreach_norm(self._listed(args[0]))).square(), None)
+        if op == "norm":
+            listed = self._listed(args[0])
+            norms = torch.stack(torch._foreach_norm(listed, 2, dtype=getattr(torch, MATH.widest(listed[0]))))
+            return (self._total(norms.square(), None).sqrt() if self._total else norms).to(self._dtype)
         if op not in SPELLINGS or type(args[0]) is float:
             return self._plain(step.node, args)
         if type(args[0]) is not Arrays:
@@ -126,7 +131,8 @@ class Evaluation:
         ]
         first, detail = tensors[0], node.detail
         if node.op == "sum":
-            result = self._total(first.sum(detail + (detail >= 0), keepdim=True).contiguous(), detail)
+            result = first.sum(detail + (detail >= 0), keepdim=True).contiguous()
+            result = self._total(result, detail) if self._total else result
         elif node.op == "transpose":
             result = first.permute(0, *(axis + (axis >= 0) for axis in detail))
         else:
@@ -162,18 +168,40 @@ def _shape(value: Arrays) -> Any:
 
 
 class ForeachRunner(OpsRunner):
+    serves = COMPILING
     kernel = "foreach"
+    computes_ahead = False
 
-    def total(self, sums: Tensor, axis: int | None) -> Tensor:
-        return sums
+    @classmethod
+    def takes(cls, backend: Backend, batch: Batch, weight: Tensor, traced: bool) -> bool:
+        task, names = batch.task, ["norm", "copy_", *SPELLINGS.values(), *(f"{name}_" for name in SPELLINGS.values())]
+        ranks = {len(slot.shape or ()) for slot in slots_with_own_shape(task).values()}
+        can_stack = not ranks or (task.shape is not None and ranks == {len(task.shape)})
+        exist = attempt("torch's multi-tensor operations", lambda: [getattr(torch, f"_foreach_{n}") for n in names])
+        return bool(exist) and task.form != "rows" and can_stack
+
+    def __init__(
+        self,
+        backend: Backend,
+        batches: list[Batch],
+        weights: list[Tensor],
+        gradients: list[Any],
+        xp: Namespace,
+        split: Split | None = None,
+        whole: list[Tensor] | None = None,
+    ) -> None:
+        """With a `split`, the weights are this worker's parts of the `whole` ones, and sums span all workers."""
+        super().__init__(backend, batches, weights, gradients, xp)
+        self._total, self._sizes = split.total if split else None, [w.numel() for w in self.own(whole or weights)]
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
-    def squared_norm(self, gradients: list[Any], numbers: list[Sequence[Any]]) -> Tensor:
-        terms = [
-            Evaluation(task, _of_gradients(gradients[part]), self.total).run(scalars)["squared_norm"].sum()
-            for task, part, scalars in self._slices(self.measuring, gradients, numbers)
-        ]
-        return add_up(self.backend, terms)
+    def norm_of(self, gradients: list[Any], slots: list[Slots], numbers: list[Sequence[Any]]) -> Tensor:
+        norms = []
+        for task, part, scalars in self._slices(self.measuring, numbers):
+            inputs = _of_gradients(gradients[part]) | _by_name(slots[part], self.used(task, slots[part.start]))
+            norms.append(Evaluation(task, inputs, self._total).run(scalars)["norm"].reshape(-1))
+        together = torch.cat(norms) if len(norms) > 1 else norms[0]
+        return torch.linalg.vector_norm(together, dtype=getattr(torch, MATH.widest(together)))
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def apply(
@@ -184,25 +212,21 @@ class ForeachRunner(OpsRunner):
         numbers: list[Sequence[Any]],
         norm: Tensor,
     ) -> list[Tensor]:
-        for task, part, scalars in self._slices(self.updating, weights, numbers):
-            used = slots[part.start].keys() & {*trace(task).inputs, *trace(task).outputs}
-            cells = {"weight": weights[part]} | _by_name(slots[part], used)
+        for task, part, scalars in self._slices(self.updating, numbers):
+            cells = {"weight": weights[part]} | _by_name(slots[part], self.used(task, slots[part.start]))
             inputs = cells | _of_gradients(gradients[part]) | self.shared(task, norm, weights[part.start])
-            for name, values in Evaluation(task, inputs, self.total).run(scalars).items():
+            for name, values in Evaluation(task, inputs, self._total).run(scalars).items():
                 torch._foreach_copy_(cells[name], values)
         return weights
 
-    def _slices(
-        self, tasks: list[Task], tensors: list[Any], numbers: list[Sequence[Any]]
-    ) -> Iterator[tuple[Task, slice, Sequence[Any]]]:
+    def _slices(self, tasks: list[Task], numbers: list[Any]) -> Iterator[tuple[Task, slice, Sequence[Any]]]:
         for task, span, scalars in zip(tasks, self.spans, numbers):
             program = trace(task)
             needs_axes = "present" in program.inputs or not program.operations.isdisjoint(ALONG_AXES)
             limit = 0 if needs_axes and task.shape is None else VALUES_AT_ONCE  # only equal shapes can be stacked
             start, size = span.start, 0
             for place in range(span.start, span.stop):
-                tensor = tensors[place]
-                size += (tensor.values if type(tensor) is Masked else tensor).numel()
+                size += self._sizes[place]
                 if size >= limit or place + 1 == span.stop:
                     yield task, slice(start, place + 1), scalars
                     start, size = place + 1, 0
@@ -220,4 +244,4 @@ def _of_gradients(gradients: list[Any]) -> dict[str, list[Any]]:
 
 def evaluate_lists(task: Task, arrays: list[Slots], shared: Slots, scalars: Sequence[Any]) -> dict[str, Any]:
     """For a stage that changes only the gradients, of which it returns new ones."""
-    return Evaluation(task, _by_name(arrays, arrays[0]) | shared, lambda sums, axis: sums).run(scalars)
+    return Evaluation(task, _by_name(arrays, arrays[0]) | shared).run(scalars)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from unifiedopt.engines.program import Level, Node, Program, Tracer, ancestors
+from unifiedopt.program.tracing import Level, Node, Program, Tracer, ancestors
 
 COMMUTATIVE = ("add", "multiply", "maximum", "minimum")
 SIGNS = {"add": 1.0, "subtract": -1.0}

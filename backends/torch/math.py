@@ -27,6 +27,17 @@ class TorchMath(Math):
         device = next((x.device for x in parts if isinstance(x, torch.Tensor) and not x.is_cpu), None)
         return torch.where(*(parts if device is None else (_made_on(device, x) for x in parts)))
 
+    def is_known(self, x: Tensor) -> bool:
+        return bool(x.is_cpu)
+
+    def widest(self, like: Tensor) -> str:
+        return "float32" if like.is_mps else "float64"
+
+    def norm(self, x: Tensor) -> Tensor:
+        if x.is_cpu or x.is_mps:
+            return super().norm(x)
+        return torch.linalg.vector_norm(x, dtype=torch.float64).to(x.dtype)
+
     def sign(self, x: Tensor) -> Tensor:
         return torch.where(torch.isnan(x), x, torch.sign(x))  # torch gives 0 for NaN
 

@@ -16,12 +16,12 @@ from torch.optim.sgd import sgd
 
 from unifiedopt import rules
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.engines import mappings
+from unifiedopt.engines.batch import Slots
 from unifiedopt.engines.loops.layout import fills_its_memory
 from unifiedopt.engines.native import NativeKernel
-from unifiedopt.engines.ops import Slots
+from unifiedopt.interop import mappings
+from unifiedopt.program.stages import Hyper
 from unifiedopt.rules.adafactor import factored_axes
-from unifiedopt.step.update import Hyper
 
 from .foreach import evaluate_lists
 from .memory import PLAIN_TYPES
@@ -116,7 +116,6 @@ class TorchKernel(NativeKernel):
         self.is_fused = weights[0].device.type in wrapping.fused_on and all(
             fills_its_memory(weight.shape, weight.stride(), row_major=False) for weight in weights
         )
-        self._state_fits: bool | None = None
         self._counters: dict[tuple[str, bool], tuple[Tensor, list[Tensor]]] = {}
 
     def is_exact(self, h: Hyper) -> bool:
@@ -168,9 +167,7 @@ class TorchKernel(NativeKernel):
             plain = set(map(type, tensors)).issubset(PLAIN_TYPES) and not any(map(torch.Tensor.is_neg, tensors))
             return plain and list(map(torch.Tensor.stride, tensors)) == self._strides
 
-        if self._state_fits is None:
-            self._state_fits = self.is_fused and all(map(fit, state.values()))
-        return self._state_fits and fit(gradients)
+        return self.is_fused and fit(gradients) and all(map(fit, state.values()))
 
     def _other(self, name: str, weights: list[Tensor], fused: bool, h: Hyper) -> list[Any]:
         """torch's counters, set from our step count, or what stands for a slot that this variant lacks."""

@@ -63,14 +63,26 @@ def placed(tensor: Tensor, placements: Sequence[Any]) -> Tensor:
     return tensor.detach().redistribute(placements=placements)
 
 
-def split_axes(tensor: Tensor) -> list[tuple[Any, int]]:
-    """The process group and the tensor's axis, for each direction of the mesh in which `tensor` is split."""
-    mesh = tensor.device_mesh
-    return [
-        (mesh.get_group(direction), how.dim % tensor.ndim)
-        for direction, how in enumerate(tensor.placements)
-        if not how.is_replicate() and mesh.size(direction) > 1
-    ]
+class Split:
+    """How weights that are placed like this one are spread over the workers."""
+
+    def __init__(self, weight: Tensor) -> None:
+        mesh = weight.device_mesh
+        self._device = mesh.device_type  # not the weight's, if that is offloaded
+        self.axes = [
+            (mesh.get_group(direction), how.dim % weight.ndim)
+            for direction, how in enumerate(weight.placements)
+            if not how.is_replicate() and mesh.size(direction) > 1
+        ]
+        """The process group and the tensor's axis, for each direction of the mesh in which it is split."""
+
+    def total(self, sums: Tensor, axis: int | None = None) -> Tensor:
+        """Sums over this worker's parts, along one axis or all, as sums over the whole weights."""
+        groups = [group for group, split in self.axes if axis in (None, split)]
+        total = sums.to(self._device) if groups else sums
+        for group in groups:
+            torch.distributed.all_reduce(total, group=group)
+        return total.to(sums.device)
 
 
 def empty_slot(weight: Tensor, dtype: Any, shape: tuple[int, ...]) -> Tensor:

@@ -11,13 +11,13 @@ from torch.optim import lr_scheduler
 
 from unifiedopt import schedules
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.interop.takeover.rates import Replay, check_in_step, follows_a_metric, portable_rate
+from unifiedopt.interop.takeover.snapshot import Handover, Snapshot, Trained, identify
+from unifiedopt.interop.takeover.spelling import Native, cannot_carry
 from unifiedopt.schedules import Schedule
-from unifiedopt.takeover.rates import Replay, check_in_step, follows_a_metric, portable_rate
-from unifiedopt.takeover.snapshot import Handover, Snapshot, Trained, identify
-from unifiedopt.takeover.spelling import Native, cannot_carry
 from unifiedopt.weights.tree import flat_tree, without_wrappers
 
-from .adapter import WRAPPERS
+from .models import WRAPPERS
 
 READ_APART = ("lr_decay", "foreach", "fused", "capturable")
 """The first joins the rate, and the others only choose a kernel."""
@@ -74,7 +74,7 @@ def _with_state(item: Trained, state: dict[str, Any]) -> Trained:
         if name == "step":
             item.count = int(value)
         elif name == "mu_product":
-            item.momentum_product = float(value)
+            item.products["mu_product"] = float(value)
         elif name not in item.native.slots:
             raise cannot_carry(f"the state {name!r} of {item.native.path}", "unifiedopt has no place for it")
         elif value is not None:

@@ -2,10 +2,11 @@
 
 A kernel's instance takes one *block* of one weight. Its arguments:
 
-job        each array's address for each weight, then the scalars
+job        each array's address for each weight; the distance between the weights' scalars, 0 if they share
+           them; and those scalars, after a 1. A weight that has 0 in its place is left alone
 owners     each block's weight
 bounds     each weight's first block, and after the last weight the number of blocks; then each weight's size
-partials   for each sum, each block's part
+partials   for each sum, each block's part. Squares are added in float64, where they cannot overflow
 totals     for each sum, each weight's whole, added up between the passes
 norm       the global norm
 """
@@ -14,13 +15,13 @@ from dataclasses import dataclass
 
 from unifiedopt.engines.loops.expressions import EXPRESSIONS, expression, indented
 from unifiedopt.engines.loops.passes import Pass, split
-from unifiedopt.engines.program import Level, Node, trace
-from unifiedopt.step.batch import Task, cached_by_task
+from unifiedopt.program.task import Task, cached_by_task
+from unifiedopt.program.tracing import Level, Node, trace
 
 BLOCK = 1024
 """Four values for each thread. Twice that takes so many registers that a multiprocessor holds only one block."""
 VECTOR_BYTES = 16
-OPERATIONS = {*EXPRESSIONS, "sum_of_squares", "cast", "identical", "input", "scalar"} - {"exp", "log", "power"}
+OPERATIONS = {*EXPRESSIONS, "norm", "cast", "identical", "input", "scalar"} - {"exp", "log", "power"}
 """Triton's own exponentials are approximate."""
 
 
@@ -33,25 +34,27 @@ class Source:
 
 
 @cached_by_task
-def source_of(task: Task, gradient_dtype: str) -> Source | None:
-    passes = split(task) if task.form == "dense" and trace(task).operations <= OPERATIONS else None
+def source_of(task: Task) -> Source | None:
+    is_plain = task.form == "dense" and (task.gradient_dtype or "gradient" not in trace(task).inputs)
+    passes = split(task) if is_plain and trace(task).operations <= OPERATIONS else None
     if passes is None:
         return None
-    writer = _Writer(task, gradient_dtype)
+    writer = _Writer(task)
     *earlier, last = passes.passes
     kernels = [(writer.kernel(one), tuple(writer.sums.index(node.index) for node in one.sums)) for one in earlier]
     return Source((*kernels, (writer.kernel(last), ())), writer.arrays, len(writer.sums))
 
 
 class _Writer:
-    def __init__(self, task: Task, gradient_dtype: str) -> None:
+    def __init__(self, task: Task) -> None:
         program = trace(task)
         names = [*program.inputs, *(name for name, node in program.outputs.items() if node.level == Level.ARRAY)]
         self.arrays = tuple(name for name in dict.fromkeys(names) if name != "global_norm")
-        self.sums = [node.index for node in program.nodes if node.op == "sum_of_squares"]
+        self.sums = [node.index for node in program.nodes if node.op == "norm"]
         self.scalars = [node.index for node in program.scalar_nodes]
         self.real = f"tl.{task.dtype}"
-        self.dtypes = dict.fromkeys(self.arrays, task.dtype) | {"weight": task.stored_dtype, "gradient": gradient_dtype}
+        own = {"weight": task.stored_dtype, "gradient": task.gradient_dtype}
+        self.dtypes = dict.fromkeys(self.arrays, task.dtype) | own
         # In float32, plain `sqrt` is approximate.
         root = "tl.sqrt_rn" if task.dtype == "float32" else "tl.sqrt"
         self.functions = {"where": "tl.where", "abs": "tl.abs", "sqrt": root}
@@ -64,8 +67,9 @@ class _Writer:
             "block = tl.program_id(0).to(tl.int64)",
             "weight = tl.load(owners + block)",
             f"start = (block - tl.load(bounds + weight)) * {BLOCK}",
-            "length = tl.load(bounds + weight_count + 1 + weight) - start",
-            f"scalars = (job + {len(self.arrays)} * weight_count).to(tl.pointer_type({self.real}))",
+            f"after_table = job + {len(self.arrays)} * weight_count",
+            f"scalars = (after_table + 1).to(tl.pointer_type({self.real})) + weight * tl.load(after_table)",
+            "length = tl.where(tl.load(scalars) != 0, tl.load(bounds + weight_count + 1 + weight) - start, 0)",
             f"zero = tl.full((), 0, {self.real})",
             f"one = tl.full((), 1, {self.real})",
             f"i = tl.arange(0, {BLOCK})",
@@ -90,8 +94,8 @@ class _Writer:
             lines.append(f"n{node.index} = {value}")
         lines += [f"tl.store(p_{name} + i, n{node.index}{mask})" for name, node in one.stores.items()]
         for node in one.sums:
-            square = f"n{node.args[0].index} * n{node.args[0].index}"
-            terms = square if whole else f"tl.where(i < length, {square}, zero)"
+            square = " * ".join([f"n{node.args[0].index}.to(tl.float64)"] * 2)
+            terms = square if whole else f"tl.where(i < length, {square}, 0.0)"
             lines.append(f"tl.store(partials + {self.sums.index(node.index)} * block_count + block, tl.sum({terms}))")
         return lines
 
@@ -105,9 +109,11 @@ class _Writer:
             case "input":
                 return "tl.load(norm)"
             case "scalar":
-                return f"tl.load(scalars + {self.scalars.index(node.index)})"
-            case "sum_of_squares":
-                return f"tl.load(totals + {self.sums.index(node.index)} * weight_count + weight)"
+                return f"tl.load(scalars + {1 + self.scalars.index(node.index)})"
+            case "norm":
+                return (
+                    f"tl.sqrt(tl.load(totals + {self.sums.index(node.index)} * weight_count + weight)).to({self.real})"
+                )
             case "cast":
                 return f"{args[0]}.to(tl.{node.detail})"
             case "identical":

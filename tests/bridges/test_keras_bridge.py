@@ -151,8 +151,27 @@ def test_an_eager_loop_where_a_rate_set_by_hand_scales_schedule_and_groups():
             loss = loss_of(model, *batch)
         bridge.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
     assert_same(model, train_directly(settings(2, engine="reference"), 1))
-    with pytest.warns(uo.UnifiedOptWarning, match="callback"):
-        bridge.unified.state_dict()
+    loaded = uo.SGD()
+    loaded.load_state_dict(bridge.unified.state_dict())
+    assert [loaded.learning_rate_at(3, name) for name in ("kernel", "bias")] == pytest.approx([0.2 / 8, 0.25])
+    assert float(loaded.as_keras().learning_rate) == pytest.approx(0.2 / 8)
+
+
+@pytest.mark.parametrize("rate", [0.1, uo.schedules.Cosine(0.1, 20)])
+def test_our_checkpoint_holds_a_rate_that_a_callback_has_set(rate, tmp_path):
+    groups = [uo.Group("bias", learning_rate=0.02), uo.Group("kernel", learning_rate_multiplier=0.5)]
+    model = fit(network(uo.Momentum(rate, groups=groups).as_keras()), 1)
+    model.optimizer.learning_rate = 0.03
+    uo.save(tmp_path / "run", model.optimizer.unified, model)
+    model.save_weights(tmp_path / "run.weights.h5")
+    resumed, twice = network(), network()
+    for twin in resumed, twice:
+        twin.compile(uo.load(tmp_path / "run", into=twin)[0].as_keras(), "mse")
+    twice.optimizer.build(twice.trainable_variables)
+    twice.load_weights(tmp_path / "run.weights.h5")  # the same rate again must not be applied on top
+    fit(model, 1)
+    for twin in resumed, twice:
+        assert_same(fit(twin, 1), model, 1e-7)
 
 
 def test_every_way_to_set_a_constant_rate():

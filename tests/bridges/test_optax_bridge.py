@@ -148,10 +148,55 @@ def test_frozen_integers_and_an_optimizer_that_has_trained():
     updates, _ = optimizer.as_optax().update(gradients, optimizer.as_optax().init(params), params)
     assert_close(optax.apply_updates(params, updates), {"w": np.array([1, 0.5]), "ids": np.arange(2)})
 
-    trained = uo.SGD(engine="reference")
+    trained = uo.SGD()
     trained.apply_gradients(np.ones(1), np.ones(1))
-    with pytest.warns(uo.UnifiedOptWarning, match="starts afresh"):
-        trained.as_optax()
+    with pytest.raises(uo.InvalidTypeError, match="holds state for numpy"):
+        trained.as_optax().init(jnp.ones(1))
+
+
+def elaborate():
+    groups = [uo.Group("gain", frozen=True), uo.Group("kernel", uo.Adafactor(0.05))]
+    options = {"lazy": "table", "accumulate_steps": 2, "global_clip_norm": 1.0, "ema_decay": 0.8}
+    return uo.Nadam(uo.schedules.Exponential(0.1, 2, 0.5), groups=groups, **options)
+
+
+@pytest.mark.parametrize("rate", [None, 0.03])
+def test_a_run_moves_between_optax_a_checkpoint_and_direct_calls(rate, tmp_path):
+    (params, gradients), optimizer, path = problem(steps=9), elaborate(), tmp_path / "run"
+    gradients["table"] = gradients["table"].at[:2].set(0)  # so that its count differs from the others'
+    expected = scanned(elaborate().as_optax(rate), params, gradients)[0]
+
+    chain = optax.chain(optax.scale(1.0), optimizer.as_optax(rate))
+    params, state = scanned(chain, params, jax.tree.map(lambda g: g[:3], gradients))
+    with pytest.raises(uo.UnsupportedError, match="state=state"):
+        uo.save(path, optimizer, params)
+    uo.save(path, optimizer, params, state=state)
+    loaded, params = uo.load(path, into=params)
+    assert loaded.step_count == 1
+    for gradient in each(gradients)[3:6]:
+        params = loaded.apply_gradients(gradient, params)
+    assert_close(scanned(loaded.as_optax(), params, jax.tree.map(lambda g: g[6:], gradients))[0], expected)
+
+
+def test_state_that_a_checkpoint_or_init_would_lose_is_refused(tmp_path):
+    params, optimizer = {"w": jnp.ones(2)}, uo.Adam()
+    chain = optax.chain(optax.trace(0.9), optimizer.as_optax())
+    with pytest.raises(uo.InvalidTypeError, match="other transformations"):
+        uo.save(tmp_path / "run", optimizer, params, state=chain.init(params))
+    optimizer.apply_gradients(params, params)
+    with pytest.raises(uo.InvalidValueError, match="has state for 'w'"):
+        optimizer.as_optax().init({"params": params})
+
+
+def test_counts_stop_at_their_limit_as_optaxs_do():
+    params, count = {"w": jnp.ones(1)}, jnp.int32(2**31 - 2)
+    ours, theirs = uo.Adam(0.1).as_optax(), optax.adam(0.1)
+    state, (moments, rest) = ours.init(params)._replace(count=count), theirs.init(params)
+    their_state = moments._replace(count=count), rest
+    for _ in range(3):
+        (update, state), (expected, their_state) = ours.update(params, state), theirs.update(params, their_state)
+    assert state.count == 2**31 - 1
+    assert_close(update, expected)
 
 
 def test_refusals():

@@ -108,8 +108,9 @@ def test_a_rate_set_by_hand_is_in_the_state_dict(rates):
     bridge, resumed, other = (uo.SGD(rate).as_paddle(network()) for rate in (rates[0], *rates))
     bridge.unified.state_dict()
     bridge.set_lr(0.03)
-    with pytest.warns(uo.UnifiedOptWarning, match="scheduler"):
-        bridge.unified.state_dict()
+    loaded = uo.SGD()
+    loaded.load_state_dict(bridge.unified.state_dict())
+    assert loaded.learning_rate_at(0) == loaded.as_paddle(network()).get_lr() == pytest.approx(0.03)
     resumed.set_state_dict(bridge.state_dict())
     assert resumed.get_lr() == pytest.approx(0.03)
     with pytest.raises(uo.InvalidValueError, match="have a schedule,"):
@@ -202,7 +203,7 @@ def test_refusals_change_nothing():
     misshapen = bridge.state_dict() | {"3.m": paddle.zeros([1])}
     misshapen["unifiedopt"]["counters"] = [9, 0, 0]
     for call, message in [
-        (lambda: bridge.set_state_dict(misshapen), "must be a tensor of shape"),
+        (lambda: bridge.set_state_dict(misshapen), "must have shape"),
         (lambda: bridge.set_state_dict(uo.SGD().as_paddle(network()).state_dict()), "SGD over 4 weights"),
         (lambda: bridge.set_state_dict({"linear_0.w_0_moment1_0": paddle.zeros([1])}), "from_native"),
         (lambda: bridge.set_lr(-1.0), "learning rate must be"),

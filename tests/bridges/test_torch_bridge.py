@@ -220,14 +220,69 @@ def test_loading_into_the_optimizer_behind_a_live_bridge():
 
 @pytest.mark.parametrize("rate", [0.1, uo.schedules.Cosine(0.1, 9)])
 @pytest.mark.parametrize("change", [{"lr": 0.01}, {"betas": (0.5, 0.9)}, {"maximize": True}])
-def test_our_checkpoint_warns_that_it_lacks_param_groups(rate, change):
-    model, settings = network(), uo.AdamW(rate)
-    bridge = settings.as_torch(model)
-    settings.state_dict(train(model, bridge, range(1)))
-    bridge.param_groups[0].update(change)
-    for steps in (0, 1):  # a scheduler writes between the last step and the save
-        with pytest.warns(uo.UnifiedOptWarning, match="param group"):
-            settings.state_dict(train(model, bridge, range(steps)))
+@pytest.mark.parametrize("groups", [[], [uo.Group("0.weight", learning_rate_multiplier=0.5)]], ids=["plain", "groups"])
+def test_our_checkpoint_holds_what_param_groups_set(rate, change, groups, tmp_path):
+    model = network()
+    named = list(model.named_parameters())
+    bridge = uo.AdamW(rate, groups=groups).as_torch([{"params": named[:2]}, {"params": named[2:]}])
+    train(model, bridge, range(2))
+    bridge.param_groups[-1].update(change)  # a scheduler writes between the last step and the save
+    uo.save(path := tmp_path / "run", bridge.unified, model)
+    train(model, bridge, range(2, 5))
+
+    direct, bridged = network(), network()
+    assert_same(train_directly(direct, uo.load(path, into=direct)[0], range(2, 5)), model)
+    assert_same(train(bridged, uo.load(path, into=bridged)[0].as_torch(bridged), range(2, 5)), model)
+    bridge.param_groups[-1].update(lr=5.0, betas=(0.1, 0.1))
+    uo.load(path, into=model, optimizer=bridge.unified)
+    assert_same(train(model, bridge, range(2, 5)), direct)
+
+
+@pytest.mark.parametrize("rate", [0.1, uo.schedules.Cosine(0.1, 9)])
+def test_a_schedulers_rate_is_not_applied_twice_by_both_checkpoints(rate, tmp_path):
+    model, twin = network(), network()
+    bridge = uo.Adam(rate).as_torch(model)
+    train(model, bridge, range(3), scheduler := SCHEDULERS["warm-up from 0"](bridge))
+    uo.save(tmp_path / "run", bridge.unified, model)
+    resumed = uo.load(tmp_path / "run", into=twin)[0].as_torch(twin)
+    (twin_scheduler := SCHEDULERS["warm-up from 0"](resumed)).load_state_dict(scheduler.state_dict())
+    resumed.load_state_dict(through_a_file(bridge.state_dict()))
+    assert_same(train(twin, resumed, range(3, 6), twin_scheduler), train(model, bridge, range(3, 6), scheduler))
+    assert uo.load(tmp_path / "run", learning_rate=0.5)[0].learning_rate_at(3, "0.weight") == 0.5
+
+
+@pytest.mark.parametrize("way", ["unbroken", "state_dict", "uo.save", "from_native"])
+def test_nadam_under_a_cycled_momentum(way, tmp_path, request):
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float64)  # torch keeps the product of momenta in this dtype
+
+    def run(model, optimizer, steps):
+        for step in steps:
+            optimizer.param_groups[0]["betas"] = 0.95 - 0.05 * step, 0.999
+            train(model, optimizer, [step])
+        return model
+
+    ours, theirs = network(), network()
+    bridge, native = uo.Nadam(0.1, like="torch").as_torch(ours), torch.optim.NAdam(theirs.parameters(), 0.1)
+    run(ours, bridge, range(3)), run(theirs, native, range(3))
+    if way == "state_dict":
+        saved, bridge = through_a_file(bridge.state_dict()), uo.Nadam(like="torch").as_torch(ours)
+        bridge.load_state_dict(saved)
+    elif way == "uo.save":
+        uo.save(tmp_path / "run", bridge.unified, ours)
+        bridge = uo.load(tmp_path / "run", into=ours)[0].as_torch(ours)
+    elif way == "from_native":
+        ours, copied = copy.deepcopy((theirs, native))
+        bridge = uo.from_native(copied, ours).as_torch(ours)
+    assert_same(run(ours, bridge, range(3, 7)), run(theirs, native, range(3, 7)))
+
+
+def test_a_pattern_is_refused_where_weights_have_only_numbers():
+    model = network()
+    bridge = uo.SGD(1.0, groups=[uo.Group("bias", frozen=True)]).as_torch(model.parameters())
+    with pytest.raises(uo.InvalidValueError, match="named_parameters"):
+        train(model, bridge, range(1))
+    assert_same(model, network(), 0)
 
 
 def test_numbers_that_change_in_every_step():
@@ -260,7 +315,7 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
     wrong_shape["state"][3]["m"] = torch.zeros(1)
     wrong_shape["param_groups"][0]["lr"] = 5.0
     for state, message in [
-        (wrong_shape, "'m' of weight '2.bias' must be a tensor of shape"),
+        (wrong_shape, "'m' of weight '2.bias' must have shape"),
         (torch.optim.Adam(other.parameters()).state_dict(), "from_native"),
         (uo.SGD().as_torch(other).state_dict(), "another optimizer"),
         (uo.Adam().as_torch(other[0]).state_dict(), "doesn't match the size"),

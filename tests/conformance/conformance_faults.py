@@ -8,7 +8,7 @@ import numpy as np
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.math import Math, Mixed
 from unifiedopt.engines.native import NativeKernel
-from unifiedopt.step import update
+from unifiedopt.program import stages
 
 
 class Kernel(NativeKernel):
@@ -23,7 +23,9 @@ class Kernel(NativeKernel):
         for weight, gradient, state in zip(weights, gradients, slots):
             arrays = state | {"weight": weight, "gradient": gradient}
             # The gradient is clipped already.
-            bare = changed(h, gradient_scale=None, clip_value=None, clip_norm=None, global_clip_norm=None)
+            bare = changed(
+                h, accumulate_steps=1, gradient_scale=None, clip_value=None, clip_norm=None, global_clip_norm=None
+            )
             with np.errstate(all="ignore"):
                 for name, value in self.fault(Mixed(Math(np), weight.dtype.type), arrays, bare).items():
                     arrays[name][...] = value
@@ -40,7 +42,7 @@ def changed(h, **changes):
     return h
 
 
-faultless = update.update
+faultless = stages.update
 
 
 def epsilon_moved(xp, arrays, h):
@@ -48,23 +50,23 @@ def epsilon_moved(xp, arrays, h):
     moved = SimpleNamespace(**{name: getattr(xp, name) for name in ("maximum", "expm1", "log", "exp", "power")})
     moved.norm, moved.where, moved.minimum = xp.norm, xp.where, xp.minimum
     moved.sqrt = lambda x: xp.sqrt(x + h.epsilon if np.ndim(x) else x)
-    return update.update(moved, arrays, changed(h, epsilon=0.0))
+    return stages.update(moved, arrays, changed(h, epsilon=0.0))
 
 
 def decay_swapped(xp, arrays, h):
     """The weight decays after the step, not before it."""
     if h.weight_decay_mode not in ("decoupled", "unscaled"):
-        return update.update(xp, arrays, h)
-    new = update.update(xp, arrays, changed(h, weight_decay=0.0))
+        return stages.update(xp, arrays, h)
+    new = stages.update(xp, arrays, changed(h, weight_decay=0.0))
     strength = h.weight_decay * (h.lr if h.weight_decay_mode == "decoupled" else 1)
     return new | {"weight": (1 - strength) * new["weight"]}
 
 
 def step_off_by_one(xp, arrays, h):
-    return update.update(xp, arrays, changed(h, t=h.t + 1))
+    return stages.update(xp, arrays, changed(h, t=h.t + 1))
 
 
 def late_drift_in_v(xp, arrays, h):
     """From step 13 on, which lies between two checkpoints, and at first in the state alone."""
-    new = update.update(xp, arrays, h)
+    new = stages.update(xp, arrays, h)
     return new | {"v": new["v"] * (1 + 1e-7)} if h.t >= 13 else new

@@ -35,21 +35,21 @@ def test_arrays_that_the_caller_holds_never_change(engine):
 
 
 @pytest.mark.parametrize("window", [1, 2])
-def test_dropping_the_result_warns_once(window):
-    opt, weights = uo.SGD(accumulate_steps=window), uo.variables(START)
-    with pytest.warns(uo.UnifiedOptWarning, match="weights = opt.apply_gradients") as caught:
-        for _ in range(6):
-            opt.apply_gradients(opt.gradient(lambda w: uo.ops.sum(w["a"]), weights))
-    assert len(caught) == 1
+def test_weights_from_before_the_last_update_are_refused(window, tmp_path):
+    opt, weights = uo.Adam(0.1, accumulate_steps=window), uo.variables(START)
+    for gradient in GRADIENTS[:1] * window:
+        result = advance(opt, weights, [gradient])
+    with refused(ValueError, "weights = opt.apply_gradients", opt, weights):
+        advance(opt, weights, GRADIENTS[1:2])
+    with refused(ValueError, "before the last update", opt, weights):
+        uo.save(tmp_path / "run", opt, weights)
+    assert_close(advance(opt, result, GRADIENTS[1:2] * window), adam_each(START, GRADIENTS[:2], 0.1))
 
 
-def test_a_deliberate_rollback_does_not_warn():
+def test_a_deliberate_rollback_passes_copies(jax):
     opt, weights = uo.SGD(), uo.variables(START)
-    with warnings.catch_warnings(action="error"):
-        trial = advance(opt, weights, GRADIENTS[:1])
-        again = advance(opt, weights, GRADIENTS[:1])
-        advance(opt, trial, GRADIENTS[:1])
-    assert_same(again, uo.to_numpy(trial))
+    trial = advance(opt, weights, GRADIENTS[:1])
+    assert_same(advance(opt, jax.tree.map(jax.numpy.copy, weights), GRADIENTS[:1]), uo.to_numpy(trial))
 
 
 def test_a_list_that_would_mix_up_states_is_refused():
@@ -65,6 +65,33 @@ def test_two_models_under_the_same_names_are_refused():
     first, second = (advance(opt, uo.variables(START), GRADIENTS[:1]) for _ in range(2))
     with refused(ValueError, "take turns", opt, [first, second]):
         advance(opt, first, GRADIENTS[:1])
+
+
+@pytest.mark.parametrize("size", [1, 12, 100])
+@pytest.mark.parametrize("edit", [lambda w: w.clip(-3, 3), lambda w: w + 0], ids=["clip", "copy"])
+def test_two_models_are_told_apart_when_both_are_edited(size, edit):
+    opt, models = uo.Adam(0.1), [uo.tensor(arrays(seed, w=size)["w"]) for seed in range(2)]
+    with pytest.raises(uo.InvalidValueError, match="take turns"):
+        for turn in 0, 1, 0:
+            models[turn] = edit(opt.apply_gradients(uo.tensor(np.ones(size)), models[turn]))
+    opt.reset(models[0])
+    assert_close(advance(opt, models[0], [np.ones(size)]), np.asarray(models[0]) - 0.1, 1e-8)
+
+
+@pytest.mark.parametrize("size", [1, 100])
+@pytest.mark.parametrize(
+    "edit", [lambda w: w.clip(-0.01, 0.01), lambda w: w / (w * w).sum() ** 0.5, lambda w: (8 * w).round() / 8]
+)
+def test_one_model_may_be_projected_after_every_step(size, edit):
+    def run():
+        opt, weight = uo.Adam(0.1), uo.variables(arrays(w=size)["w"])
+        for gradient in gradients_like({"w": np.zeros(size)}, 30):
+            weight = edit(advance(opt, weight, [gradient["w"]]))
+        return opt.state()["weight"]["m"]
+
+    with uo.use_backend("numpy"):
+        expected = run()
+    assert_close(run(), expected)
 
 
 def test_weights_may_be_edited_between_steps():
@@ -103,7 +130,7 @@ def test_a_jitted_loss_with_static_arguments_or_closed_over_weights(jax):
         opt.gradient(jax.jit(lambda ignored: weights["a"].sum()), weights)
 
 
-def test_the_step_refuses_a_transformation_and_points_to_the_pure_form(jax):
+def test_an_optimizer_that_a_traced_function_closes_over_is_refused(jax):
     opt, gradient = uo.Adam(0.1), tensors(GRADIENTS[0])
     weights = advance(opt, uo.variables(START), GRADIENTS[:1])
     attempts = [
@@ -114,7 +141,7 @@ def test_the_step_refuses_a_transformation_and_points_to_the_pure_form(jax):
         lambda: jax.lax.fori_loop(0, 2, lambda i, w: opt.apply_gradients(gradient, w), weights),
     ]
     for attempt in attempts:
-        with refused(RuntimeError, "as_optax", opt, weights):
+        with refused(RuntimeError, "pass it in and return it", opt, weights):
             attempt()
     assert_close(advance(opt, weights, GRADIENTS[1:]), adam_each(START, GRADIENTS, 0.1))
 

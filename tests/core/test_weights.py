@@ -305,21 +305,3 @@ def test_containers_that_tensorflow_tracks(backend):
     pairs = opt.gradient(lambda w: w["a"] * w["rest"][0], module.weights)
     opt.apply_gradients(pairs.gradients, module.weights)
     np.testing.assert_equal(uo.to_numpy(module.weights), {"a": [-1], "rest": [[1]]})
-
-
-@in_place
-def test_state_that_is_lost_with_a_replaced_weight_gives_one_warning(backend):
-    opt, weights = uo.Adam(0.1, engine="reference"), uo.variables(START)
-    with pytest.warns(uo.UnifiedOptWarning, match="'a' is a new object") as caught:
-        for gradients in 2 * GRADIENTS:
-            weights = uo.variables(uo.to_numpy(advance(opt, weights, [gradients])))
-    assert len(caught) == 1
-
-
-@pytest.mark.filterwarnings("error::unifiedopt.UnifiedOptWarning")
-def test_a_copy_that_left_its_weights_behind_warns_and_models_that_share_names_do_not():
-    opt, models = uo.Adam(0.1, engine="reference"), [uo.variables(START) for _ in range(12)]
-    for weights in models:
-        advance(opt, weights, GRADIENTS[:1])
-    with pytest.warns(uo.UnifiedOptWarning, match="in one call with its weights"):
-        advance(pickle.loads(pickle.dumps(opt)), models[0], GRADIENTS[:1])

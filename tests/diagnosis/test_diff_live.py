@@ -7,7 +7,7 @@ import pytest
 import unifiedopt as uo
 from unifiedopt.diagnosis.sides import Side
 from unifiedopt.diagnosis.trials import HALVING_STEPS, Bench, Trial
-from unifiedopt.takeover.natives import NATIVES, has_default_rate
+from unifiedopt.interop.takeover.natives import NATIVES, has_default_rate
 
 BACKENDS = {"torch": "torch", "keras": "tensorflow", "paddle": "paddle", "optax": "jax"}
 ROUNDED = 2e-5

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import unifiedopt as uo
-from unifiedopt.engines import choose
+from unifiedopt.engines.cpu.engine import NUMBA
 from unifiedopt.rules import RULES
 
 SHAPES = [(6, 4), (6, 4), (4,), (2, 3, 5), ()]
@@ -59,8 +59,8 @@ def test_a_step_inside_a_cuda_graph_is_refused(monkeypatch):
     import torch
 
     uo.set_backend("torch")
-    for question in ("is_initialized", "is_current_stream_capturing"):
-        monkeypatch.setattr(torch.cuda, question, lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(uo.UnifiedOptError, match="CUDA graph"):
         train("adam")
 
@@ -82,7 +82,7 @@ def test_torchs_where_gets_no_scalar_that_it_would_copy_to_the_device(monkeypatc
 def test_under_xla(monkeypatch, framework, name):
     """These frameworks take a GPU by themselves, so this runs on one if there is one."""
     uo.set_backend(framework)
-    monkeypatch.setattr(choose, "in_memory", lambda *_: False)
+    monkeypatch.setattr(NUMBA, "takes", lambda *_: False)
     optimizer, weights = train(name, **RECIPE)
     assert optimizer.kernels_in_use == ["xla"]
     assert_matches_reference(name, weights, **RECIPE)

@@ -5,7 +5,7 @@ import pytest
 
 import unifiedopt as uo
 from unifiedopt.adapters import registry
-from unifiedopt.engines import choose
+from unifiedopt.engines.cpu.engine import NUMBA
 from unifiedopt.optimizer import Slot
 from unifiedopt.rules import RULES
 
@@ -20,8 +20,8 @@ def _as_on_a_gpu(monkeypatch):
     from unifiedopt_backends.torch import foreach
 
     uo.set_backend("torch")
-    monkeypatch.setattr(choose, "in_memory", lambda *_: False)
-    monkeypatch.setattr(registry.load("torch"), "compiled_runner", lambda device: foreach.ForeachRunner)
+    monkeypatch.setattr(NUMBA, "takes", lambda *_: False)
+    monkeypatch.setattr(registry.load("torch"), "engines", lambda device: [foreach.ForeachRunner])
 
 
 def tensors(seed, shapes=SHAPES, convert=lambda tensor: tensor):

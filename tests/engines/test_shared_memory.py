@@ -64,7 +64,7 @@ class TestJax:
         values, optimizer = np.arange(12, dtype=np.float32).reshape(4, 3), uo.SGD(0.5)
         plain = jax.device_put(values, jax.devices()[0] if first_committed else None)
         turned = jax.device_put(plain, Format(Layout((1, 0)), plain.sharding))
-        pairs = (plain, plain), (turned, plain), (plain, turned)
+        pairs = (plain, plain), (turned, plain + 0), (plain, turned)
         results = [optimizer.apply_gradients(gradient, weight) for gradient, weight in pairs]
         np.testing.assert_array_equal(results, [values / 2] * 3)
 

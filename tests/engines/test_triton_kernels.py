@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import unifiedopt as uo
-from unifiedopt.adapters import registry
+from unifiedopt.adapters import fallback, registry
+from unifiedopt.engines.cpu.engine import NUMBA
 from unifiedopt.rules import RULES
 
 pytestmark = [pytest.mark.backend("torch"), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -34,11 +35,12 @@ def torch():
 
 
 @pytest.fixture
-def runner(torch):
-    from unifiedopt_backends.torch import triton_runner
+def runner(torch, monkeypatch):
+    from unifiedopt_backends.torch import triton_engine
 
-    yield triton_runner
-    triton_runner._runs.cache_clear()
+    monkeypatch.setattr(fallback, "_failed", set())
+    yield triton_engine
+    triton_engine._try_out.cache_clear()
 
 
 @pytest.fixture
@@ -46,9 +48,10 @@ def device(torch, runner, monkeypatch):
     if torch.cuda.is_available():
         return "cuda"
     backend = registry.load("torch")
-    monkeypatch.setattr(runner.TritonRunner, "device_memory", backend.memory)
-    monkeypatch.setattr(backend, "loop_runner", lambda device: runner.TritonRunner)
-    monkeypatch.setattr(backend, "prefers_native", lambda device: True)
+    monkeypatch.setattr(runner.TRITON, "device_memory", backend.memory)
+    on_cuda = backend.engines("cuda")
+    monkeypatch.setattr(backend, "engines", lambda device: on_cuda)
+    monkeypatch.setattr(NUMBA, "takes", lambda *_: False)
     return "cpu"
 
 
@@ -145,8 +148,8 @@ def test_a_triton_that_fails_costs_only_speed(device, runner, monkeypatch):
         raise RuntimeError("no C compiler")
 
     monkeypatch.setattr(runner, "_kernel", broken)
-    with pytest.warns(UserWarning, match="Triton cannot run .* no C compiler"):
-        assert_matches_reference(uo.Lion, {}, device, kernels=["foreach" if device == "cuda" else "ops"], steps=2)
+    with pytest.warns(UserWarning, match="Triton on .* cannot be used .* no C compiler"):
+        assert_matches_reference(uo.Lion, {}, device, kernels=["foreach"], steps=2)
 
 
 def test_the_kernels_compile_for_an_h100_and_move_vectors(tmp_path):

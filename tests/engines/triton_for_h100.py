@@ -13,7 +13,8 @@ from triton.backends.compiler import GPUTarget
 
 import unifiedopt as uo
 from unifiedopt.adapters import registry
-from unifiedopt_backends.torch import triton_runner
+from unifiedopt.engines.cpu.engine import NUMBA
+from unifiedopt_backends.torch import triton_engine
 
 RECIPE = {"weight_decay": 0.1, "clip_value": 1.5, "clip_norm": 30.0, "global_clip_norm": 40.0, "ema_decay": 0.9}
 compiled = {}
@@ -32,8 +33,9 @@ driver = SimpleNamespace(get_current_device=int, get_current_stream=int, get_cur
 triton.runtime.driver.set_active(driver)
 triton.JITFunction.__getitem__ = compile_only
 backend = registry.load("torch")
-backend.loop_runner = lambda device: triton_runner.TritonRunner
-triton_runner.TritonRunner.device_memory = backend.memory
+backend.engines = lambda device: [triton_engine.TRITON]
+NUMBA.takes = lambda *_: False
+triton_engine.TRITON.device_memory = backend.memory
 
 report = {}
 for case in sys.argv[1:]:

@@ -6,7 +6,8 @@ from native_problem import Problem, falling_rate
 
 import unifiedopt as uo
 from unifiedopt.adapters import registry
-from unifiedopt.engines import choose
+from unifiedopt.engines.cpu.engine import NUMBA
+from unifiedopt.engines.native import Native
 
 TWO = (("tall", (6, 4)), ("zeros", (4,)))
 
@@ -156,8 +157,8 @@ def test_paddles_nadam_goes_on_warming_up_after_its_power_underflows():
 @pytest.mark.backend("paddle")
 @pytest.mark.parametrize(("dtype", "engine"), [("float32", "native"), ("float64", "fused")])
 def test_auto_takes_a_kernel_that_rounds_for_float32_alone(dtype, engine, monkeypatch):
-    monkeypatch.setattr(type(registry.load("paddle")), "prefers_native", lambda self, device: True)
-    monkeypatch.setattr(choose, "in_memory", lambda *_: False)  # as on a GPU, which Numba does not reach
+    monkeypatch.setattr(type(registry.load("paddle")), "engines", lambda self, device: [Native()])
+    monkeypatch.setattr(NUMBA, "takes", lambda *_: False)  # as on a GPU, which Numba does not reach
     uo.set_backend("paddle")
     opt = uo.Momentum()
     Problem(steps=1, dtype=dtype, shapes=TWO).run(opt)

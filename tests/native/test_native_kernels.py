@@ -90,14 +90,14 @@ def small_problem(name, dtype, steps=12):
 @pytest.fixture
 def steps_given_away(monkeypatch):
     """The update numbers at which the framework's plain operations ran in place of a kernel."""
-    seen, update = set(), OpsRunner.update
+    seen, update = set(), OpsRunner.prepare
 
     def watched(self, *args):
         if self.engine == "native":
             seen.add(int(self.batches[0].hyper().t))
-        update(self, *args)
+        return update(self, *args)
 
-    monkeypatch.setattr(OpsRunner, "update", watched)
+    monkeypatch.setattr(OpsRunner, "prepare", watched)
     return seen
 
 

@@ -270,10 +270,6 @@ def test_what_would_be_lost_is_refused(torch):
     run.scheduler = None
     refused(run, "a scheduler drives it")
 
-    run = stepped(plain("NAdam"))
-    run.native.param_groups[0]["betas"] = (0.8, 0.999)
-    refused(run, "product of momenta")
-
     run = stepped(plain("Adam"))
     run.native.param_groups[0]["amsgrad"] = True
     refused(run, "has no 'v_max'")

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
+import numpy as np
+
 Tensor: TypeAlias = Any
 """A value of whichever framework is in use."""
 
@@ -13,6 +15,7 @@ Namespace: TypeAlias = Any
 """`HOST`, a `Math`, a `Mixed` or the tracer: each offers the functions below under the same names."""
 
 NUMBER_TYPES = frozenset({bool, int, float})
+NORM_SCALE = 2.0**-70
 
 HOST: Namespace = SimpleNamespace(
     where=lambda condition, a, b: a if condition else b,
@@ -63,11 +66,21 @@ class Math:
         """Equality of half-precision values. A compiler must not skip the rounding that led to them."""
         return self.equal(a, b)
 
-    def norm(self, x: Tensor) -> Tensor:
-        return self.sqrt(self.sum_of_squares(x))
+    def is_known(self, x: Tensor) -> bool:
+        """Whether Python can read this scalar without waiting for a device or breaking a trace."""
+        return isinstance(x, np.generic)
 
-    def sum_of_squares(self, x: Tensor) -> Tensor:
-        return self.sum(x * x)
+    def widest(self, like: Tensor) -> str:
+        """The widest float dtype that the device of `like` is known to have."""
+        return "float32"
+
+    def norm(self, x: Tensor) -> Tensor:
+        """float32 squares overflow above 1.8e19. The norm is then taken of smaller values, and scaled back."""
+        plain = self.sqrt(self.sum(x * x))
+        if self.is_known(plain) and float(plain) < math.inf:
+            return plain
+        smaller = x * NORM_SCALE
+        return self.where(plain < math.inf, plain, self.sqrt(self.sum(smaller * smaller)) * (1 / NORM_SCALE))
 
     def relu(self, x: Tensor) -> Tensor:
         zero = self.constant(0.0, x)

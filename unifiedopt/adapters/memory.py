@@ -6,10 +6,12 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from unifiedopt.adapters.fallback import attempt
 from unifiedopt.adapters.math import Tensor
 
 THREAD_LIMITS = ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS")
@@ -28,8 +30,17 @@ def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> Tensor:
 
 
 def array_addresses(tensors: Sequence[Tensor]) -> list[int]:
+    if not _has_data_offset():
+        return [array.ctypes.data for array in tensors]
     read = ctypes.c_ssize_t.from_address
     return [read(id(array) + _DATA_OFFSET).value for array in tensors]
+
+
+@functools.cache
+def _has_data_offset() -> bool:
+    array = np.ones(1)
+    found = ctypes.c_ssize_t.from_address(id(array) + _DATA_OFFSET).value
+    return bool(attempt("NumPy's array layout", lambda: found == array.ctypes.data or None))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -46,6 +57,8 @@ def usable_cores() -> int:
 
 
 class Memory(ABC):
+    """A backend offers this only if `works` says so, since it rests on the framework's private interfaces."""
+
     numpy_slots = False
     """True: the framework may share any tensor's memory, so the kernels keep their slots in NumPy arrays."""
 
@@ -69,6 +82,14 @@ class Memory(ABC):
         """The way to these weights in each step. If it `writes` them, then at the places `by_rows` only in part."""
         return Access(self)
 
+    def aliases(self, slots: Sequence[Tensor]) -> list[Tensor]:
+        """If users can give a slot other memory, as with `.data =`: tensors that keep its present memory alive."""
+        return []
+
+    def adopt(self, array: Any, like: Tensor | None) -> Tensor | None:
+        """An array that nobody else holds, uncopied: as a slot of the weight `like`, or else as a new weight."""
+        return None
+
     def written(self, weights: Sequence[Tensor]) -> None:  # noqa: B027
         """Tell the framework that the weights changed behind its back."""
 
@@ -80,6 +101,17 @@ class Memory(ABC):
     def team(self) -> Callable[[int, int, int], None] | None:
         """Runs `function(argument)`, given as two addresses, on that many of the framework's own threads."""
         return None
+
+    def works(self, weight: Tensor, gradient: Tensor) -> "Memory | None":
+        """Itself, if it finds the values of two tensors of three float32 ones where it says that they are."""
+        if self.weight_strides(weight) != (1,):  # an accelerator has them, and so will have all others
+            return self
+        access = self.access([weight], True, frozenset())
+        addresses = [found[0] for found in access.open([weight], [gradient])[:2]]
+        are_ones = all((ctypes.c_float * 3).from_address(address)[:] == [1, 1, 1] for address in addresses)
+        self.written([weight])
+        access.close()
+        return self if are_ones and self.strides(gradient) == (1,) else None
 
 
 class Access:

@@ -1,6 +1,7 @@
 """Which backends exist, which one is selected, and which one a value belongs to."""
 
 import contextlib
+import copyreg
 import functools
 import os
 import sys
@@ -59,7 +60,9 @@ def load(name: str) -> Backend:
     if name not in _loaded:
         name = canonical(name)
         try:
-            _loaded.setdefault(name, entry_points()[name].load()())
+            kind = entry_points()[name].load()
+            copyreg.pickle(kind, lambda adapter: (load, (adapter.name,)))  # a process has one of each
+            _loaded.setdefault(name, kind())
         except ImportError as error:
             raise MissingDependencyError(
                 f"the {name} backend cannot be imported ({error}); {install_hint(name)}, or unset {VARIABLE}"
@@ -128,5 +131,12 @@ def recording(owner: object) -> Iterator[None]:
     """Record on the selected backend or, if there is none, on each that is in use."""
     with contextlib.ExitStack() as stack:
         for candidate in [current()] if selected() else in_use():
-            stack.enter_context(candidate.record(owner))
+            stack.enter_context(candidate.autodiff.record(owner))
         yield
+
+
+def enrol(optimizer: object) -> None:
+    """JAX must know an optimizer's class before `jax.jit` meets one, which may be before any step."""
+    if "jax" in sys.modules:
+        with contextlib.suppress(MissingDependencyError):
+            load("jax").execution.enrol(optimizer)

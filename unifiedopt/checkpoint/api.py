@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from unifiedopt.adapters import registry
 from unifiedopt.checkpoint.capture import capture
 from unifiedopt.checkpoint.file import read, write
 from unifiedopt.checkpoint.resume import Resumption
 from unifiedopt.checkpoint.snapshot import from_data, to_data
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptError
-from unifiedopt.optimizer import Optimizer
+from unifiedopt.optimizer import Optimizer, stepper_of
 
 NO_MEMORY = r"(?i)can(no|')t allocate memory|out of memory|OOM when|RESOURCE_EXHAUSTED|bad_alloc|failed to map segment"
 
@@ -31,7 +32,8 @@ def _memory_errors() -> Iterator[None]:
 
 def state_dict(optimizer: Optimizer, weights: Any = None) -> dict[str, Any]:
     """A copy of the settings, counters and state, and of `weights` if they are given, as plain data and arrays."""
-    return to_data(capture(_checked(optimizer), weights, copies=True))
+    with stepper_of(_checked(optimizer)).turns.taken():
+        return to_data(capture(optimizer, weights, copies=True))
 
 
 def load_state_dict(optimizer: Optimizer, state: Mapping[str, Any], weights: Any = None) -> Any:
@@ -45,11 +47,17 @@ def load_state_dict(optimizer: Optimizer, state: Mapping[str, Any], weights: Any
 
 
 @_memory_errors()
-def save(path: str | os.PathLike[str], optimizer: Optimizer, weights: Any) -> None:
-    """Write the whole run to one safetensors file. Whatever happens, a previous file at `path` stays whole."""
+def save(path: str | os.PathLike[str], optimizer: Optimizer, weights: Any, *, state: Any = None) -> None:
+    """Write the whole run to one safetensors file. Whatever happens, a previous file at `path` stays whole.
+
+    `state` is that of `optimizer.as_optax()`, for a run that was made through it.
+    """
     if weights is None:
         raise InvalidTypeError("weights must be the weights or the model that the optimizer trains, got None")
-    write(_path(path), to_data(capture(_checked(optimizer), weights, copies=False)))
+    if state is not None and (interop := registry.load("jax").interop):
+        optimizer = interop.bridge.holding(_checked(optimizer), weights, state)
+    with stepper_of(_checked(optimizer)).turns.taken():
+        write(_path(path), to_data(capture(optimizer, weights, copies=False)))
 
 
 @_memory_errors()

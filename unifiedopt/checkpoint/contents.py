@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from unifiedopt.adapters.base import Members
+from unifiedopt.adapters.capabilities import Members
 from unifiedopt.adapters.layout import LOOSE, Layout, Part
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidValueError
@@ -30,7 +30,7 @@ class Contents:
 
     def __init__(self, tree: Tree) -> None:
         self.tree, self.backend = tree, tree.backend()
-        self.backend.resolve(tree.leaves)
+        self.backend.models.resolve(tree.leaves)
         self._items: dict[int, Item] = {}
         self._next = 0
         self.modules: dict[str, Any] = {}
@@ -51,7 +51,7 @@ class Contents:
         if structure is None:
             position, self._next = self._next, self._next + 1
             name, leaf = self.tree.names[position], self.tree.leaves[position]
-            is_loose = isinstance(leaf, self.backend.tensor_types) and self.backend.is_layer_weight(leaf)
+            is_loose = isinstance(leaf, self.backend.tensor_types) and self.backend.models.is_layer_weight(leaf)
             layout = Layout(self.backend.name, "", LOOSE, "") if is_loose else None
             return self._add(Item(name, name, leaf, position, layout=layout))
         kind, keys, children = structure
@@ -71,7 +71,7 @@ class Contents:
 
     def _model(self, members: Members, model: Any, path: tuple[str, ...]) -> Any:
         first, self._next = self._next, self._next + len(members.weights)
-        parts = self.backend.parts(model)
+        parts = self.backend.models.parts(model)
         if parts is None:
             parts = [Part(name, weight, True) for name, weight in zip(members.names(), members.weights)]
             positions: list[int | None] = list(range(first, self._next))

@@ -90,7 +90,7 @@ def _transpose(axes: Shape) -> Rearrangement:
 def _from_layouts(what: str, record: WeightRecord, item: Item, shape: Shape, backend: Backend) -> Rearrangement | None:
     saved, wanted, old = record.origin.layout, item.layout, record.state.shape
     source = saved.framework if saved else record.state.framework
-    is_foreign = backend.has_layers and source not in (None, backend.name)
+    is_foreign = backend.models.has_layers and source not in (None, backend.name)
     if not (is_foreign and (wanted or (saved and not saved.carried))) or max(len(old), len(shape)) < 2:
         return None
     if not (saved and wanted and saved.axes and wanted.axes and saved.kind == wanted.kind):

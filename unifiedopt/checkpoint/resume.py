@@ -13,8 +13,9 @@ from unifiedopt.checkpoint.pairing import pair
 from unifiedopt.checkpoint.rearranging import check_caveats, rearranged
 from unifiedopt.checkpoint.snapshot import Snapshot, WeightRecord
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from unifiedopt.optimizer import Optimizer
-from unifiedopt.step import restore
+from unifiedopt.optimizer import Optimizer, stepper_of
+from unifiedopt.rates import Override
+from unifiedopt.step import editing
 from unifiedopt.step.recipes import NO_ORIGIN, Origin, Recipes
 from unifiedopt.weights.checks import WORKING_DTYPES
 from unifiedopt.weights.tree import Tree, distinct, flat_tree, flatten
@@ -27,10 +28,12 @@ class Resumption:
         self._snapshot = snapshot
         self._saved = settings.restored(snapshot, receiver, options)
         self.optimizer = receiver or self._saved
+        self._stepper = stepper_of(self.optimizer)
+        self._factors = None if "learning_rate" in options else snapshot.rate_factors
 
     def state_alone(self) -> None:
         """The state goes to the weights that the optimizer holds, or waits for the first that it gets."""
-        entries = self.optimizer._stepper.state.by_name()
+        entries = self._stepper.state.by_name()
         held = {name: entry.weight for name, entry in entries.items() if entry.weight is not None}
         saved = list(self._snapshot.records.values())
         records = dict(zip(distinct(record.step_name for record in saved), saved))
@@ -77,7 +80,9 @@ class Resumption:
         if backend.in_place:
             return tree.source
         new = {item.position: leaf for (item, _), leaf in zip(values, leaves)}
-        return tree.rebuild([new.get(position, leaf) for position, leaf in enumerate(tree.leaves)])
+        leaves = [new.get(position, leaf) for position, leaf in enumerate(tree.leaves)]
+        self._stepper.state.history.note(tree.names, leaves, leaves)
+        return tree.rebuild(leaves)
 
     def new_weights(self) -> Any:
         """The saved weights in their nesting, on the selected backend. They reuse the snapshot's memory."""
@@ -93,7 +98,9 @@ class Resumption:
                 raise InvalidValueError(f"the checkpoint is damaged: it has no value for {name!r}")
             is_float = dtype_name(value.dtype) in WORKING_DTYPES
             if is_float or not saved[name].origin.frozen:
-                made[name], saved[name].value = (backend.adopt_variable if is_float else backend.tensor)(value), None
+                adopted = backend.memory.adopt(value, None) if is_float and backend.memory else None
+                made[name] = (backend.variable if is_float else backend.tensor)(value) if adopted is None else adopted
+                saved[name].value = None
             return made.get(name)
 
         weights = nested(self._snapshot.structure, leaf)
@@ -111,37 +118,50 @@ class Resumption:
     def _install(
         self, tree: Tree | None, records: dict[str, WeightRecord], values: list[tuple[Tensor, Array]], extra: Any = ()
     ) -> list[Tensor]:
-        optimizer, stepper = self.optimizer, self.optimizer._stepper
-        recipes = stepper.recipes
-        before, origins_before = (optimizer._given, optimizer._values), recipes.origins
-        traced = list(self._traced_choices(None))
-        if optimizer is not self._saved and not settings.same(optimizer, self._saved):
-            optimizer._change_settings("settings", self._saved._given, self._saved._values)
-        try:
-            recipes.origins = _origins(self._saved, records)
-            if list(self._traced_choices(tree)) != traced:
-                raise UnsupportedError(
-                    "the checkpoint trains some weight otherwise than the steps that are already traced; "
-                    "load it into a new optimizer"
-                )
-            state = {name: record.state for name, record in records.items()}
-            commit = restore.prepare(stepper, tree, state, self._snapshot.progress)
-            if tree and extra:
-                extra_state.install(extra, values, tree.backend())
-        except BaseException:
-            recipes.origins = origins_before
-            optimizer._change_settings("settings", *before)
-            raise
-        written = [tree.backend().assign(cell, value) for cell, value in values] if tree and not extra else []
-        commit()
+        optimizer, stepper = self.optimizer, self._stepper
+        recipes, backend = stepper.recipes, tree.backend() if tree else None
+        with stepper.changing(backend) as state:
+            before = optimizer._given, optimizer._values
+            origins, overlay, counters = recipes.origins, recipes.overlay, state.counters
+            traced = list(self._traced_choices(None))
+            try:
+                if not state.traced:  # an unfinished window would keep its length from changing
+                    state.counters = counters._replace(pending=0)
+                if optimizer is not self._saved and not settings.same(optimizer, self._saved):
+                    optimizer._change_settings("settings", self._saved._given, self._saved._values)
+                recipes.origins = _origins(self._saved, records)
+                if list(self._traced_choices(tree)) != traced:
+                    raise UnsupportedError(
+                        "the checkpoint trains some weight otherwise than the steps that are already traced; "
+                        "load it into a new optimizer"
+                    )
+                stepper.lay_over(())
+                saved = {name: record.state for name, record in records.items()}
+                commit = editing.prepare_load(stepper, tree, saved, self._snapshot.progress)
+                if backend and extra:
+                    extra_state.install(extra, values, backend)
+            except BaseException:
+                recipes.origins, recipes.overlay = origins, overlay
+                optimizer._change_settings("settings", *before)
+                state.counters = counters
+                raise
+            written = [backend.assign(cell, value) for cell, value in values] if backend and not extra else []
+            commit()
+            stepper.continues_elsewhere, recipes.was_loaded_from_trainer = None, self._factors is not None
+            factors = self._factors or [1.0]
+            if len(factors) != len(recipes.rates):  # groups= has replaced the saved ones
+                factors = factors[-1:] * len(recipes.rates)
+            for rate, factor in zip(recipes.rates, factors):
+                rate.override = None if factor == 1 else Override(factor, True)
+            if stepper.on_change:
+                stepper.on_change("learning_rate")
         return written
 
     def _traced_choices(self, tree: Tree | None) -> Iterator[Any]:
         """How each weight of a traced step is trained, under its name in `tree` or else its present one."""
-        stepper = self.optimizer._stepper
         names = {id(weight): name for name, weight in zip(tree.names, tree.leaves)} if tree else {}
-        for entry in stepper.state.entries.values() if stepper.clock.traced else ():
-            recipe = stepper.recipes.of(names.get(id(entry.weight), entry.name))
+        for entry in self._stepper.state.entries.values() if self._stepper.state.traced else ():
+            recipe = self._stepper.recipes.of(names.get(id(entry.weight), entry.name))
             yield recipe and recipe.choice
 
 

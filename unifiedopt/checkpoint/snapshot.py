@@ -8,11 +8,9 @@ from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Array
 from unifiedopt.adapters.layout import Layout
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
-from unifiedopt.options import COUNT, flag, one_of, optional
-from unifiedopt.step.clock import COUNTERS
+from unifiedopt.options import COUNT, NON_NEGATIVE, flag, one_of, optional
 from unifiedopt.step.recipes import Origin
-from unifiedopt.step.restore import Progress
-from unifiedopt.step.state import Saved
+from unifiedopt.step.state import Progress, Saved
 
 FORMAT, VERSION = "unifiedopt-checkpoint", 1
 
@@ -39,6 +37,8 @@ class Snapshot:
     """The nesting of the weights, with a record's name for each; None if the weights were not saved."""
     extra_state: dict[str, dict[str, Any]]
     """By name, as `extra_state.encoded` gives it."""
+    rate_factors: list[float] | None
+    """What a trainer scales the schedule of each group by, and last that of the other weights."""
 
 
 def to_data(snapshot: Snapshot) -> dict[str, Any]:
@@ -52,6 +52,7 @@ def to_data(snapshot: Snapshot) -> dict[str, Any]:
         "structure": snapshot.structure,
         "weights": {name: _record_data(record) for name, record in snapshot.records.items()},
         "extra_state": snapshot.extra_state,
+        "rate_factors": snapshot.rate_factors,
     }
 
 
@@ -62,6 +63,7 @@ def _record_data(record: WeightRecord) -> dict[str, Any]:
         "value": record.value,
         "count": state.count,
         "slots": state.slots,
+        "products": state.products,
         "accumulated_kind": state.accumulated_kind,
         "framework": state.framework,
         "step_name": record.step_name,
@@ -92,7 +94,7 @@ def from_data(data: Any, what: str) -> Snapshot:
         raise InvalidTypeError(f"{what} must be the result of state_dict(), got {type(data).__name__}")
     check_version(what, data.get("format"), data.get("version"))
     try:
-        step, pending, skipped = (int(COUNT(name, data[name])) for name in COUNTERS)
+        step, pending, skipped = (int(COUNT(name, data[name])) for name in Progress._fields[:3])
         progress = Progress(step, pending, skipped, None if data["global_norm"] is None else float(data["global_norm"]))
         records = {_text("a weight's name", name): _record(name, one) for name, one in data["weights"].items()}
         if data["structure"] is not None and (lost := [n for n, record in records.items() if record.value is None]):
@@ -102,7 +104,8 @@ def from_data(data: Any, what: str) -> Snapshot:
             name: {"value": state["value"], "arrays": [_array(name, array) for array in state["arrays"]]}
             for name, state in data.get("extra_state", {}).items()
         }
-        return Snapshot(dict(data["settings"]), functions, progress, records, data["structure"], extra_state)
+        factors = data.get("rate_factors") and [NON_NEGATIVE("rate_factors", one) for one in data["rate_factors"]]
+        return Snapshot(dict(data["settings"]), functions, progress, records, data["structure"], extra_state, factors)
     except KeyError as error:
         raise InvalidValueError(f"{what} is damaged: the field {error} is missing") from None
     except (TypeError, ValueError, AttributeError) as error:
@@ -127,9 +130,10 @@ def _record(name: str, data: Mapping[str, Any]) -> WeightRecord:
         raise ValueError(f"the layout of {name!r} must name {len(shape)} axes, got {layout.axes}")
     slots = {_text("a slot's name", slot): _array(f"{slot} of {name!r}", a) for slot, a in data["slots"].items()}
     kind = field("accumulated_kind", optional(one_of("dense", "sparse")))
+    products = {key: NON_NEGATIVE(f"{key} of {name!r}", one) for key, one in data.get("products", {}).items()}
     return WeightRecord(
         value,
-        Saved(shape, field("count", COUNT), slots, kind, field("framework", optional(_text))),
+        Saved(shape, field("count", COUNT), slots, kind, field("framework", optional(_text)), products),
         Origin(field("known_as", optional(_text)), order, field("frozen", flag), layout),
         field("step_name", _text),
     )

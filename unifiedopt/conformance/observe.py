@@ -13,8 +13,9 @@ from unifiedopt.adapters.base import Array, Backend
 from unifiedopt.conformance import model
 from unifiedopt.conformance.case import Case
 from unifiedopt.data import to_numpy
-from unifiedopt.engines import choose
-from unifiedopt.optimizer import Optimizer
+from unifiedopt.engines.cpu.engine import NUMBA
+from unifiedopt.optimizer import Optimizer, stepper_of
+from unifiedopt.program.slots import AVERAGE, MASTER
 from unifiedopt.weights.checks import WORKING_DTYPES
 from unifiedopt.weights.sparse import SparseRows
 
@@ -34,7 +35,7 @@ class Place(NamedTuple):
 
 
 Snapshot: TypeAlias = dict[Place, Array]
-"""Whatever starts from the weight's value is held as its displacement."""
+"""Whatever starts from the weight's value is held as its change."""
 
 
 @dataclass
@@ -66,8 +67,9 @@ def observe(case: Case, backend_name: str, engine: str, steps: Collection[int]) 
 def hides_compiler(backend: Backend) -> bool:
     """Whether `fused` takes Numba on the default device, although the framework has a compiler for it."""
     weight = backend.variable(np.zeros(1, np.float32))
-    spec = backend.describe(weight)
-    return choose.in_memory(backend, "fused", weight, spec, False) and backend.compiled_runner(spec.device) is not None
+    device, memory = backend.describe(weight).device, backend.memory
+    compilers = [engine for engine in backend.engines(device) if "fused" in engine.serves]
+    return bool(compilers) and memory is not None and memory.weight_strides(weight) is not None
 
 
 def error(actual: Array | None, expected: Array | None) -> float:
@@ -88,7 +90,7 @@ def errors(actual: Snapshot, expected: Snapshot) -> dict[Place, float]:
 def _without_numba() -> contextlib.AbstractContextManager[Any]:
     from unittest import mock
 
-    return mock.patch.object(choose, "in_memory", lambda *_: False)
+    return mock.patch.object(NUMBA, "takes", lambda *_: False)
 
 
 def _gradients(
@@ -117,12 +119,12 @@ def _look(
         if gradient is not None and id(gradient) not in looked_at:
             looked_at.add(id(gradient))
             yield Place(name, "gradient"), _dense(to_numpy(gradient), weight)
-        if "master" in slots:
+        if MASTER in slots:
             # Masters that agree can round to neighbouring values, so a weight is held to its own master.
-            master = slots["master"]
+            master = slots[MASTER]
             weight = master + (weight.astype(master.dtype) - master.astype(weight.dtype).astype(master.dtype))
         for slot, value in (slots | {"weight": weight}).items():
-            moves = slot in ("weight", "master") or (slot == "average" and optimizer.ema_init == "weights")
+            moves = slot in ("weight", MASTER) or (slot == AVERAGE and optimizer.ema_init == "weights")
             yield Place(name, slot), value - initial[name].astype(value.dtype) if moves else value
     for counter in COUNTERS:
         if (number := getattr(optimizer, counter)) is not None:
@@ -139,8 +141,10 @@ def _dense(gradient: Array | SparseRows, weight: Array) -> Array:
 
 
 def _note_kernels(optimizer: Optimizer, seen: Observation) -> None:
-    plan = optimizer._stepper.plan
-    for runner in plan.runners if plan else ():
+    plan = stepper_of(optimizer).plan
+    if plan is None:
+        return
+    for runner in plan.runners:
         seen.kernels.setdefault(runner.engine, set()).add(runner.kernel)
         if runner.rounds_hyperparameters:
-            seen.rounded.update(entry.name for batch in runner.batches for entry in batch.entries)
+            seen.rounded.update(plan.names[position] for position in runner.positions)

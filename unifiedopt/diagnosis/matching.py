@@ -7,9 +7,9 @@ from typing import Any
 from unifiedopt.diagnosis.causes import switch_each
 from unifiedopt.diagnosis.sides import Side
 from unifiedopt.diagnosis.trials import Bench, Drift
+from unifiedopt.interop.takeover.natives import natives_of
+from unifiedopt.interop.takeover.spelling import Native
 from unifiedopt.rules import LARS, SGD, Adagrad, Nadam, RMSprop
-from unifiedopt.takeover.natives import natives_of
-from unifiedopt.takeover.spelling import Native
 
 WEIGHTS_ARGUMENT = {"torch": "params", "paddle": "parameters=params", "LarsMomentumOptimizer": "parameter_list=params"}
 OPTAX_STAGES = {"gradient_scale": "scale", "clip_value": "clip", "global_clip_norm": "clip_by_global_norm"}

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from unifiedopt import takeover
 from unifiedopt.adapters.math import HOST
 from unifiedopt.config.describe import python_call
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, unknown
-from unifiedopt.optimizer import Optimizer
+from unifiedopt.interop import takeover
+from unifiedopt.interop.takeover import assembly
+from unifiedopt.interop.takeover.natives import has_default_rate, natives_of
+from unifiedopt.optimizer import Optimizer, stepper_of
+from unifiedopt.rates import Rate
 from unifiedopt.schedules import Product, Schedule
 from unifiedopt.shared_options import FRAMEWORK_CONVENTIONS
-from unifiedopt.step.recipes import Rate
-from unifiedopt.takeover import assembly
-from unifiedopt.takeover.natives import has_default_rate, natives_of
 
 OURS = "unifiedopt"
 FRAMEWORKS = (*FRAMEWORK_CONVENTIONS, OURS)
@@ -130,7 +130,7 @@ def live(optimizer: Any) -> list[Weight]:
     """The side that each trained weight is on."""
     sizes: dict[str, int | None]
     if isinstance(optimizer, Optimizer):
-        entries = optimizer._stepper.state.entries.values()
+        entries = stepper_of(optimizer).state.entries.values()
         sizes = {entry.name: math.prod(entry.spec.shape) for entry in entries if entry.spec}
         if not sizes and any(optimizer.settings().get(name) for name in NOT_OF_THE_FORMULA[2:]):
             raise InvalidValueError("this optimizer picks weights by name and has met none; make a step first")
@@ -142,7 +142,7 @@ def live(optimizer: Any) -> list[Weight]:
 
 
 def _side_of(optimizer: Optimizer, name: str) -> Side | None:
-    recipe = optimizer._stepper.recipes.of(name)
+    recipe = stepper_of(optimizer).recipes.of(name)
     if recipe is None:
         return None
     group = optimizer.groups[recipe.choice.group] if recipe.choice.group < len(optimizer.groups) else None

@@ -1,98 +1,62 @@
-"""Which engine runs which batch. The criteria are fixed, never timed, so that runs repeat."""
+"""Which engine runs which weight. The criteria are fixed, never timed, so that runs repeat."""
 
 import dataclasses
 from typing import Any
 
-from unifiedopt.adapters.base import Backend, Spec
-from unifiedopt.adapters.math import Tensor
-from unifiedopt.engines.cpu.runner import CpuRunner
-from unifiedopt.engines.loops.layout import fills_its_memory
-from unifiedopt.engines.loops.runner import LoopRunner
-from unifiedopt.engines.native import NativeRunner
+from unifiedopt.adapters.base import Backend
+from unifiedopt.adapters.math import HOST, Namespace, Tensor
+from unifiedopt.engines.batch import Batch
+from unifiedopt.engines.cpu.engine import NUMBA
+from unifiedopt.engines.native import Native
 from unifiedopt.engines.ops import OpsRunner
 from unifiedopt.engines.reference import ReferenceRunner
-from unifiedopt.engines.runner import Runner
-from unifiedopt.errors import UnsupportedError
-from unifiedopt.step import update
-from unifiedopt.step.batch import Batch
-from unifiedopt.step.clock import Clock
+from unifiedopt.engines.runner import Engine, Runner
+from unifiedopt.program import stages
+
+NATIVE_BY_NAME = Native(serves=("native",))
 
 
-class ChosenOpsRunner(OpsRunner):
-    """The operations runner when it was asked for by name, not as the fused engine's last resort."""
-
-    engine = "ops"
-
-
-def check_engine(engine: str, traced: bool) -> None:
-    if traced and engine == "reference":
-        raise UnsupportedError("engine='reference' runs on NumPy, so it cannot be traced; use engine='auto'")
+def first(backend: Backend, batch: Batch, weight: Tensor, traced: bool, without: Any = None) -> Engine | None:
+    """The first engine that takes `weight`. Only rows may find none."""
+    wanted = batch.numbers[0]["engine"]
+    engines: Any = NATIVE_BY_NAME, NUMBA, *backend.engines(batch.device), ReferenceRunner, OpsRunner
+    offered = (engine for engine in engines if wanted in engine.serves and engine is not without)
+    return next((engine for engine in offered if engine.takes(backend, batch, weight, traced)), None)
 
 
-def in_memory(backend: Backend, engine: str, weight: Tensor, spec: Spec, row_major: bool) -> bool:
-    """Whether a generated kernel can take this weight."""
-    if engine in ("reference", "ops"):
-        return False
-    memory = _loop_runner(backend, spec.device).memory_for(backend, spec.dtype)
-    return memory is not None and fills_its_memory(spec.shape, memory.weight_strides(weight), row_major)
-
-
-def keeps_numpy_slots(backend: Backend, batch: Batch, gradients: list[Any]) -> bool:
-    wanted = backend.memory is not None and backend.memory.numpy_slots and batch.recipe.values["engine"] != "native"
-    return wanted and _has_loop(backend, batch, gradients)
-
-
-def _loop_runner(backend: Backend, device: str | None) -> type[LoopRunner]:
-    return backend.loop_runner(device) or CpuRunner
-
-
-def _has_loop(backend: Backend, batch: Batch, gradients: list[Any]) -> bool:
-    return batch.in_memory and _loop_runner(backend, batch.device).supports(backend, batch, gradients)
+def split(backend: Backend, batch: Batch, weights: list[Tensor], traced: bool) -> list[Batch]:
+    """The batch, in one part for each engine that its weights get."""
+    parts: dict[Any, Batch] = {}
+    for position, slots in zip(batch.positions, batch.slots):
+        engine = first(backend, batch, weights[position], traced)
+        if engine not in parts:
+            parts[engine] = dataclasses.replace(batch, engine=engine, positions=[], slots=[])
+        parts[engine].positions.append(position)
+        parts[engine].slots.append(slots)
+    return list(parts.values())
 
 
 def runners(
-    backend: Backend, batches: list[Batch], weights: list[Tensor], gradients: list[Any], clock: Clock
+    backend: Backend, batches: list[Batch], weights: list[Tensor], gradients: list[Any], xp: Namespace, apart: bool
 ) -> tuple[list[Runner], list[Runner]]:
-    """The runners of the update, and those of the averages that it leaves for afterwards."""
-    native: list[Runner] = []
-    first: list[Batch] = []
-    later: list[Batch] = []
+    """The runners of the update, and those of the moving averages that it leaves for afterwards.
+
+    With `apart`, batches can sit a step out, so only those that do that weight by weight share a runner.
+    """
+    updates, averages = [], []
     for batch in batches:
-        task, engine = batch.task, batch.recipe.values["engine"]
-        wants_native = engine == "native" or (engine == "auto" and backend.prefers_native(batch.device))
-        runner = None
-        if wants_native and not clock.traced and not backend.sharded_runner(batch.device):
-            runner = NativeRunner.create(backend, batch, weights, gradients, clock.xp)
-        in_one_pass = runner and runner.is_one_pass and not task.averages
-        if engine == "auto" and not in_one_pass and _has_loop(backend, batch, gradients):
-            runner = None
-        if task.averages and (runner or task.form == "rows"):
-            later.append(dataclasses.replace(batch, task=task._replace(stage=update.average, form="dense")))
-            task = task._replace(averages=False)
-        if runner:
-            native.append(runner)
-        else:
-            first.append(dataclasses.replace(batch, task=task))
+        task = batch.task
+        if task.averages and (isinstance(batch.engine, Native) or task.form == "rows"):
+            later = dataclasses.replace(batch, task=task._replace(stage=stages.average, form="dense"))
+            averages += split(backend, later, weights, xp is not HOST)
+            batch = dataclasses.replace(batch, task=task._replace(averages=False))
+        updates.append(batch)
 
     def grouped(some: list[Batch]) -> list[Runner]:
-        groups: dict[tuple[type[Runner], str | None], list[Batch]] = {}
+        groups: dict[Any, list[Batch]] = {}
         for batch in some:
-            groups.setdefault((_runner_type(backend, batch, gradients, clock.traced), batch.device), []).append(batch)
-        return [kind(backend, group, weights, gradients, clock.xp) for (kind, _), group in groups.items()]
+            alone = isinstance(batch.engine, Native) or (apart and batch.each is None)
+            groups.setdefault(batch if alone else (batch.engine, batch.device), []).append(batch)
+        return [group[0].engine(backend, group, weights, gradients, xp) for group in groups.values()]
 
-    return native + grouped(first), grouped(later)
-
-
-def _runner_type(backend: Backend, batch: Batch, gradients: list[Any], traced: bool) -> type[Runner]:
-    engine = batch.recipe.values["engine"]
-    if sharded := backend.sharded_runner(batch.device):
-        return sharded
-    if engine == "reference":
-        return ReferenceRunner
-    if engine == "ops":
-        return ChosenOpsRunner
-    if _has_loop(backend, batch, gradients):
-        return _loop_runner(backend, batch.device)
-    if batch.task.form == "rows":  # compiled forms need fixed shapes
-        return OpsRunner
-    return (backend.traced_runner if traced else backend.compiled_runner)(batch.device) or OpsRunner
+    return grouped(updates), grouped(averages)

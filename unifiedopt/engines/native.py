@@ -1,18 +1,20 @@
 """The framework's own optimizer for the rule, with our clipping and decay before it where it has none."""
 
-import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import Namespace, Tensor
-from unifiedopt.engines.ops import OpsRunner, Slots
-from unifiedopt.engines.program import trace
-from unifiedopt.step import update
-from unifiedopt.step.batch import Batch, Task
-from unifiedopt.step.recipes import Live
-from unifiedopt.step.update import Hyper
+from unifiedopt.engines.batch import Batch, Slots
+from unifiedopt.engines.ops import OpsRunner
+from unifiedopt.engines.runner import Runner, Write
+from unifiedopt.program import stages
+from unifiedopt.program.slots import ACCUMULATED
+from unifiedopt.program.stages import Hyper
+from unifiedopt.program.task import Live, Task
+from unifiedopt.program.tracing import trace
 
 Together: TypeAlias = Callable[[Task, list[Slots], Slots, Sequence[Any]], dict[str, list[Tensor]]]
 """From a task, each weight's arrays, the shared ones and the scalars, to a list of each array that changes."""
@@ -44,66 +46,76 @@ class NativeKernel(ABC):
         """Update the slots and return the weights. The gradients must stay as they are."""
 
 
+@dataclass(frozen=True)
+class Native:
+    """The engine of a backend's `NativeKernel`s."""
+
+    serves: tuple[str, ...] = ("auto",)
+    whole_step_only: bool = False
+    """Take a weight only if the kernel is its whole step, in one pass over memory."""
+
+    def takes(self, backend: Backend, batch: Batch, weight: Tensor, traced: bool) -> bool:
+        task, values = batch.task, batch.numbers[0]
+        plain = task.stage is stages.update and task.form == "dense" and task.stored_dtype == task.dtype
+        h = task._replace(averages=False).hyper(*batch.numbers)
+        kernel = backend.native(h, [weight]) if plain and not traced and "axis_order" not in values else None
+        # float64 is chosen for its precision, so only engine="native" gives some of that up.
+        if kernel is None or (kernel.rounds_hyperparameters and task.dtype == "float64" and "auto" in self.serves):
+            return False
+        return not self.whole_step_only or (
+            kernel.is_fused and not task.averages and not trace(_preparation(task, kernel)).outputs
+        )
+
+    def __call__(
+        self, backend: Backend, batches: list[Batch], weights: list[Tensor], gradients: list[Any], xp: Namespace
+    ) -> Runner:
+        return NativeRunner(backend, batches, weights, gradients, xp)
+
+
 class NativeRunner(OpsRunner):
     """Runs a single batch."""
 
     engine = "native"
 
-    @classmethod
-    def create(
-        cls, backend: Backend, batch: Batch, weights: list[Tensor], gradients: list[Any], xp: Namespace
-    ) -> "NativeRunner | None":
-        """None where the framework has no optimizer that computes this batch's rule."""
-        task = batch.task._replace(averages=False)
-        if task.form != "dense" or task.stored_dtype != task.dtype or batch.recipe.choice.axis_order:
-            return None
-        runner = cls(backend, [dataclasses.replace(batch, task=task)], weights, gradients, xp)
-        kernel = backend.native(batch.hyper(), runner.own(weights))
-        if kernel is None:
-            return None
-        if kernel.rounds_hyperparameters and task.dtype == "float64" and batch.recipe.values["engine"] == "auto":
-            return None  # float64 is chosen for its precision, so only engine="native" gives some of that up
-        structure = _changed(task.structure, weight_decay=Live.ZERO) if kernel.decays else task.structure
-        runner._preparing = [task._replace(stage=update.prepare, structure=structure)]
-        runner._prepares = bool(trace(runner._preparing[0]).outputs)
-        runner._native, runner.kernel = kernel, kernel.name
-        runner.rounds_hyperparameters = kernel.rounds_hyperparameters
-        return runner
+    def __init__(
+        self, backend: Backend, batches: list[Batch], weights: list[Tensor], gradients: list[Any], xp: Namespace
+    ) -> None:
+        super().__init__(backend, batches, weights, gradients, xp)
+        self._native: NativeKernel = backend.native(batches[0].hyper(), self.own(weights))
+        self.kernel, self.rounds_hyperparameters = self._native.name, self._native.rounds_hyperparameters
+        self._preparing = [_preparation(batches[0].task, self._native)]
+        self._prepares = bool(trace(self._preparing[0]).outputs)
 
-    _native: NativeKernel
-    _preparing: list[Task]
-    _prepares: bool
+    def prepare(self, weights: list[Tensor], gradients: list[Any], norm: Tensor, in_turn: bool) -> Write:
+        h, backend = self.batches[0].hyper(), self.backend
+        if in_turn or not self._native.is_exact(h):
+            return super().prepare(weights, gradients, norm, in_turn)
+        own, own_gradients = self.own(weights), self.unshared(self.own(gradients), weights)
+        before = self._before_the_rule(own, own_gradients, norm) if self._prepares else []
 
-    @property
-    def is_one_pass(self) -> bool:
-        return self._native.is_fused and not self._prepares
+        def write() -> None:
+            for place, changed in enumerate(before):
+                own_gradients[place] = changed.get("gradient", own_gradients[place])
+                if "weight" in changed:
+                    own[place] = backend.write(own[place], changed["weight"])
+            self.hand_back(weights, self._native.step(own, own_gradients, self.slots, h))
+            for slots in self.slots if h.accumulate_steps > 1 else ():
+                slots[ACCUMULATED] = backend.write(slots[ACCUMULATED], backend.math.zeros_like(slots[ACCUMULATED]))
 
-    def update(self, weights: list[Tensor], gradients: list[Any], norm: Tensor) -> None:
-        h = self.batches[0].hyper()
-        if not self._native.is_exact(h):
-            super().update(weights, gradients, norm)
-            return
-        own_weights, own_gradients = self.own(weights), self.unshared(self.own(gradients), weights)
-        if self._prepares:
-            self._prepare(own_weights, own_gradients, norm)
-        for position, weight in zip(self.positions, self._native.step(own_weights, own_gradients, self.slots, h)):
-            weights[position] = weight
+        return write
 
-    def _prepare(self, weights: list[Tensor], gradients: list[Tensor], norm: Tensor) -> None:
-        backend, task = self.backend, self._preparing[0]
-        names, numbers = trace(task).inputs, self.numbers(self._preparing)[0]
-        shared = self.shared(task, norm, weights[0])
-        inputs = [self.arrays(names, {"weight": w}, g, task) for w, g in zip(weights, gradients)]
-        if self._native.prepare_together:
-            gradients[:] = self._native.prepare_together(task, inputs, shared, numbers)["gradient"]
-            return
-        evaluate = self.evaluator(task, numbers, weights[0], len(weights))
-        for place, (weight, arrays) in enumerate(zip(weights, inputs)):
-            changed = evaluate(place, shared | arrays)
-            gradients[place] = changed.get("gradient", gradients[place])
-            if "weight" in changed:
-                weights[place] = backend.write(weight, changed["weight"])
+    def _before_the_rule(self, weights: list[Tensor], gradients: list[Tensor], norm: Tensor) -> list[Slots]:
+        tasks, numbers = self._preparing, self.numbers(self._preparing)
+        if not self._native.prepare_together:
+            results = self.results(tasks, weights, gradients, self.slots, numbers, norm, range(len(weights)))
+            return [changed for _, changed in results]
+        cells = [slots | {"weight": weight} for slots, weight in zip(self.slots, weights)]
+        names = self.used(tasks[0], cells[0])
+        inputs = [self.arrays(names, own, gradient, tasks[0]) for own, gradient in zip(cells, gradients)]
+        changed = self._native.prepare_together(tasks[0], inputs, self.shared(tasks[0], norm, weights[0]), numbers[0])
+        return [{"gradient": gradient} for gradient in changed["gradient"]]
 
 
-def _changed(structure: tuple[tuple[str, Any], ...], **changes: Any) -> tuple[tuple[str, Any], ...]:
-    return tuple((dict(structure) | changes).items())
+def _preparation(task: Task, kernel: NativeKernel) -> Task:
+    structure = dict(task.structure) | ({"weight_decay": Live.ZERO} if kernel.decays else {})
+    return task._replace(stage=stages.prepare, structure=tuple(structure.items()))

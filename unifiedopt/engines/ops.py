@@ -2,22 +2,29 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
-from unifiedopt.engines.program import Program, trace
-from unifiedopt.engines.runner import Runner, add_up
-from unifiedopt.step import update
-from unifiedopt.step.batch import Batch, Task
-from unifiedopt.step.rows import Masked, Rows
+from unifiedopt.engines.batch import Batch, Masked, Rows, Slots
+from unifiedopt.engines.runner import COMPILING, Runner, Write, joint_norm
+from unifiedopt.errors import InvalidValueError
+from unifiedopt.program import stages
+from unifiedopt.program.task import Task, slots_with_own_shape
+from unifiedopt.program.tracing import Program, trace
 
-Slots: TypeAlias = dict[str, Tensor]
 Evaluate: TypeAlias = Callable[[int, Mapping[str, Tensor]], dict[str, Tensor]]
 """From a weight's place in its batch and its arrays, to the arrays that change."""
+Result: TypeAlias = tuple[int, dict[str, Tensor]]
+"""A weight's place in its runner, and its arrays that change."""
+
+VALUES_HELD = 1 << 24
+"""New values are held back for weights of this many values, largest first, before any is written. Each later
+weight needs less memory than was already found, and the state of a large model is never held twice."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -47,102 +54,151 @@ def replay(program: Program) -> Callable[[Namespace, Mapping[str, Tensor], Seque
 
 
 class OpsRunner(Runner):
-    """Runs one weight at a time. `squared_norm` and `apply` touch only their arguments, so they can be compiled."""
+    """Runs one weight at a time. `norm_of` and `apply` touch only their arguments, so a subclass can compile them."""
 
+    serves: Collection[str] = (*COMPILING, "ops")
     kernel = "ops"
+    computes_ahead = True
+    """False in a subclass whose `apply` writes as it computes."""
+
+    @classmethod
+    def takes(cls, backend: Backend, batch: Batch, weight: Tensor, traced: bool) -> bool:
+        return backend.in_place or batch.task.form != "rows"
 
     def __init__(
         self, backend: Backend, batches: list[Batch], weights: list[Tensor], gradients: list[Any], xp: Namespace
     ) -> None:
         super().__init__(backend, batches, weights, gradients, xp)
+        if batches[0].numbers[0]["engine"] == "ops":  # otherwise this is the fused engine's last resort
+            self.engine = "ops"
+        self.read: Callable[[Tensor], Tensor] = backend.read
         self.updating = [batch.task for batch in batches]
-        self.measuring = [task._replace(stage=update.measure, gated=False) for task in self.updating]
-        self.reads_gradients = self.updating[0].stage is not update.average
-        self.positions = [position for batch in batches for position in batch.positions]
-        self.slots = [entry.slots for batch in batches for entry in batch.entries]
+        self.measuring = [task._replace(stage=stages.measure, conditional=False) for task in self.updating]
+        self.slots = [slots for batch in batches for slots in batch.slots]
         ends = itertools.accumulate((len(batch.positions) for batch in batches), initial=0)
         self.spans = list(itertools.starmap(slice, itertools.pairwise(ends)))
         self._programs: dict[int, list[Program]] = {}
+        for batch in batches:
+            for position, slots in zip(batch.positions, batch.slots):
+                for name in self.used(batch.task, slots):
+                    if not isinstance(array := slots[name], backend.tensor_types):  # the Numba kernels left it
+                        slots[name] = backend.new_slot(weights[position], array, batch.task.dtype, array.shape)
 
     @np.errstate(all="ignore")
     def measure(self, weights: list[Tensor], gradients: list[Any]) -> Tensor:
-        return self.squared_norm(self.own(gradients), self.numbers(self.measuring))
+        return self.norm_of(self.own(gradients), self.slots, self.numbers(self.measuring))
 
     @np.errstate(all="ignore")  # both arms of a `where` are computed, and the unused one may divide by 0
-    def update(self, weights: list[Tensor], gradients: list[Any], norm: Tensor) -> None:
-        own_weights = self.own(weights)
-        own_gradients = (
-            self.unshared(self.own(gradients), weights) if self.reads_gradients else [None] * len(self.slots)
-        )
-        updated = self.apply(own_weights, own_gradients, self.slots, self.numbers(self.updating), norm)
-        for position, weight in zip(self.positions, updated):
-            weights[position] = weight
+    def prepare(self, weights: list[Tensor], gradients: list[Any], norm: Tensor, in_turn: bool) -> Write:
+        own, own_gradients = self.own(weights), self.unshared(self.own(gradients), weights)
+        call = own, own_gradients, self.slots, self.numbers(self.updating), norm
+        if not self.computes_ahead or in_turn:
+            return lambda: self.hand_back(weights, self.apply(*call))
+        sizes = [math.prod(weight.shape) for weight in own]
+        order = sorted(range(len(own)), key=lambda place: -sizes[place])
+        count = 1 + sum(held < VALUES_HELD for held in itertools.accumulate(sizes[place] for place in order))
+        results = self.results(self.updating, *call, order)
+        ready = list(itertools.islice(results, count))[::-1]
+        everything = itertools.chain((ready.pop() for _ in range(len(ready))), results)
+        return lambda: self.hand_back(weights, self.store(own, own_gradients, self.slots, everything))
 
     def own(self, values: list[Any]) -> list[Any]:
         """This runner's part of the call's list, batch after batch."""
         return [values[position] for position in self.positions]
 
+    def hand_back(self, weights: list[Tensor], updated: list[Tensor]) -> None:
+        for position, weight in zip(self.positions, updated):
+            weights[position] = weight
+
     def unshared(self, gradients: list[Any], weights: list[Tensor]) -> list[Any]:
         """A gradient that is itself a weight must be read before any weight changes."""
+        if self.updating[0].stage is stages.average:
+            return [None] * len(gradients)
         identities = set(map(id, weights))
         if identities.isdisjoint(map(id, gradients)):
             return gradients
         return [self.backend.copy(g) if id(g) in identities else g for g in gradients]
 
+    def used(self, task: Task, cells: Slots) -> list[str]:
+        """Those of `cells` that the task reads or writes."""
+        program = trace(task)
+        return [name for name in cells if name in program.inputs or name in program.outputs]
+
     def numbers(self, tasks: list[Task]) -> list[Sequence[Any]]:
         """The scalars of each batch for the current step."""
         if id(tasks) not in self._programs:
             self._programs[id(tasks)] = list(map(trace, tasks))
-        programs = self._programs[id(tasks)]
-        return [p.scalars(self.xp, batch.recipe.values, *batch.numbers) for p, batch in zip(programs, self.batches)]
+        return [p.scalars(self.xp, *batch.numbers) for p, batch in zip(self._programs[id(tasks)], self.batches)]
 
-    def squared_norm(self, gradients: list[Any], numbers: list[Sequence[Any]]) -> Tensor:
-        terms = []
-        for task, span, scalars in zip(self.measuring, self.spans, numbers):
-            values = [g.values if isinstance(g, Rows | Masked) else g for g in gradients[span]]
-            evaluate = self.evaluator(task, scalars, values[0], len(values))
-            terms += [evaluate(i, {"gradient": self.backend.read(g)})["squared_norm"] for i, g in enumerate(values)]
-        return add_up(self.backend, terms)
+    def norm_of(self, gradients: list[Any], slots: list[Slots], numbers: list[Sequence[Any]]) -> Tensor:
+        results = self.results(self.measuring, [None] * len(slots), gradients, slots, numbers, None, range(len(slots)))
+        return joint_norm(self.backend, [outputs["norm"] for _, outputs in results])
 
     def apply(
+        self, weights: list[Tensor], gradients: list[Any], slots: list[Slots], numbers: list[Any], norm: Tensor
+    ) -> list[Tensor]:
+        """Write the slots, and return the weights."""
+        results = self.results(self.updating, weights, gradients, slots, numbers, norm, range(len(slots)))
+        return self.store(weights, gradients, slots, results)
+
+    def results(
         self,
+        tasks: list[Task],
         weights: list[Tensor],
         gradients: list[Any],
         slots: list[Slots],
-        numbers: list[Sequence[Any]],
+        numbers: list[Any],
         norm: Tensor,
+        order: Iterable[int],
+    ) -> Iterator[Result]:
+        backend, batches = self.backend, []
+        for task, span, scalars in zip(tasks, self.spans, numbers):
+            like, count = weights[span.start], span.stop - span.start
+            if like is None:
+                like = gradients[span.start] if task.form == "dense" else gradients[span.start].values
+            names = self.used(task, slots[span.start] | ({} if weights[span.start] is None else {"weight": like}))
+            evaluate, shared = self.evaluator(task, scalars, like, count), self.shared(task, norm, like)
+            batches += [(task, span.start, evaluate, shared, names, slots_with_own_shape(task))] * count
+        for place in order:
+            task, start, evaluate, shared, names, shaped = batches[place]
+            arrays = shared | self.arrays(names, slots[place] | {"weight": weights[place]}, gradients[place], task)
+            outputs = evaluate(place - start, arrays)
+            for name, value in outputs.items():
+                if name in shaped and tuple(value.shape) != shaped[name].shape:
+                    raise InvalidValueError(f"the rule gives its slot {name!r} the shape {tuple(value.shape)}")
+                if any(value is array for other, array in arrays.items() if other != name):
+                    outputs[name] = backend.copy(value)  # an old value that moves to another cell
+            yield place, outputs
+
+    @np.errstate(all="ignore")
+    def store(
+        self, weights: list[Tensor], gradients: list[Any], slots: list[Slots], results: Iterable[Result]
     ) -> list[Tensor]:
-        """Write the slots, and return the weights."""
-        backend, updated = self.backend, []
-        for task, span, scalars in zip(self.updating, self.spans, numbers):
-            like, names = weights[span.start], trace(task).inputs
-            evaluate = self.evaluator(task, scalars, like, span.stop - span.start)
-            shared = self.shared(task, norm, like)
-            for place, (weight, gradient, state) in enumerate(zip(weights[span], gradients[span], slots[span])):
-                cells = state | {"weight": weight}
-                arrays = shared | self.arrays(names, cells, gradient, task)
-                for name, value in evaluate(place, arrays).items():
-                    if task.form == "rows":
-                        cells[name] = backend.scatter(cells[name], gradient.indices, value)
-                    else:
-                        cells[name] = backend.write(cells[name], value)
-                updated.append(cells.pop("weight"))
-                state.update(cells)
+        backend, updated = self.backend, list(weights)
+        for place, outputs in results:
+            cells, gradient = slots[place] | {"weight": weights[place]}, gradients[place]
+            for name, value in outputs.items():
+                if type(gradient) is Rows:
+                    cells[name] = backend.scatter(cells[name], gradient.indices, value)
+                else:
+                    cells[name] = backend.write(cells[name], value)
+            updated[place] = cells.pop("weight")
+            slots[place].update(cells)
         return updated
 
     def shared(self, task: Task, norm: Tensor, like: Tensor) -> dict[str, Tensor]:
         """The inputs that are the same for every weight of a batch."""
-        needed = "global_norm" in trace(task).inputs
+        needed = norm is not None and self.used(task, {"global_norm": norm})
         return {"global_norm": self.backend.scalar(norm, task.dtype, like)} if needed else {}
 
     def arrays(self, names: list[str], cells: Slots, gradient: Any, task: Task) -> dict[str, Tensor]:
         backend = self.backend
         if task.form == "rows":
-            arrays = {name: backend.gather(cells[name], gradient.indices) for name in names if name in cells}
+            arrays = {name: backend.gather(cells[name], gradient.indices) for name in names}
         else:
-            arrays = {name: backend.read(cells[name]) for name in names if name in cells}
-        if "gradient" in names:
-            arrays["gradient"] = backend.read(gradient if task.form == "dense" else gradient.values)
+            arrays = {name: self.read(cells[name]) for name in names}
+        if gradient is not None:
+            arrays["gradient"] = self.read(gradient if task.form == "dense" else gradient.values)
         if isinstance(gradient, Masked):
             arrays["present"] = gradient.present
         return arrays

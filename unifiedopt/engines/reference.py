@@ -6,17 +6,25 @@ from typing import Any
 import numpy as np
 
 from unifiedopt.adapters.math import Math, Mixed, Tensor
+from unifiedopt.engines.batch import Slots
 from unifiedopt.engines.ops import Evaluate, OpsRunner
-from unifiedopt.step.batch import Task
+from unifiedopt.program import stages
+from unifiedopt.program.slots import ACCUMULATED
+from unifiedopt.program.task import Task
 
 NUMPY = Math(np)
 
 
 class ReferenceRunner(OpsRunner):
     engine = kernel = "reference"
+    serves = ("reference",)
+
+    def used(self, task: Task, cells: Slots) -> list[str]:
+        reads_gradients_alone = task.stage in (stages.accumulate, stages.measure)
+        return [name for name in cells if name == ACCUMULATED or not reads_gradients_alone]
 
     def numbers(self, tasks: list[Task]) -> list[Sequence[Any]]:
-        return [(batch.recipe.values, *batch.numbers) for batch in self.batches]
+        return [batch.numbers for batch in self.batches]
 
     def evaluator(self, task: Task, numbers: Sequence[Any], like: Tensor, count: int) -> Evaluate:
         backend, xp = self.backend, Mixed(NUMPY, np.dtype(task.dtype).type)
@@ -25,6 +33,9 @@ class ReferenceRunner(OpsRunner):
         def evaluate(place: int, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
             inputs = arrays if on_host else {name: backend.to_numpy(value) for name, value in arrays.items()}
             outputs = task.stage(xp, inputs, task.hyper(*numbers))
+            for name in outputs.keys() & inputs.keys():
+                if not np.ndim(outputs[name]):  # a slot that is set to one number
+                    outputs[name] = np.full_like(inputs[name], outputs[name])
             if on_host:
                 return outputs
             beside = arrays.get("weight", like)

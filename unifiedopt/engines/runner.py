@@ -1,12 +1,17 @@
-"""What the plan asks of an engine."""
+"""What a step asks of an engine."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Protocol, TypeAlias
 
 from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import Namespace, Tensor
-from unifiedopt.step.batch import Batch
+from unifiedopt.engines.batch import Batch
+
+Write: TypeAlias = Callable[[], None]
+COMPILING = ("auto", "fused", "native")
+"""The values of `engine=` that compiled programs serve. "native" falls back on them."""
 
 
 class Runner(ABC):
@@ -16,28 +21,51 @@ class Runner(ABC):
     kernel: str
     rounds_hyperparameters = False
     """A native kernel may take them as float32, whatever the weights are."""
+    writes_at_once = False
+    """Its write is one call, which has changed nothing if it fails."""
 
     def __init__(
         self, backend: Backend, batches: list[Batch], weights: list[Tensor], gradients: list[Any], xp: Namespace
     ) -> None:
         self.backend, self.batches = backend, batches
+        self.positions = [position for batch in batches for position in batch.positions]
         self.xp = xp
         """The namespace of the step's numbers."""
 
     @abstractmethod
     def measure(self, weights: list[Tensor], gradients: list[Any]) -> Tensor:
-        """These batches' part of the squared global norm."""
+        """The norm of these batches' gradients together."""
 
     @abstractmethod
-    def update(self, weights: list[Tensor], gradients: list[Any], norm: Tensor) -> None:
-        """Update the weights and their slots. A new array replaces its predecessor in `weights`."""
+    def prepare(self, weights: list[Tensor], gradients: list[Any], norm: Tensor, in_turn: bool) -> Write:
+        """Check, allocate and compute, but change nothing. The function that this returns makes the update.
+
+        There a new array replaces its predecessor in `weights`. With `in_turn`, weights may share memory, so each
+        must be read only after the one before it is written.
+        """
 
 
-def add_up(backend: Backend, terms: Sequence[Tensor]) -> Tensor:
-    """The sum of floats and scalar tensors, in the widest of their dtypes. A float, if they all are."""
-    tensors = [term for term in terms if type(term) is not float]
-    if not tensors or len(terms) == 1:
-        return tensors[0] if tensors else float(sum(terms))
-    dtype = max(backend.describe(tensor).dtype for tensor in tensors)
-    total = backend.math.sum(backend.math.stack([backend.scalar(term, dtype, tensors[0]) for term in tensors]))
-    return total if len(tensors) == len(terms) else total + sum(term for term in terms if type(term) is float)
+class Engine(Protocol):
+    """A way to run programs. A `Runner` class that has `serves` and `takes` is one."""
+
+    @property
+    def serves(self) -> Collection[str]:
+        """The values of `engine=` under which it may be chosen."""
+
+    def takes(self, backend: Backend, batch: Batch, weight: Tensor, traced: bool) -> bool:
+        """Whether it can update this weight as part of such a batch."""
+
+    def __call__(
+        self, backend: Backend, batches: list[Batch], weights: list[Tensor], gradients: list[Any], xp: Namespace
+    ) -> Runner: ...
+
+
+def joint_norm(backend: Backend, norms: Sequence[Tensor]) -> Tensor:
+    """The norm of floats and scalar tensors, together. A float, if they can all be read without waiting."""
+    if len(norms) == 1:
+        return norms[0]
+    tensors = [norm for norm in norms if type(norm) is not float and not backend.math.is_known(norm)]
+    if not tensors:
+        return math.hypot(*map(float, norms))
+    dtype = max(backend.math.widest(tensors[0]), *(backend.describe(tensor).dtype for tensor in tensors))
+    return backend.math.norm(backend.math.stack([backend.scalar(norm, dtype, tensors[0]) for norm in norms]))

@@ -4,7 +4,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from unifiedopt.adapters.math import Namespace, Tensor
-from unifiedopt.optimizer import Optimizer, Slot
+from unifiedopt.optimizer import Optimizer, Product, Slot
 from unifiedopt.options import BELOW_ONE, NON_NEGATIVE, flag, one_of, option, same_as
 from unifiedopt.rules.parts import average, bias_correction
 
@@ -134,7 +134,7 @@ def log_momentum_warmup(xp: Namespace, psi: float, t: Tensor) -> Tensor:
     """log ∏ᵢ₌₁ᵗ (1 − ½qⁱ) for q = 0.96^ψ.
 
     Expanding each logarithm and summing over i leaves a series in k that at least halves with each term.
-    So the product needs no state, and does not degrade over a long run.
+    So it takes the same time for any t.
     """
     log_q = psi * math.log(0.96)
     if not log_q:
@@ -145,6 +145,16 @@ def log_momentum_warmup(xp: Namespace, psi: float, t: Tensor) -> Tensor:
         if size > 1e-17:
             total = total - size / math.expm1(k * log_q) * xp.expm1(k * log_q * t)
     return total
+
+
+def warmed_momentum(xp: Namespace, h: Any, ahead: int = 0) -> Tensor:
+    """Nadam's μ at this update, or at one `ahead`."""
+    return h.beta_1 * (1 - 0.5 * xp.power(0.96, h.momentum_decay * (h.t + ahead)))
+
+
+def steady_momentum_product(xp: Namespace, h: Any) -> Tensor:
+    """μ₁⋯μₜ₋₁ for constant β₁ and ψ."""
+    return xp.power(h.beta_1, h.t - 1) * xp.exp(log_momentum_warmup(xp, h.momentum_decay, h.t - 1))
 
 
 class Nadam(TwoMoments):
@@ -167,13 +177,17 @@ class Nadam(TwoMoments):
     }
 
     @staticmethod
+    def products(h: Any) -> dict[str, Product]:
+        return {"mu_product": Product(warmed_momentum, steady_momentum_product)} if h.momentum_warmup else {}
+
+    @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:
         _, c2 = moments(xp, g, s, h)
-        mu = mu_next = h.beta_1
-        product = xp.power(h.beta_1, h.t)
         if h.momentum_warmup:
-            mu, mu_next = (h.beta_1 * (1 - 0.5 * xp.power(0.96, h.momentum_decay * t)) for t in (h.t, h.t + 1))
-            product = product * xp.exp(log_momentum_warmup(xp, h.momentum_decay, h.t))
+            mu, mu_next = warmed_momentum(xp, h), warmed_momentum(xp, h, ahead=1)
+            product = h.mu_product * mu
+        else:
+            mu, mu_next, product = h.beta_1, h.beta_1, xp.power(h.beta_1, h.t)
         step = h.lr * mu_next / (1 - product * mu_next) * s.m + h.lr * (1 - mu) / (1 - product) * g
         return w - step / (xp.sqrt(s.v / c2) + h.epsilon)
 

@@ -2,53 +2,87 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidValueError, UnsupportedError
+from unifiedopt.program.slots import AVERAGE
+from unifiedopt.step import interrupts
+from unifiedopt.step.state import Entry
+from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.tree import Tree
 
-if TYPE_CHECKING:
-    from unifiedopt.step.stepper import Stepper
 
-
-def averages(stepper: "Stepper") -> dict[str, Tensor]:
+def averages(stepper: Stepper) -> dict[str, Tensor]:
     _require_averaging(stepper)
     backend = stepper.state.backend
     return {
-        name: backend.copy(entry.slots["average"])
+        name: backend.copy(entry.slots[AVERAGE])
         for name, entry in stepper.state.by_name().items()
-        if backend and "average" in entry.slots
+        if backend and AVERAGE in entry.slots
     } | {
-        name: registry.current().tensor(saved.slots["average"])
+        name: registry.current().tensor(saved.slots[AVERAGE])
         for name, saved in stepper.state.waiting.items()
-        if "average" in saved.slots
+        if AVERAGE in saved.slots
     }
 
 
 @contextlib.contextmanager
-def swapped_in(stepper: "Stepper", tree: Tree) -> Iterator[Any]:
+def swapped_in(stepper: Stepper, tree: Tree) -> Iterator[Any]:
     """A weight that has had no update has no average, and stays as it is."""
     _require_averaging(stepper)
-    backend = tree.backend()
-    backend.resolve(tree.leaves)
-    entries = stepper.state.find(tree)
-    if stepper.state.entries and set(stepper.state.entries.values()).isdisjoint(entries):
+    backend, state = tree.backend(), stepper.state
+    backend.models.resolve(tree.leaves)
+    entries = stepper.find(tree)
+    if state.entries and set(state.entries.values()).isdisjoint(entries):
         raise InvalidValueError("this optimizer has trained none of these weights, so it has no averages of them")
-    weights = list(tree.leaves)
-    with contextlib.ExitStack() as restore:  # unwinds in reverse, so a tied weight ends as it began
-        restore.callback(setattr, stepper, "averages_are_in", stepper.averages_are_in)
-        stepper.averages_are_in = backend.in_place
-        for position, (entry, weight) in enumerate(zip(entries, tree.leaves)):
-            if "average" in entry.slots:
-                if backend.in_place:
-                    restore.callback(backend.write, weight, backend.copy(weight))
-                average = backend.math.cast(backend.copy(entry.slots["average"]), backend.describe(weight).dtype)
-                weights[position] = backend.write(weight, average)
-        yield tree.source if backend.in_place else tree.rebuild(weights)
+
+    def average(entry: Entry, weight: Tensor) -> Tensor:
+        return backend.math.cast(backend.copy(entry.slots[AVERAGE]), backend.describe(weight).dtype)
+
+    if not backend.in_place:
+        yield tree.rebuild([average(e, w) if AVERAGE in e.slots else w for e, w in zip(entries, tree.leaves)])
+        return
+    undo = contextlib.ExitStack()
+    try:
+        with stepper.turns.taken(), interrupts.held():
+            if state.traced and not backend.execution.is_tracing():
+                undo.callback(_undo_traced_steps, stepper, *_copy_of_run(stepper))
+            undo.callback(setattr, stepper, "averages_are_in", stepper.averages_are_in)
+            stepper.averages_are_in = True
+            for entry, weight in dict(zip(entries, tree.leaves)).items():
+                if AVERAGE in entry.slots:
+                    undo.callback(backend.write, weight, backend.copy(weight))
+                    backend.write(weight, average(entry, weight))
+        yield tree.source
+    finally:
+        with stepper.turns.taken(), interrupts.held():
+            undo.close()
 
 
-def _require_averaging(stepper: "Stepper") -> None:
+def _copy_of_run(stepper: Stepper) -> tuple[Any, list[tuple[Any, Tensor]]]:
+    """A step that is already traced runs no Python, so it cannot be refused, only undone afterwards.
+
+    TensorFlow makes these copies only once a variable is written to.
+    """
+    state = stepper.state
+    vectors = {id(cell): cell for e in state.entries.values() if e.row for cell in e.row.vectors.values()}
+    cells = [cell for e in state.entries.values() if e.row for cell in (e.weight, *e.slots.values())]
+    assert state.backend
+    return state.host_progress()[:3], [(c, state.backend.copy(c)) for c in (*state.counters, *vectors.values(), *cells)]
+
+
+def _undo_traced_steps(stepper: Stepper, counts: Any, copies: list[tuple[Any, Tensor]]) -> None:
+    if (backend := stepper.state.backend) and stepper.state.host_progress()[:3] != counts:
+        for cell, value in copies:
+            backend.write(cell, value)
+        raise UnsupportedError(
+            "a traced step ran while the weights held their averages, and has been undone; "
+            "train outside opt.averaged(...)"
+        )
+
+
+def _require_averaging(stepper: Stepper) -> None:
     if stepper.recipes.optimizer.ema_decay is None:
         raise UnsupportedError("this optimizer keeps no moving averages; give it an ema_decay")

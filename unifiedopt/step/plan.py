@@ -1,214 +1,257 @@
-"""A plan checks, sorts and compiles for one list of weights and gradients. After that it is only replayed."""
+"""A plan checks and sorts one list of weights, and chooses their engines. After that it is only replayed."""
 
-import math
 import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from unifiedopt.adapters.base import Backend, Spec
+from unifiedopt.adapters.base import Backend, Spec, Watch
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.engines import choose
-from unifiedopt.engines.runner import Runner, add_up
+from unifiedopt.engines.batch import Batch, picker
+from unifiedopt.engines.cpu.engine import NUMBA
+from unifiedopt.engines.loops.runner import Kernels
+from unifiedopt.engines.runner import Runner
 from unifiedopt.errors import InvalidValueError
-from unifiedopt.step import update
-from unifiedopt.step.batch import Batch, Task, picker
-from unifiedopt.step.clock import Clock
+from unifiedopt.program import stages
+from unifiedopt.program.slots import ACCUMULATED, Slot
+from unifiedopt.program.task import Live, Task
 from unifiedopt.step.recipes import Recipe, Recipes
+from unifiedopt.step.restore import check_traceable
 from unifiedopt.step.rows import RowConverter, as_sparse
 from unifiedopt.step.state import Entry, State, check_same_shape, check_slot_shape, complete
-from unifiedopt.weights.checks import check_gradient, check_weight
+from unifiedopt.weights.checks import WORKING_DTYPES, check_gradient, check_weight
 from unifiedopt.weights.sparse import SparseRows
 from unifiedopt.weights.tree import Tree
 
+SPARSE = "sparse"
+WINDOW_FLAGS = ("is_valid", Live.NONZERO), ("closes", Live.NONZERO)
+
+
+@dataclass(eq=False)
+class Cohort(Batch):
+    """A batch, with the settings and the state that its numbers come from."""
+
+    recipe: Recipe = field(kw_only=True)
+    declared: dict[str, Slot] = field(kw_only=True)
+    entries: list[Entry] = field(default_factory=list)
+    in_numpy: bool = False
+
 
 class Plan:
-    """Making a plan, `prepare` and `read_rates` may refuse a call, and change nothing. `commit` comes after."""
+    """Making a plan and `convert` may refuse a call, and change nothing. `commit` comes after.
 
-    def __init__(self, tree: Tree, gradients: list[Any], recipes: Recipes, state: State, clock: Clock) -> None:
+    A plan holds for one set of None gradients. One that `varies` holds for any, at some cost in each step.
+    It keeps no weight alive, so that a discarded one can be told and freed.
+    """
+
+    def __init__(
+        self,
+        tree: Tree,
+        entries: list[Entry],
+        gradients: list[Any],
+        recipes: Recipes,
+        state: State,
+        stage: stages.Stage,
+        varies: bool = False,
+    ) -> None:
         self.backend = backend = tree.backend()
+        self.entries, self.stage, self.varies = entries, stage, varies
+        self.names = [entry.name for entry in entries]
+        self.identity = identity(tree)
         self.runners: list[Runner] = []
-        self.batches: list[Batch] = []
-        self.committed = False
-        self._settings = recipes.optimizer.settings()
-        self._traced = clock.traced
-        self._entries = state.find(tree)
-        self._identity: Any = tree.leaves if backend.in_place else (tree.structure, tree.given_names)
+        self.followers: list[Runner] = []
+        self.converters: dict[int, RowConverter] = {}
+        self.kinds: dict[int, str] = {}
+        """For each weight that is updated, the dtype of its gradient, or `SPARSE`."""
+        self._traced, self._recipes = state.traced, recipes
         self._specs: dict[int, Spec] = {}
-        self._converters: dict[int, RowConverter] = {}
         self._ties: list[tuple[int, int]] = []
         self._absent: list[int] = []
-        self._sparse: list[int] = []
-        self._snapshot: list[Any] = []
-        self._gated = clock.traced and (
-            self._settings["skip_nonfinite"]
-            or self._settings["accumulate_steps"] > 1
-            or any(as_sparse(backend, gradient) for gradient in gradients)
+        self._batches: dict[Any, Cohort] = {}
+        self._templates: dict[Any, Cohort] = {}
+        settings = recipes.optimizer
+        self._conditional = state.traced and (
+            settings.skip_nonfinite or settings.accumulate_steps > 1 or any(as_sparse(backend, g) for g in gradients)
         )
 
         first: dict[Entry, int] = {}
-        batches: dict[Any, Batch] = {}
-        for position, (entry, weight, gradient) in enumerate(zip(self._entries, tree.leaves, gradients)):
+        for position, (entry, weight, gradient) in enumerate(zip(entries, tree.leaves, gradients)):
             recipe = recipes.of(entry.name)
             if recipe is None:
                 continue
-            if gradient is None:
+            if gradient is None and not (varies and entry.gradient_kind):
                 self._absent.append(position)
             elif first.setdefault(entry, position) != position:
                 self._ties.append((first[entry], position))
             else:
-                self._place(batches, position, recipe, weight, gradient)
-        self.batches = list(batches.values())
-        for batch in self.batches:
-            declared = batch.recipe.rule.slots(batch.hyper())
-            for position, entry in zip(batch.positions, batch.entries):
-                for name in declared.keys() & entry.slots.keys():
-                    shape = declared[name].shape or self._specs[position].shape
-                    check_slot_shape(entry.name, name, backend.describe(entry.slots[name]).shape, shape)
-        self._lazy = [(b, b.positions[0]) for b in self.batches if b.task.form in ("rows", "masked")]
-        self._steady = [batch for batch in self.batches if batch.task.form not in ("rows", "masked")]
+                self._place(position, recipe, weight, gradient)
+        self.batches = list(self._batches.values())
 
-        dense = [position for position in self._specs if position not in self._sparse]
-        self._pick_weights, self._pick_dense = (
-            picker(list(self._specs), len(gradients)),
-            picker(dense, len(gradients)),
-        )
-        if not clock.traced:
+        self._sparse = [position for position, kind in self.kinds.items() if kind == SPARSE]
+        dense = [position for position, kind in self.kinds.items() if kind != SPARSE]
+        self._pick_weights, self._pick_dense = picker(list(self.kinds), len(entries)), picker(dense, len(entries))
+        self._watches: dict[int, Watch] = dict.fromkeys(dense, lambda gradients: False)
+        if not state.traced:
             self._same_weights = backend.watch(self._pick_weights(tree.leaves))
-            self._same_gradients = backend.watch(self._pick_dense(gradients))
+            self._same_gradients = None if varies else backend.watch(self._pick_dense(gradients))
 
-    def _place(self, batches: dict[Any, Batch], position: int, recipe: Recipe, weight: Tensor, gradient: Any) -> None:
-        backend, entry, values = self.backend, self._entries[position], recipe.values
+    def _place(self, position: int, recipe: Recipe, weight: Tensor, gradient: Any) -> None:
+        backend, entry, values, traced = self.backend, self.entries[position], recipe.values, self._traced
         spec = self._specs[position] = check_weight(backend, entry.name, weight)
         check_same_shape(entry, spec)
         sparse = as_sparse(backend, gradient)
-        if sparse:
-            self._sparse.append(position)
-        else:
+        if gradient is not None and not sparse:
             check_gradient(backend, entry.name, gradient, spec)
+        kind = SPARSE if sparse else str(entry.gradient_kind) if gradient is None else backend.describe(gradient).dtype
+        self.kinds[position] = kind
 
-        lazy = bool(spec.shape) and (recipe.choice.lazy or (bool(sparse) and values["sparse_update"] == "lazy"))
-        by_axis = lazy or recipe.rule.uses_shape
-        in_memory = not self._traced and choose.in_memory(backend, values["engine"], weight, spec, by_axis)
-        if lazy:
-            rows_are_known = not self._traced or isinstance(sparse, SparseRows)
-            can_scatter = (backend.in_place or in_memory) and not recipe.rule.uses_shape
-            form = "rows" if rows_are_known and can_scatter else "masked"
+        lazy = bool(spec.shape) and (recipe.choice.lazy or (kind == SPARSE and values["sparse_update"] == "lazy"))
+        has_indices = isinstance(sparse, SparseRows) or (gradient is None and kind == SPARSE)
+        if not lazy:
+            forms = ["masked_decay" if kind == SPARSE and values["sparse_update"] == "lazy_decay" else "dense"]
+        elif traced and not (has_indices and values["accumulate_steps"] == 1):
+            forms = ["masked"]
         else:
-            form = "masked_decay" if sparse and values["sparse_update"] == "lazy_decay" else "dense"
-        if sparse or lazy:
-            self._converters[position] = RowConverter(backend, entry.name, spec, form, self._traced)
+            forms = ["rows", "masked"]
+        stage = self.stage if spec.dtype == WORKING_DTYPES[spec.dtype] else stages.update
+        adds = self.stage is stages.accumulate
+        batch, engine = self._choose(stages.update if adds else stage, forms, recipe, spec, kind, weight, None)
+        in_numpy = engine is NUMBA and backend.memory is not None and backend.memory.numpy_slots
+        if adds:  # Numba's slots may be of no use to the update's engine
+            without = NUMBA if engine is not NUMBA and backend.memory and backend.memory.numpy_slots else None
+            forms = ["rows", "dense"] if has_indices and spec.shape else ["dense"]
+            batch, engine = self._choose(self.stage, forms, recipe, spec, kind, weight, without)
 
+        form = batch.task.form
+        if entry.spec is None or entry.spec.shape == spec.shape:
+            for name in batch.declared.keys() & entry.slots.keys():
+                check_slot_shape(entry.name, name, entry.slots[name].shape, batch.declared[name], spec.shape)
+        if traced and not (entry.row or backend.execution.keeps_products):
+            check_traceable(entry.name, entry.count, entry.products, recipe)
+        each = self.varies and form == "dense" and kind != SPARSE and isinstance(engine, Kernels)
+        if form == "rows" or form == "masked" or (self.varies and not each):  # its count moves apart from the others'
+            count: Any = position
+        elif traced:
+            count = entry.row and id(entry.row.vectors), None
+        else:
+            count = None if each or adds else (entry.count, *entry.products.values())
+        key = batch, engine, count, in_numpy
+        if key not in self._batches:
+            self._batches[key] = replace(
+                batch, engine=engine, in_numpy=in_numpy, numbers=list(batch.numbers), each=[] if each else None,
+                positions=[], entries=[], converted=set(),
+            )  # fmt: skip
+        batch = self._batches[key]
+        batch.positions.append(position)
+        batch.entries.append(entry)
+        if kind == SPARSE or form != "dense":
+            batch.converted.add(position)
+            self.converters[position] = RowConverter(backend, entry.name, spec, form, traced)
+
+    def _choose(
+        self, stage: stages.Stage, forms: list[str], recipe: Recipe, spec: Spec, kind: str, weight: Tensor, without: Any
+    ) -> tuple[Cohort, Any]:
+        """An empty batch in the first of these forms that some engine takes, and that engine."""
         shape = spec.shape if recipe.rule.uses_shape else None
-        # A lazy weight's count moves only when it has rows, so it cannot share a batch.
-        count = (position,) if lazy else None if self._traced else entry.count
-        key = recipe, spec.dtype, spec.device, shape, form, in_memory, count
-        if key not in batches:
-            averages = values["ema_decay"] is not None
-            task = Task(update.update, recipe.rule, recipe.structure, spec.dtype, shape, form, averages, self._gated)
-            batches[key] = Batch(task, recipe, spec.device, in_memory, [], [], [0.0, 1.0, 0.0, True])
-        batches[key].positions.append(position)
-        batches[key].entries.append(entry)
-        if position in self._converters:
-            batches[key].converted.add(position)
+        for form in forms:
+            if (key := (stage, form, recipe, spec.dtype, spec.device, shape, kind)) not in self._templates:
+                values, working = recipe.values, WORKING_DTYPES[spec.dtype]
+                flags = WINDOW_FLAGS if self._traced and values["accumulate_steps"] > 1 else ()
+                task = Task(
+                    stage, recipe.rule, recipe.structure + flags, spec.dtype,
+                    working if spec.dtype == working else None if kind == SPARSE or form != "dense" else kind,
+                    None if stage is stages.accumulate and form == "rows" else shape, form,
+                    stage is not stages.accumulate and values["ema_decay"] is not None, self._conditional,
+                )  # fmt: skip
+                numbers, declared = [values, 0.0, 1.0, 0.0, True], recipe.slots(shape, spec.dtype)
+                self._templates[key] = Cohort(task, spec.device, numbers, recipe=recipe, declared=declared)
+            batch = self._templates[key]
+            needs_all_rows = recipe.rule.uses_shape or any(slot.shape is not None for slot in batch.declared.values())
+            if form == "rows" and needs_all_rows and stage is not stages.accumulate:
+                continue
+            if engine := choose.first(self.backend, batch, weight, self._traced, without):
+                return batch, engine
+        raise AssertionError("the framework's operations take every form but rows")
 
     def matches(self, tree: Tree, gradients: list[Any]) -> bool:
         """Whether this call is like the one that was planned for. This is all the checking that a replay needs."""
-        leaves = tree.leaves
-        if self.backend.in_place:
-            if len(leaves) != len(self._identity) or not all(map(operator.is_, leaves, self._identity)):
-                return False
-        elif (tree.structure, tree.given_names) != self._identity:
+        if identity(tree, self.backend) != self.identity:
             return False
-        return (
-            (not self._absent or all(gradients[position] is None for position in self._absent))
-            and (not self._sparse or all(as_sparse(self.backend, gradients[p]) for p in self._sparse))
-            and self._same_weights(self._pick_weights(leaves))
-            and self._same_gradients(self._pick_dense(gradients))
+        if self._absent and not all(gradients[position] is None for position in self._absent):
+            return False
+        for position in self._sparse:
+            if not (as_sparse(self.backend, gradients[position]) or (self.varies and gradients[position] is None)):
+                return False
+        if not self._same_weights(self._pick_weights(tree.leaves)):
+            return False
+        if self._same_gradients:
+            return self._same_gradients(self._pick_dense(gradients))
+        return all(
+            gradients[position] is None or watch([gradients[position]]) or self._accepts(position, gradients[position])
+            for position, watch in self._watches.items()
         )
 
-    def prepare(self, weights: list[Tensor], gradients: list[Any]) -> list[Any]:
+    def _accepts(self, position: int, gradient: Any) -> bool:
+        if as_sparse(self.backend, gradient):
+            return False
+        check_gradient(self.backend, self.names[position], gradient, self._specs[position])
+        if fits := self.backend.describe(gradient).dtype == self.kinds[position]:
+            self._watches[position] = self.backend.watch([gradient])
+        return fits
+
+    def counts_agree(self) -> bool:
+        """Whether each batch can still share its numbers, after other plans have moved some of its weights."""
+        shared = (batch.entries for batch in self.batches if batch.each is None and self.stage is not stages.accumulate)
+        return all(len(set(map(operator.attrgetter("count"), entries))) == 1 for entries in shared)
+
+    def convert(self, weights: list[Tensor], gradients: list[Any]) -> list[Any]:
         """The gradients in the forms that the runners take."""
         for first, again in self._ties:
             if gradients[again] is not None and not _equal(self.backend, gradients[first], gradients[again]):
                 raise InvalidValueError(
-                    f"weight {self._entries[first].name!r} is listed twice with different gradients; "
+                    f"weight {self.names[first]!r} is listed twice with different gradients; "
                     "list it once, with their sum"
                 )
-        if self._converters:
+        if self.converters:
             gradients = list(gradients)
-            for position, convert in self._converters.items():
-                gradients[position] = convert(gradients[position], weights[position])
+            for position, convert in self.converters.items():
+                if gradients[position] is not None:
+                    earlier = None if self.stage is stages.accumulate else self.entries[position].slots.get(ACCUMULATED)
+                    gradients[position] = convert(gradients[position], weights[position], earlier)
         return gradients
 
-    def in_range(self, clock: Clock) -> Tensor:
-        gate = True
-        for converter in self._converters.values():
-            gate = clock.xp.logical_and(gate, converter.in_range)
-        return gate
-
-    def read_rates(self, clock: Clock) -> None:
-        recipe = rate = None
+    def commit(self, weights: list[Tensor], gradients: list[Any], state: State) -> bool:
+        """Make the state that is missing, and the runners. True if that replaced cells, which other plans hold."""
+        backend, trained = self.backend, [self.entries[position] for position in self.kinds]
+        state.keep(backend, self.entries)
+        before, changed = _cells(trained), False
         for batch in self.batches:
-            if batch.recipe is not recipe:
-                recipe, rate = batch.recipe, clock.rate(batch.recipe)
-            batch.numbers[0] = rate
-
-    def commit(self, weights: list[Tensor], gradients: list[Any], state: State, clock: Clock) -> None:
-        """Make the state that is missing, and choose and compile the runners."""
-        backend = self.backend
-        choose.check_engine(self._settings["engine"], self._traced)
-        state.keep(backend, self._entries)
-        for batch in self.batches:
-            slots = batch.recipe.slots(batch.task.shape, batch.task.stored_dtype)
-            in_numpy = choose.keeps_numpy_slots(backend, batch, gradients)
             for position, entry in zip(batch.positions, batch.entries):
-                complete(backend, entry, weights[position], self._specs[position], slots, in_numpy)
-        clock.enrol([self._entries[position] for position in self._specs])
-        self.runners, self._followers = choose.runners(backend, self.batches, weights, gradients, clock)
-        self.committed = True
+                was_made, entry.gradient_kind = entry.spec is not None, self.kinds[position]
+                spec = self._specs[position]
+                changed |= (
+                    complete(backend, entry, weights[position], spec, batch.declared, batch.in_numpy) and was_made
+                )
+            batch.slots = [entry.slots for entry in batch.entries]
+        if state.traced:
+            state.give_rows(trained, self._recipes.product_names(trained) if backend.execution.keeps_products else ())
+        batches: list[Batch] = list(self.batches)
+        self.runners, self.followers = choose.runners(backend, batches, weights, gradients, state.xp, self.varies)
+        after = _cells(trained)
+        return changed or any(after.get(key) is not cell for key, cell in before.items())
 
-    def measure(self, weights: list[Tensor], gradients: list[Any]) -> Tensor:
-        """The global norm: a float, or a tensor that is still on its device."""
-        total = add_up(self.backend, [runner.measure(weights, gradients) for runner in self.runners])
-        return math.sqrt(total) if type(total) is float else self.backend.math.sqrt(total)
 
-    def run(self, weights: list[Tensor], gradients: list[Any], norm: Tensor, gate: Tensor, clock: Clock) -> None:
-        """Update. Where arrays are immutable, `weights` is filled with the new ones."""
-        step = clock.step
-        for batch in self.batches:
-            count = step if batch.recipe.values["step_counting"] == "shared" else clock.count(batch.entries)
-            batch.numbers[1:] = count + 1.0, step * 1.0, gate
-        for runner in self.runners:
-            runner.update(weights, gradients, norm)
-        for runner in self._followers:
-            runner.update(weights, gradients, norm)
-        for batch in self._steady:
-            clock.advance(batch.entries, gate)
-        for batch, position in self._lazy:
-            has_rows = self._converters[position].has_rows(gradients[position])
-            clock.advance(batch.entries, clock.xp.logical_and(gate, has_rows))
+def identity(tree: Tree, backend: Backend | None = None) -> Any:
+    """Equal for two calls with the same weights. The entries hold on to those, so their ids stay their own."""
+    in_place = (backend or tree.backend()).in_place
+    return list(map(id, tree.leaves)) if in_place else (tree.structure, tree.given_names)
 
-    def suspend(self) -> None:
-        """Another plan is about to run, and may share weights with this one."""
-        self._snapshot = self._cells()
 
-    def can_resume(self) -> bool:
-        cells = self._cells()
-        return (
-            len(cells) == len(self._snapshot)
-            and all(map(operator.is_, cells, self._snapshot))
-            and all(len({entry.count for entry in batch.entries}) == 1 for batch in self.batches)
-        )
-
-    def _cells(self) -> list[Any]:
-        return [
-            cell
-            for batch in self.batches
-            for entry in batch.entries
-            for name, cell in entry.slots.items()
-            if name != "accumulated"
-        ]
+def _cells(entries: Sequence[Entry]) -> dict[tuple[Entry, str], Tensor]:
+    return {(entry, name): cell for entry in entries for name, cell in entry.slots.items()}
 
 
 def _equal(backend: Backend, a: Any, b: Any) -> bool:

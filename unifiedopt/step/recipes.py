@@ -1,62 +1,31 @@
 """From an optimizer's options, groups and patterns to what applies to one named weight."""
 
-import enum
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
 
 from unifiedopt.adapters.layout import Layout
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
-from unifiedopt.errors import InvalidTypeError, UnsupportedError, warn
-from unifiedopt.groups import Group, first_match
+from unifiedopt.errors import InvalidValueError, UnsupportedError, warn
+from unifiedopt.groups import Group, Optimizer, first_match
+from unifiedopt.options import is_same, is_traced
 from unifiedopt.patterns import Pattern, matches
-from unifiedopt.rates import LearningRate, check_rate_value, depends_on_name
+from unifiedopt.program.slots import Product, Slot, rule_slots, stage_slots
+from unifiedopt.program.stages import Hyper
+from unifiedopt.program.task import Live
+from unifiedopt.rates import Rate, depends_on_name
 from unifiedopt.schedules import Schedule
-from unifiedopt.step.update import Hyper
 from unifiedopt.weights.checks import WORKING_DTYPES
 from unifiedopt.weights.tree import listed
-
-if TYPE_CHECKING:
-    from unifiedopt.optimizer import Optimizer
 
 Shape: TypeAlias = tuple[int, ...] | None
 
 PATTERN_OPTIONS = ("include_in_weight_decay", "exclude_from_weight_decay", "exclude_from_layer_adaptation", "lazy")
-RESOLVED_HERE = frozenset({*PATTERN_OPTIONS, "learning_rate", "schedule_origin", "like", "groups"})
-
-
-class Live(enum.Enum):
-    """Stands for a number that can change without a new kernel, as long as it stays on its side of zero."""
-
-    ZERO = False
-    NONZERO = True
-
-
-@dataclass(eq=False)
-class Rate:
-    """The learning rate of one group."""
-
-    source: LearningRate
-    multiplier: float
-    origin: int
-    by_name: bool
-
-    def at(self, xp: Namespace, step: Tensor, name: str | None = None) -> Tensor:
-        source: Any = self.source
-        if type(source) is float:
-            return source * self.multiplier
-        step = step + self.origin
-        if xp is not HOST:
-            if not isinstance(source, Schedule):
-                raise UnsupportedError(
-                    "a learning_rate that is a Python function cannot follow the step under a trace; "
-                    "use a uo.schedules object"
-                )
-            return source.rate(xp, step * 1.0) * self.multiplier
-        if self.by_name and name is None:
-            raise InvalidTypeError("this learning rate depends on the weight, so its name is needed too")
-        value = source(name, step) if self.by_name else source(step)
-        return check_rate_value("the value of learning_rate", value) * self.multiplier
+PRODUCT_ROUNDING = 1e-13
+"""A running product this close to its steady value is taken as that, so it need not be stored."""
+RESOLVED_HERE = frozenset({*PATTERN_OPTIONS, "learning_rate", "schedule_origin", "like", "groups", "maximize"})
 
 
 class Origin(NamedTuple):
@@ -85,79 +54,124 @@ class Choice(NamedTuple):
     axis_order: tuple[int, ...] | None = None
 
 
-@dataclass(eq=False)
+@dataclasses.dataclass(eq=False)
 class Recipe:
     """How some weights are updated. It is changed in place when only numbers change, so plans stay valid."""
 
     choice: Choice
-    rule: type["Optimizer"]
+    rule: type[Optimizer]
     rate: Rate
     values: dict[str, Any]
     structure: tuple[tuple[str, Any], ...]
     """`values`, with `Live` in place of each number that the kernel does not depend on."""
+    products: dict[str, Product]
 
-    def slots(self, shape: Shape, stored_dtype: str) -> dict[str, tuple[float | None, Shape]]:
-        """The initial value and the shape of each slot of one weight. None stands for the weight's own."""
-        dtype = WORKING_DTYPES[stored_dtype]
-        declared = self.rule.slots(Hyper(**self.values, shape=shape, dtype=dtype))
-        slots: dict[str, tuple[float | None, Shape]] = {name: (s.initial, s.shape) for name, s in declared.items()}
-        if stored_dtype != dtype:
-            slots["master"] = 0.0, None  # it does not round to the weight, so the first update resets it
-        if self.values["ema_decay"] is not None:
-            slots["average"] = None if self.values["ema_init"] == "weights" else 0.0, None
-        if self.values["accumulate_steps"] > 1:
-            slots["accumulated"] = 0.0, None
-        return slots
+    def slots(self, shape: Shape, stored_dtype: str) -> dict[str, Slot]:
+        """Every slot of a weight of this shape and dtype."""
+        dtypes = {"dtype": WORKING_DTYPES[stored_dtype], "stored_dtype": stored_dtype}
+        h = Hyper(**_decidable(self.values), shape=shape, **dtypes)
+        return {
+            name: Slot(slot.initial.tensor, slot.shape) if isinstance(slot.initial, _Traced) else slot
+            for name, slot in (rule_slots(self.rule, h) | stage_slots(h)).items()
+        }
+
+    def steady_products(self, xp: Namespace, t: Tensor) -> dict[str, Tensor]:
+        h = SimpleNamespace(**self.values, t=t)
+        return {name: product.steady(xp, h) for name, product in self.products.items()}
+
+    def departures(self, products: Mapping[str, float], t: float, beyond: float = PRODUCT_ROUNDING) -> dict[str, float]:
+        """Those of a weight's products that are not what steady options would have given, beyond rounding."""
+        steady = self.steady_products(HOST, t) if products else {}
+        return {name: value for name, value in products.items() if abs(value - steady.get(name, value)) > beyond}
+
+    def next_products(self, xp: Namespace, numbers: Sequence[Any]) -> dict[str, Tensor]:
+        """After the update that these numbers were for."""
+        values, _, t, *_ = numbers
+        h = SimpleNamespace(**values, t=t)
+        return {name: values[name] * product.factor(xp, h) for name, product in self.products.items()}
+
+
+class _Traced(float):
+    """Stands for a traced option where a rule asks whether it is 0: it may not be."""
+
+    tensor: Tensor
+
+
+def _decidable(values: Mapping[str, Any]) -> dict[str, Any]:
+    decidable = dict(values)
+    for name in filter(lambda name: is_traced(values[name]), values):
+        decidable[name] = _Traced(1.0)
+        decidable[name].tensor = values[name]
+    return decidable
+
+
+def _decisive(rule: type[Optimizer], values: Mapping[str, Any]) -> list[str]:
+    static = [name for name, option in rule.options.items() if option.static]
+    return static if values.get("always_adapt", True) else [*static, "weight_decay"]
 
 
 class Recipes:
     overlay: Sequence[Group] = ()
     """Groups that come before the optimizer's own: those of a framework's trainer, through a bridge."""
+    trainer: Callable[[], Any] | None = None
+    """A weak reference to the bridge whose `sync()` brings `overlay` and the rates' overrides up to date."""
+    was_loaded_from_trainer = False
+    """The settings come from a checkpoint that holds a trainer's changes, so a live bridge takes them over."""
 
-    def __init__(self, optimizer: "Optimizer") -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self.rates: list[Rate] = []
         """One for each group, then that of the other weights."""
         self.origins: dict[str, Origin] = {}
         self._recipes: dict[Choice, Recipe] = {}
         self._selection: Any = None
-        self._warned: list[Pattern] = []
+        self._checked: list[Pattern] = []
         self.refresh()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"trainer": None}
+
+    def follow(self, option: str) -> bool:
+        """Follow a change of this option. True if every recipe handed out so far is still good."""
+        if option == "learning_rate":  # the user's own choice ends a trainer's
+            for rate in self.rates:
+                rate.override = None
+            # A shortcut for schedulers that set a plain rate before every step.
+            if not self.groups and not rate.by_name and type(self.optimizer.learning_rate) is float:
+                rate.source = self.optimizer.learning_rate
+                return True
+        return self.refresh()
+
     def refresh(self) -> bool:
-        """Follow a change of the options. True if every recipe handed out so far is still good."""
         optimizer = self.optimizer
-        self._groups: Sequence[Group] = (*self.overlay, *optimizer.groups)
-        self._resolved = [group.resolve(optimizer) for group in self._groups]
+        self.groups: Sequence[Group] = (*self.overlay, *optimizer.groups)
+        self._resolved = [group.resolve(optimizer) for group in self.groups]
         self._resolved.append((type(optimizer), optimizer.settings()))
-        multipliers = [*(group.learning_rate_multiplier for group in self._groups), 1.0]
+        self.window: int = optimizer.accumulate_steps
+        self.skips: bool = optimizer.skip_nonfinite
+        self.measures = self.skips or optimizer.track_global_norm or optimizer.global_clip_norm is not None
+        multipliers = [*(group.learning_rate_multiplier for group in self.groups), 1.0]
         rates = [
             Rate(v["learning_rate"], multiplier, v["schedule_origin"], depends_on_name(v["learning_rate"]))
             for (_, v), multiplier in zip(self._resolved, multipliers)
         ]
+        self.calls_functions = any(callable(r.source) and not isinstance(r.source, Schedule) for r in rates)
         selection = (
-            [(group.match, group.frozen) for group in self._groups],
+            [(group.match, group.frozen) for group in self.groups],
             [(rule, [values.get(name) for name in PATTERN_OPTIONS]) for rule, values in self._resolved],
             [rate.by_name for rate in rates],
         )
-        fresh = (
-            {choice: self._make(choice, rates) for choice in self._recipes} if selection == self._selection else None
-        )
+        # Recipes, trainers and traces hold on to the old objects. The optimizer's own groups are the last.
+        kept = self.rates if len(rates) == len(self.rates) else self.rates[-1 - len(optimizer.groups) :]
+        for old, new in zip(reversed(kept), reversed(rates)):
+            old.source, old.multiplier, old.origin, old.by_name = new.settings
+        self.rates = rates[: len(rates) - len(kept)] + kept
+        fresh = {choice: self._make(choice) for choice in self._recipes} if selection == self._selection else None
         if fresh is None or any(fresh[choice].structure != old.structure for choice, old in self._recipes.items()):
-            self._selection, self.rates, self._recipes = selection, rates, {}
+            self._selection, self._recipes = selection, {}
             return False
-        for old_rate, rate in zip(self.rates, rates):
-            vars(old_rate).update(vars(rate))
         for choice, recipe in self._recipes.items():
             recipe.values = fresh[choice].values
-        return True
-
-    def follow_constant_rate(self) -> bool:
-        """A shortcut for `refresh`, for schedulers that set a plain rate before every step."""
-        rate, value = self.rates[-1], self.optimizer.learning_rate
-        if self._groups or rate.by_name or type(value) is not float:
-            return False
-        rate.source = value
         return True
 
     def follow_numbers(self, group: int, options: Mapping[str, float]) -> bool:
@@ -165,6 +179,8 @@ class Recipes:
 
         False, with nothing changed, unless each option that differs is `Live.NONZERO` and stays so.
         """
+        if self.groups[group].frozen:
+            return True
         rule, settings = self._resolved[group]
         changes = {}
         for name, value in options.items():
@@ -177,7 +193,7 @@ class Recipes:
                     return False
                 changes[name] = declared.check(name, value)
         settings.update(changes)
-        self._groups[group]._options.update(changes)
+        self.groups[group]._options.update(changes)
         for choice, recipe in self._recipes.items():
             if choice.group == group:  # a weight that is spared the decay keeps its 0
                 recipe.values = recipe.values | {name: value for name, value in changes.items() if recipe.values[name]}
@@ -186,8 +202,8 @@ class Recipes:
     def of(self, name: str) -> Recipe | None:
         """None for a frozen weight."""
         origin, name = self.origins.get(name, NO_ORIGIN), self.known_as(name)
-        group = first_match(self._groups, name)
-        if origin.frozen or (group < len(self._groups) and self._groups[group].frozen):
+        group = first_match(self.groups, name)
+        if origin.frozen or (group < len(self.groups) and self.groups[group].frozen):
             return None
         values = self._resolved[group][1]
         include, exclude, lazy = (
@@ -204,26 +220,40 @@ class Recipes:
             axis_order=origin.axis_order if self._resolved[group][0].uses_shape else None,
         )
         if choice not in self._recipes:
-            self._recipes[choice] = self._make(choice, self.rates)
+            self._recipes[choice] = self._make(choice)
         return self._recipes[choice]
 
     def known_as(self, name: str) -> str:
         return self.origins.get(name, NO_ORIGIN).name or name
 
+    def product_names(self, entries: Sequence[Any]) -> list[str]:
+        return sorted({name for entry in entries if (recipe := self.of(entry.name)) for name in recipe.products})
+
+    def decisive_options(self) -> set[str]:
+        """The options whose number decides the formula, so that they cannot be traced."""
+        return {name for rule, values in self._resolved for name in _decisive(rule, values)}
+
     def slot_names(self) -> list[str]:
         """Every slot that a full-precision weight can get, whatever its group and shape."""
         choices = [Choice(group, True, True, False, None) for group in range(len(self._resolved))]
-        recipes = [self._make(choice, self.rates) for choice in choices]
+        recipes = [self._make(choice) for choice in choices]
         shapes = (1,), (2**20, 2**20)
         return sorted({name for recipe in recipes for shape in shapes for name in recipe.slots(shape, "float32")})
 
-    def warn_of_unused_patterns(self, names: Sequence[str]) -> None:
-        names = list(map(self.known_as, names))
+    def check_patterns(self, names: Sequence[str]) -> None:
+        """Each pattern is checked once, against the first weights that it meets."""
         for where, pattern in self._patterns():
-            if pattern not in self._warned:
-                self._warned.append(pattern)
-                if not any(matches([pattern], name) for name in names):
-                    warn(f"{where}: {pattern!r} matches no weight; their names are {listed(names)}")
+            if pattern in self._checked:
+                continue
+            known = list(map(self.known_as, names))
+            if not any(matches([pattern], name) for name in known):
+                problem = f"{where}: {pattern!r} matches no weight; their names are {listed(known)}"
+                if all(re.fullmatch(r"[\d/#]+", name) for name in known):
+                    raise InvalidValueError(
+                        f"{problem}. A list only numbers its weights: pass the model, its named_parameters() or a dict"
+                    )
+                warn(problem)
+            self._checked.append(pattern)
 
     def _patterns(self) -> Iterator[tuple[str, Pattern]]:
         yield from (("groups", pattern) for group in self.optimizer.groups for pattern in group.match)
@@ -232,20 +262,30 @@ class Recipes:
                 if isinstance(values.get(name), tuple):
                     yield from ((name, pattern) for pattern in values[name])
 
-    def _make(self, choice: Choice, rates: list[Rate]) -> Recipe:
+    def _make(self, choice: Choice) -> Recipe:
         rule, settings = self._resolved[choice.group]
         values = {name: value for name, value in settings.items() if name not in RESOLVED_HERE}
         if not choice.decays:
             values |= {name: 0.0 for name in values if name.endswith("weight_decay")}
-        if values["gradient_scale"] == 1:
-            values["gradient_scale"] = None
+        scale = -values["gradient_scale"] if settings["maximize"] else values["gradient_scale"]
+        values["gradient_scale"] = None if is_same(scale, 1) else scale
+        if name := next((name for name in _decisive(rule, values) if is_traced(values[name])), None):
+            raise UnsupportedError(f"with these options {name} decides the formula, so it cannot be a traced value")
+        h = SimpleNamespace(**_decidable(values))
         if values["sparse_update"] == "lazy_with_momentum":
-            values["sparse_update"] = "lazy" if values["momentum"] else "dense"
-        values["adapts"] = choice.adapts and (values.get("always_adapt", True) or values["weight_decay"] > 0)
+            values["sparse_update"] = "lazy" if h.momentum else "dense"
+        values["adapts"] = choice.adapts and (values.get("always_adapt", True) or h.weight_decay > 0)
         if choice.axis_order:
             values["axis_order"] = choice.axis_order
         structure = tuple(
-            (name, Live(value != 0) if type(value) is float and not rule.options[name].static else value)
-            for name, value in values.items()
+            (name, Live(value != 0) if isinstance(value, float) and not rule.options[name].static else value)
+            for name, value in _decidable(values).items()
         )
-        return Recipe(choice, rule, rates[choice.group], values, structure)
+        products = rule.products(h)
+        structure += tuple((name, Live.NONZERO) for name in products)
+        return Recipe(choice, rule, self.rates[choice.group], values, structure, products)
+
+
+def check_engine(recipes: Recipes) -> None:
+    if recipes.optimizer.engine == "reference":
+        raise UnsupportedError("engine='reference' runs on NumPy, so it cannot be traced; use engine='auto'")

@@ -1,107 +1,99 @@
-"""Giving an optimizer state that was made elsewhere: by a checkpoint, or by a framework's own optimizer."""
+"""The one check and conversion of state that comes from a checkpoint, a trainer or a framework's own optimizer."""
 
-import functools
+import dataclasses
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
 
-from unifiedopt.adapters.base import Backend, dtype_name
-from unifiedopt.adapters.math import Tensor
+import numpy as np
+
+from unifiedopt.adapters.base import Backend
+from unifiedopt.adapters.math import HOST, Tensor
 from unifiedopt.errors import InvalidValueError, UnsupportedError
-from unifiedopt.step.recipes import Recipe
-from unifiedopt.step.state import Entry, Saved, State, check_slot_shape, restored_entry
-from unifiedopt.weights.checks import WORKING_DTYPES
-from unifiedopt.weights.tree import Tree
+from unifiedopt.program.slots import ACCUMULATED, STAGE_SLOTS, Slot
+from unifiedopt.step.recipes import Recipe, Recipes
+from unifiedopt.step.state import COUNT, Entry, Saved, State, check_slot_shape
+from unifiedopt.weights.checks import WORKING_DTYPES, check_weight
 
-if TYPE_CHECKING:
-    from unifiedopt.step.stepper import Stepper
-
-WEIGHT_SHAPED = ("master", "average", "accumulated")
-ZEROS = 0.0, None
-"""Stands in for a slot that `Recipe.slots` does not list."""
+FLOAT32_ROUNDING = 1e-6
 
 
-class Progress(NamedTuple):
-    """The counters of a `Clock`."""
-
-    step: int = 0
-    pending: int = 0
-    skipped: int = 0
-    global_norm: float | None = None
-
-
-def prepare(
-    stepper: "Stepper", tree: Tree | None, saved: Mapping[str, Saved], progress: Progress
-) -> Callable[[], None]:
-    """Check and convert everything, and return the function that puts it in place and cannot be refused."""
-    if stepper.averages_are_in:
-        raise UnsupportedError("the weights hold their averages here; load state outside opt.averaged(...)")
-    if progress.pending >= (window := stepper.recipes.optimizer.accumulate_steps):
-        raise InvalidValueError(
-            f"the state has accumulated {progress.pending} gradients, too many for accumulate_steps={window}"
-        )
-    saved = {name: one for name, one in saved.items() if one.count or one.slots}
-    for name, one in saved.items():
-        _check_slots(name, one, stepper.recipes.of(name))
-    fresh = State()
-    fresh.waiting = saved
-    if tree is not None:
-        if stepper.clock.traced:
-            stepper.state.find(tree)  # refuses another framework's weights
-        fresh.keep(tree.backend(), fresh.find(tree))
-    if stepper.clock.traced:
-        _check_traced(stepper, fresh)
-    return functools.partial(_commit, stepper, fresh, progress)
-
-
-def _check_slots(name: str, saved: Saved, recipe: Recipe | None) -> None:
+def check_saved(backend: Backend | None, name: str, saved: Saved, recipe: Recipe | None) -> None:
+    declared = dict.fromkeys(STAGE_SLOTS, Slot()) | (recipe.slots(saved.shape, "float32") if recipe else {})
     for slot, array in saved.slots.items():
-        if (dtype := dtype_name(array.dtype)) not in WORKING_DTYPES:
-            raise InvalidValueError(f"slot {slot!r} of weight {name!r} must hold floats, got {array.dtype}")
-        declared = recipe.slots(saved.shape, dtype) if recipe else {}
-        if slot in declared or slot in WEIGHT_SHAPED:
-            check_slot_shape(name, slot, array.shape, declared.get(slot, ZEROS)[1] or saved.shape)
-    if saved.accumulated_kind and "accumulated" not in saved.slots:
-        raise InvalidValueError(f"weight {name!r} has accumulated gradients, but the slot 'accumulated' is missing")
+        dtype = array.dtype.name if isinstance(array, np.ndarray) or not backend else backend.describe(array).dtype
+        if dtype not in WORKING_DTYPES:
+            raise InvalidValueError(f"slot {slot!r} of weight {name!r} must hold floats, got {dtype}")
+        if slot in declared:
+            check_slot_shape(name, slot, array.shape, declared[slot], saved.shape)
+    if saved.accumulated_kind and ACCUMULATED not in saved.slots:
+        raise InvalidValueError(f"weight {name!r} has accumulated gradients, but the slot {ACCUMULATED!r} is missing")
 
 
-def _check_traced(stepper: "Stepper", fresh: State) -> None:
-    if fresh.waiting:
-        raise UnsupportedError("this optimizer's step is traced, so state can be loaded only with its weights")
-    for key, new in fresh.entries.items():
-        old = stepper.state.entries.get(key)
-        if old and old.slots and new.accumulated_kind and not old.accumulated_kind:
-            raise UnsupportedError(
-                f"the state has accumulated gradients for {new.name!r}, which the traced step would never apply; "
-                "load it into an optimizer that has not been traced"
-            )
+def check_traceable(name: str, count: int, products: Mapping[str, float], recipe: Recipe | None) -> None:
+    """Keras and optax have no place for a product, so their traces take it that no option has ever changed."""
+    for product in recipe.departures(products, count + 1.0, FLOAT32_ROUNDING) if recipe else ():
+        raise UnsupportedError(
+            f"{product} of weight {name!r} still shows that an option changed during the run, which a traced "
+            "step cannot follow; take more eager steps first"
+        )
 
 
-def _commit(stepper: "Stepper", fresh: State, progress: Progress) -> None:
-    clock, state = stepper.clock, stepper.state
-    if clock.traced and state.backend:
-        for key, entry in state.entries.items():
-            new = fresh.entries.get(key) or restored_entry(state.backend, entry.name, entry.weight, None)
-            clock.set_count(entry, new.count)
-            _refill(state.backend, entry, new, stepper.recipes.of(entry.name))
-        fresh.entries |= state.entries
-    vars(state).update(vars(fresh))
-    clock.step, clock.pending, clock.skipped = progress[:3]
-    clock.global_norm = float("nan") if clock.traced and progress.global_norm is None else progress.global_norm
-    stepper.forget_plans()
+def prepared(
+    state: State, recipes: Recipes, backend: Backend, changes: list[tuple[Entry, str, Tensor, Saved | None]]
+) -> Callable[[], None]:
+    """Check and convert, and return the function that puts all in place and cannot be refused.
+
+    Each change is an entry, its name from now on, its weight and its new state.
+    """
+    new = [_restored(backend, e, name, weight, saved, recipes.of(name)) for e, name, weight, saved in changes]
+
+    def put() -> None:
+        for (entry, *_), one in zip(changes, new):
+            _put(backend, entry, one, recipes.of(one.name))
+        state.keep(backend, [entry for entry, *_ in changes])
+
+    return put
 
 
-def _refill(backend: Backend, entry: Entry, new: Entry, recipe: Recipe | None) -> None:
-    """Traced steps hold on to their cells, so these get the new values, or their first ones."""
-    for name, cell in entry.slots.items():
-        value: Tensor = new.slots.get(name)
-        if value is None:
-            shape, dtype, _ = backend.describe(cell)
-            value = backend.new_slot(entry.weight, _first_value(name, entry, recipe), dtype, shape)
-        new.slots[name] = backend.write(cell, backend.read(value))
-    entry.name, entry.slots, entry.spec = new.name, new.slots, entry.spec or new.spec
-    entry.accumulated_kind = entry.accumulated_kind or new.accumulated_kind
+def _restored(
+    backend: Backend, entry: Entry, name: str, weight: Tensor, saved: Saved | None, recipe: Recipe | None
+) -> Entry:
+    new = Entry(name)
+    if saved is not None:
+        new.spec = spec = check_weight(backend, name, weight)
+        if spec.shape != saved.shape:
+            raise InvalidValueError(f"weight {name!r} has shape {spec.shape}, but the loaded state has {saved.shape}")
+        check_saved(backend, name, saved, recipe)
+        new.count, new.accumulated_kind = saved.count, saved.accumulated_kind
+        new.products = (recipe.steady_products(HOST, saved.count + 1.0) if recipe else {}) | saved.products
+        for slot in list(saved.slots):
+            array = saved.slots.pop(slot) if saved.disposable else saved.slots[slot]
+            new.slots[slot] = _cell(backend, weight, array, WORKING_DTYPES[spec.dtype], saved.disposable)
+    if entry.row:
+        check_traceable(name, new.count, new.products, recipe)
+    return new
 
 
-def _first_value(slot: str, entry: Entry, recipe: Recipe | None) -> float | None:
-    declared = recipe.slots(entry.spec.shape, entry.spec.dtype) if recipe and entry.spec else {}
-    return declared.get(slot, ZEROS)[0]
+def _put(backend: Backend, entry: Entry, new: Entry, recipe: Recipe | None) -> None:
+    if entry.row and entry.spec:  # traced steps hold on to their cells, so each gets its new value or its first
+        declared = recipe.slots(entry.spec.shape, entry.spec.dtype) if recipe else {}
+        for slot in entry.slots.keys() - new.slots.keys():
+            shape, dtype, _ = backend.describe(entry.slots[slot])
+            new.slots[slot] = backend.new_slot(entry.weight, declared.get(slot, Slot()).initial, dtype, shape)
+        vectors, place = entry.row
+        counts = backend.to_numpy(vectors[COUNT])
+        counts[place] = new.count
+        backend.assign(vectors[COUNT], counts)
+        cells = {name: backend.write(cell, backend.read(new.slots[name])) for name, cell in entry.slots.items()}
+        kind = entry.accumulated_kind or new.accumulated_kind
+        new = dataclasses.replace(new, spec=entry.spec, slots=new.slots | cells, products={}, accumulated_kind=kind)
+    entry.spec, entry.slots, entry.accumulated_kind = new.spec, new.slots, new.accumulated_kind
+    entry.name, entry.count, entry.products = new.name, new.count, new.products
+
+
+def _cell(backend: Backend, weight: Tensor, array: Tensor, dtype: str, disposable: bool) -> Tensor:
+    if not isinstance(array, np.ndarray):  # it may be on a device, or one worker's shard
+        cell = backend.new_slot(weight, 0.0, dtype, tuple(array.shape))
+        return backend.write(cell, backend.math.cast(backend.read(array), dtype))
+    fits = disposable and type(array) is np.ndarray and array.dtype == dtype and array.shape == tuple(weight.shape)
+    adopted = backend.memory.adopt(array, weight) if fits and backend.memory else None
+    return backend.new_slot(weight, array, dtype, array.shape) if adopted is None else adopted

@@ -4,28 +4,17 @@ The forms: "dense"; "rows", distinct rows that are gathered and scattered; "mask
 updates only the rows marked present; and "masked_decay", which confines only the decay to those rows.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Array, Backend, Spec
 from unifiedopt.adapters.math import Tensor
+from unifiedopt.engines.batch import Masked, Rows
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, RowIndexError
 from unifiedopt.weights.checks import WORKING_DTYPES, check_gradient, check_owner
 from unifiedopt.weights.sparse import DenseRows, SparseRows
-
-
-class Rows(NamedTuple):
-    values: Tensor
-    indices: Any
-    """Distinct. On the host, unless under a trace."""
-
-
-class Masked(NamedTuple):
-    values: Tensor
-    present: Tensor
-    """One flag for each row, shaped to broadcast against the weight."""
 
 
 def as_sparse(backend: Backend, gradient: Any) -> SparseRows | DenseRows | None:
@@ -40,31 +29,37 @@ class RowConverter:
     def __init__(self, backend: Backend, name: str, spec: Spec, form: str, traced: bool) -> None:
         self.backend, self.name, self.spec, self.form, self.traced = backend, name, spec, form, traced
         self.in_range: Tensor = True
-        """Under a trace, where an error cannot always be raised, this gates the step."""
+        """Under a trace, where an error cannot always be raised, the step applies only if this holds."""
 
-    def __call__(self, gradient: Any, weight: Tensor) -> Tensor | Rows | Masked:
-        sparse = as_sparse(self.backend, gradient)
+    def __call__(self, gradient: Any, weight: Tensor, accumulated: Tensor = None) -> Tensor | Rows | Masked:
+        """The rows of what is `accumulated` already count as present too."""
+        backend, sparse = self.backend, as_sparse(self.backend, gradient)
+        if isinstance(sparse, SparseRows) and accumulated is None:
+            return self._from_rows(sparse, weight, self.form)
         if isinstance(sparse, SparseRows):
-            return self._from_rows(sparse, weight)
-        dense = sparse.values if sparse else gradient
-        check_gradient(self.backend, self.name, dense, self.spec)
+            dense = self._from_rows(sparse, weight, "dense")
+        else:
+            dense = sparse.values if sparse else gradient
+            check_gradient(backend, self.name, dense, self.spec)
         if self.form == "dense":
             return dense
-        dense = self.backend.read(dense)
+        dense = backend.read(dense)
         present = self._nonzero_rows(dense)
+        if accumulated is not None:
+            present = backend.math.logical_or(present, self._nonzero_rows(backend.read(accumulated)))
         if self.form != "rows":
             return Masked(dense, present)
-        indices = np.flatnonzero(self.backend.to_numpy(present))
-        return Rows(self.backend.gather(dense, indices), indices)
+        indices = np.flatnonzero(backend.to_numpy(present))
+        return Rows(backend.gather(dense, indices), indices)
 
     def has_rows(self, gradient: Rows | Masked) -> Tensor:
-        """The gate of this weight's own step count."""
+        """Whether this update counts for the weight."""
         math = self.backend.math
         if isinstance(gradient, Masked):
             return math.any(gradient.present) if self.traced else bool(math.any(gradient.present))
         return math.size(gradient.indices) > 0 if self.traced else len(gradient.indices) > 0
 
-    def _from_rows(self, sparse: SparseRows, weight: Tensor) -> Tensor | Rows | Masked:
+    def _from_rows(self, sparse: SparseRows, weight: Tensor, form: str) -> Tensor | Rows | Masked:
         backend, math = self.backend, self.backend.math
         indices, values = self.checked(sparse, weight)
         height = self.spec.shape[0]
@@ -72,14 +67,14 @@ class RowConverter:
             bad = indices[(indices < 0) | (indices >= height)][0]
             raise RowIndexError(f"the gradient of {self.name!r} has row {bad}, outside its {height} rows")
         if self.traced:
-            distinct, places, count, self.in_range = backend.traced_rows(indices, height)
+            distinct, places, count, self.in_range = backend.execution.distinct_rows(indices, height)
             indices = math.take(distinct, places)
-        if self.form == "rows":
+        if form == "rows":
             if self.traced:
                 return Rows(backend.sum_rows(values, places, count), distinct)
             return self._summed(values, indices)
         dense = backend.sum_rows(values, indices, height)
-        if self.form == "dense":
+        if form == "dense":
             return dense
         return Masked(dense, self._nonzero_rows(backend.sum_rows(math.ones_like(values), indices, height)))
 

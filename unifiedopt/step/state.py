@@ -1,18 +1,40 @@
-"""What an optimizer remembers about each weight. Every engine reads and writes this one form."""
+"""All that an optimizer remembers. Every engine, bridge and checkpoint reads and writes this one value."""
 
-import sys
+import copy
+import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from unifiedopt.adapters.base import Array, Backend, Spec
-from unifiedopt.adapters.math import Tensor
-from unifiedopt.errors import InvalidTypeError, InvalidValueError, warn
-from unifiedopt.step.lineage import Lineage
-from unifiedopt.weights.checks import WORKING_DTYPES, check_weight
-from unifiedopt.weights.tree import Tree, distinct, listed
+from unifiedopt.adapters.math import HOST, Namespace, Tensor
+from unifiedopt.errors import InvalidValueError
+from unifiedopt.program.slots import ACCUMULATED, MASTER, Slot
+from unifiedopt.step.history import History
+from unifiedopt.weights.checks import WORKING_DTYPES
+from unifiedopt.weights.tree import distinct
+
+COUNT = "count"
+
+
+class Progress(NamedTuple):
+    """The counters of the whole optimizer."""
+
+    step: Any = 0
+    """Updates applied."""
+    pending: Any = 0
+    """Calls accumulated towards the next update."""
+    skipped: Any = 0
+    global_norm: Any = None
+
+
+class Row(NamedTuple):
+    """Where a traced step keeps a weight's count and products. A cell for each weight would slow every call."""
+
+    vectors: dict[str, Tensor]
+    place: int
 
 
 @dataclass(eq=False, slots=True)
@@ -23,109 +45,83 @@ class Entry:
     weight: Tensor = None
     """Held so that its id stays its own. None on a backend whose state follows names."""
     spec: Spec | None = None
-    """The weight as it was when its slots were made."""
-    count: Any = 0
-    """Updates that this weight has had. Under a trace, a cell."""
+    """The weight as it was when its slots were made. None until then."""
     slots: dict[str, Tensor] = field(default_factory=dict)
-    """The rule's slots, and "master", "average" and "accumulated" where they apply."""
+    count: int = 0
+    """Updates that this weight has had."""
+    products: dict[str, float] = field(default_factory=dict)
+    row: Row | None = None
+    """Replaces `count` and `products` once steps are traced."""
     accumulated_kind: str | None = None
-    """"dense" or "sparse" while "accumulated" holds gradients that are not applied yet."""
+    """"dense" or "sparse" while gradients are accumulated and not yet applied."""
+    gradient_kind: str | None = None
+    """The dtype of its last gradient, or "sparse": what to plan for while it has none."""
+    model: Any = None
+    """A weak reference to the model that the weight came in."""
 
 
 @dataclass
 class Saved:
-    """One weight's state on the host, apart from any framework."""
+    """One weight's state, apart from any optimizer. The slots are NumPy arrays, or the backend's tensors."""
 
     shape: tuple[int, ...]
     """The weight's."""
     count: int = 0
-    slots: dict[str, Array] = field(default_factory=dict)
+    slots: dict[str, Tensor] = field(default_factory=dict)
     accumulated_kind: str | None = None
     framework: str | None = None
     """Set if the arrays may be laid out for this framework's layers, and so fit no other's."""
+    products: dict[str, float] = field(default_factory=dict)
     disposable: bool = False
     """Nobody else needs `slots`, so they are taken out and become cells, and the state is never held twice."""
 
 
 class State:
+    """The counts are Python numbers or, once `traced`, cells of the backend. The slots are cells either way."""
+
     def __init__(self) -> None:
         self.backend: Backend | None = None
         self.entries: dict[int | str, Entry] = {}
         """By the weight's id or, where arrays are immutable, by its name."""
-        self.recent: Sequence[Tensor] = ()
-        """The weights of the last update, if they change in place."""
-        self.lineage = Lineage()
+        self.counters = Progress()
+        self.traced = False
+        self.xp: Namespace = HOST
         self.waiting: dict[str, Saved] = {}
         """State that was loaded without weights, by name. The next weights to come must take all of it."""
-        self._warned = False
+        self.is_unclaimed = False
+        """It was loaded, and no step has used it yet."""
+        self.is_torn = False
+        """A step is being written, or failed while it was."""
+        self.orphans: dict[Entry, int] = {}
+        """The state of discarded weights, with the step at which that was seen. A replacement may yet come."""
+        self.superseded: list[Entry] = []
+        """Weights whose state has gone to a replacement."""
+        self.history = History()
 
     def __getstate__(self) -> dict[str, Any]:
-        entries = [replace(entry, count=int(entry.count)) for entry in self.entries.values()]
-        return {"backend": self.backend, "entries": entries, "waiting": self.waiting}
+        """No trace reads a copy, so that counts on the host."""
+        twin = State()
+        twin.backend, twin.counters, twin.traced = self.backend, self.counters, self.traced
+        twin.entries = {key: copy.copy(entry) for key, entry in self.entries.items()}
+        twin.count_on_host()
+        for entry in twin.entries.values():
+            entry.model = None
+        kept = {"backend": self.backend, "counters": twin.counters, "waiting": self.waiting}
+        return kept | {"entries": list(twin.entries.values())}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         State.__init__(self)
-        self.backend, self.waiting = saved["backend"], saved["waiting"]
-        self.entries = {_key(entry): entry for entry in saved["entries"]}
+        vars(self).update(saved, entries={key_of(entry): entry for entry in saved["entries"]})
+        self.is_unclaimed = any(entry.count for entry in self.entries.values())
         # Ray and joblib unpickle arrays onto read-only memory that others share, and kernels write to slots.
         for slots in (entry.slots for entry in self.entries.values()):
             slots |= {name: np.require(a, None, ["W", "E"]) for name, a in slots.items() if isinstance(a, np.ndarray)}
 
-    def find(self, tree: Tree) -> list[Entry]:
-        """The entry of each weight. New ones are not remembered until they are passed to `keep`."""
-        backend = tree.backend()
-        if self.backend not in (None, backend):
-            raise InvalidTypeError(
-                f"this optimizer holds state for {self.backend.name} weights, and got {backend.name} weights; "
-                "make another optimizer, or move the run with uo.save and uo.load"
-            )
-        if self.waiting:
-            self._claim(backend, tree)
-        if not backend.in_place:
-            return [self.entries.get(name) or Entry(name) for name in tree.names]
-        new: dict[int, Entry] = {}
-        found = [
-            self.entries.get(id(weight)) or new.setdefault(id(weight), Entry(name, weight))
-            for name, weight in zip(tree.names, tree.leaves)
-        ]
-        if new and not self._warned:
-            self._warn_of_replacements(new.values())
-        return found
+    # Entries
 
-    def _warn_of_replacements(self, new: Iterable[Entry]) -> None:
-        """Several models may share names. But a weight that only its entry holds can never be passed again."""
-        names, alone = {entry.name for entry in new}, _holders(Entry("", object()))
-        for old in self.entries.values():
-            if old.slots and old.name in names and _holders(old) == alone:
-                self._warned = True
-                warn(
-                    f"weight {old.name!r} is a new object, and starts without the state of the one that it replaces; "
-                    "change weights in place, and copy or pickle an optimizer in one call with its weights"
-                )
-                return
-
-    def _claim(self, backend: Backend, tree: Tree) -> None:
-        weights = dict(zip(tree.names, tree.leaves))
-        if missing := [name for name in self.waiting if name not in weights]:
-            raise InvalidValueError(
-                f"state was loaded for {listed(missing)}, but the weights are {listed(tree.names)}; "
-                "pass all the weights, under the names they were saved with, to load_state_dict"
-            )
-        for name, saved in self.waiting.items():
-            if saved.framework not in (None, backend.name) and backend.has_layers and tree.holds_model():
-                raise InvalidValueError(
-                    f"the state of {name!r} comes from {saved.framework}, whose layers lay their weights out "
-                    "differently; pass the model to both state_dict and load_state_dict, so that it can be turned"
-                )
-        entries = [restored_entry(backend, name, weights[name], saved) for name, saved in self.waiting.items()]
-        if len(set(map(_key, entries))) < len(entries):
-            raise InvalidValueError("state was loaded for separate weights, but some of them are now one tensor")
-        self.keep(backend, entries)
-        self.waiting = {}
-
-    def keep(self, backend: Backend, entries: Sequence[Entry]) -> None:
+    def keep(self, backend: Backend, entries: Iterable[Entry]) -> None:
         self.backend = backend
-        self.entries.update({_key(entry): entry for entry in entries})
+        self.entries.update({key_of(entry): entry for entry in entries})
 
     def by_name(self) -> dict[str, Entry]:
         """Weights of separate lists can have one name; later ones get `#2`, `#3`, … here."""
@@ -134,7 +130,20 @@ class State:
     def names_by_identity(self) -> dict[int, str]:
         """The name of each array that is known to be a weight, by its id."""
         held = {id(entry.weight): entry.name for entry in self.entries.values() if entry.weight is not None}
-        return held or self.lineage.names_by_identity()
+        return held or self.history.names_by_identity()
+
+    def saved(self, entry: Entry) -> Saved:
+        """One weight's state as data. The slots are not copied."""
+        assert entry.spec and self.backend
+        count, products, kind = entry.count, dict(entry.products), entry.accumulated_kind
+        if entry.row:
+            products = {name: float(self.backend.peek(v)[entry.row.place]) for name, v in entry.row.vectors.items()}
+            count = int(products.pop(COUNT))
+            products = {name: value for name, value in products.items() if not math.isnan(value)}
+        if self.traced and ACCUMULATED in entry.slots:  # a trace cannot note which weights have had a gradient
+            waits = int(self.progress.pending) and (kind or self.backend.peek(entry.slots[ACCUMULATED]).any())
+            kind = (kind or "dense") if waits else None
+        return Saved(entry.spec.shape, count, dict(entry.slots), kind, products=products)
 
     def to_numpy(self) -> dict[str, dict[str, Array]]:
         backend = self.backend
@@ -144,68 +153,102 @@ class State:
             if backend and entry.spec
         } | {name: {slot: v.copy() for slot, v in saved.slots.items()} for name, saved in self.waiting.items()}
 
+    # Counts
 
-def _holders(entry: Entry) -> int:
-    return sys.getrefcount(entry.weight)
+    @property
+    def progress(self) -> Progress:
+        """The values of the counters. optax keeps none that its options do not need, and those are None."""
+        if not (self.traced and self.backend):
+            return self.counters
+        return Progress(*(cell if cell is None else self.backend.read(cell) for cell in self.counters))
+
+    @progress.setter
+    def progress(self, new: Progress) -> None:
+        if not (self.traced and (backend := self.backend)):
+            self.counters = new
+            return
+
+        def written(cell: Tensor, value: Any) -> Tensor:
+            value = math.nan if value is None else value
+            return backend.write(cell, backend.scalar(value, backend.describe(cell).dtype, cell))
+
+        self.counters = Progress(*(c if c is None else written(c, value) for c, value in zip(self.counters, new)))
+
+    def host_progress(self) -> Progress:
+        """`progress` as Python numbers."""
+        *counts, norm = self.progress
+        step, pending, skipped = (0 if count is None else int(count) for count in counts)
+        unmeasured = norm is None or (math.isnan(norm := float(norm)) and not step + skipped)
+        return Progress(step, pending, skipped, None if unmeasured else norm)
+
+    def count_in_cells(self, backend: Backend) -> None:
+        """From now on, a traced step can advance the counts."""
+        if not self.traced:
+            *counts, norm = self.counters
+            self.counters = Progress(*map(backend.execution.counter, (*counts, math.nan if norm is None else norm)))
+            self.backend, self.traced, self.xp = backend, True, backend.execution.xp
+
+    def count_on_host(self) -> None:
+        if self.traced:
+            for entry in self.entries.values():
+                if entry.spec:
+                    saved = self.saved(entry)
+                    entry.count, entry.products = saved.count, saved.products
+                    entry.accumulated_kind = saved.accumulated_kind
+                entry.row = None
+            self.counters, self.traced, self.xp = self.host_progress(), False, HOST
+
+    def give_rows(self, entries: Sequence[Entry], products: Iterable[str] = ()) -> None:
+        """Move these weights' counts, and the named products, into new vectors. NaN is a product not yet known."""
+        assert self.backend
+        if new := [entry for entry in entries if entry.row is None]:
+            columns: dict[str, list[Any]] = {name: [e.products.get(name, math.nan) for e in new] for name in products}
+            columns[COUNT] = [entry.count for entry in new]
+            vectors = {name: self.backend.execution.counter(values) for name, values in columns.items()}
+            for place, entry in enumerate(new):
+                entry.row, entry.products = Row(vectors, place), {}
 
 
-def _key(entry: Entry) -> int | str:
+def key_of(entry: Entry) -> int | str:
     return entry.name if entry.weight is None else id(entry.weight)
 
 
-def restored_entry(backend: Backend, name: str, weight: Tensor, saved: Saved | None) -> Entry:
-    """An entry with cells of its own that hold `saved`."""
-    entry = Entry(name, weight if backend.in_place else None)
-    if saved is None:
-        return entry
-    spec = check_weight(backend, name, weight)
-    if spec.shape != saved.shape:
-        raise InvalidValueError(f"weight {name!r} has shape {spec.shape}, but the loaded state has {saved.shape}")
-    entry.spec, entry.count, entry.accumulated_kind = spec, saved.count, saved.accumulated_kind
-    dtype = WORKING_DTYPES[spec.dtype]
-    if saved.disposable:
-        entry.slots = {slot: backend.adopt_slot(weight, saved.slots.pop(slot), dtype) for slot in list(saved.slots)}
-    else:
-        entry.slots = {slot: backend.new_slot(weight, a, dtype, a.shape) for slot, a in saved.slots.items()}
-    return entry
-
-
 def check_same_shape(entry: Entry, spec: Spec) -> None:
-    if entry.spec is not None and entry.spec.shape != spec.shape:
+    """A weight that has nothing to remember may change its size."""
+    if entry.spec is not None and entry.spec.shape != spec.shape and entry.slots.keys() - {MASTER}:
         raise InvalidValueError(
-            f"weight {entry.name!r} has shape {spec.shape}, but this optimizer's state for it has {entry.spec.shape}"
+            f"weight {entry.name!r} has shape {spec.shape}, but this optimizer's state for it has {entry.spec.shape}; "
+            "to start its state afresh, call opt.reset(weight)"
         )
 
 
-def check_slot_shape(weight: str, slot: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+def check_slot_shape(weight: str, slot: str, shape: Sequence[int], declared: Slot, of_weight: tuple[int, ...]) -> None:
     """Kernels trust the sizes of slots. One can be wrong if it was loaded, or made under other options."""
-    if shape != wanted:
-        raise InvalidValueError(f"slot {slot!r} of weight {weight!r} must have shape {wanted}, got {shape}")
+    wanted = of_weight if declared.shape is None else declared.shape
+    if tuple(shape) != wanted:
+        raise InvalidValueError(f"slot {slot!r} of weight {weight!r} must have shape {wanted}, got {tuple(shape)}")
 
 
 def complete(
-    backend: Backend, entry: Entry, weight: Tensor, spec: Spec, wanted: Mapping[str, Any], in_numpy: bool = False
-) -> None:
-    """Give `entry` just the slots that `Recipe.slots` lists: the backend's cells or, `in_numpy`, NumPy arrays."""
-    follow_weight(backend, entry, weight, spec)
-    dtype, slots = WORKING_DTYPES[spec.dtype], entry.slots
-    for name in slots.keys() - wanted.keys():  # stale by the time it is wanted again
-        del slots[name]
-    for name, (initial, shape) in wanted.items():
-        # Accumulated gradients are the weights of another optimizer, so they are always cells.
-        if in_numpy and name != "accumulated":
-            if name not in slots:
-                slots[name] = np.full(shape or spec.shape, backend.peek(weight) if initial is None else initial, dtype)
-        elif name not in slots or not isinstance(slots[name], backend.tensor_types):
-            slots[name] = backend.new_slot(weight, slots.get(name, initial), dtype, shape or spec.shape)
+    backend: Backend, entry: Entry, weight: Tensor, spec: Spec, wanted: Mapping[str, Slot], in_numpy: bool = False
+) -> bool:
+    """Give `entry` just the `wanted` slots, fit for the weight as it is now. True if any changed.
 
-
-def follow_weight(backend: Backend, entry: Entry, weight: Tensor, spec: Spec) -> None:
-    """Convert and move the slots if the weight has been converted or moved."""
-    old, dtype = entry.spec, WORKING_DTYPES[spec.dtype]
-    if old and (WORKING_DTYPES[old.dtype] != dtype or (old.device != spec.device and old.device and spec.device)):
-        values = {name: backend.to_numpy(cell) for name, cell in entry.slots.items()}
-        entry.slots.update({name: backend.new_slot(weight, v, dtype, v.shape) for name, v in values.items()})
-    if spec.dtype == dtype:
-        entry.slots.pop("master", None)
-    entry.spec = spec
+    New slots are the backend's cells or, `in_numpy`, NumPy arrays. If memory runs out, nothing has changed.
+    """
+    old, dtype = entry.spec or spec, WORKING_DTYPES[spec.dtype]
+    has_moved = old.device != spec.device and None not in (old.device, spec.device)
+    converts, slots = has_moved or WORKING_DTYPES[old.dtype] != dtype, {}
+    if not converts and old.shape == spec.shape and entry.slots.keys() == wanted.keys():
+        entry.spec = spec
+        return False
+    for name, slot in wanted.items():
+        cell, shape = entry.slots.get(name), spec.shape if slot.shape is None else slot.shape
+        if cell is not None and old.shape == spec.shape:
+            slots[name] = backend.new_slot(weight, backend.to_numpy(cell), dtype, shape) if converts else cell
+        elif in_numpy:
+            slots[name] = np.full(shape, backend.peek(weight) if slot.initial is None else slot.initial, dtype)
+        else:
+            slots[name] = backend.new_slot(weight, slot.initial, dtype, shape)
+    entry.slots, entry.spec = slots, spec
+    return True

@@ -1,133 +1,226 @@
-"""One call of `apply_gradients`, from flat weights and gradients to updated weights."""
+"""An optimizer's settings, state and plans. Every step, and every change of the state, goes through here."""
 
-import threading
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+import contextlib
+import functools
+import gc
+import importlib
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
+from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.errors import UnsupportedError
-from unifiedopt.step import restore
-from unifiedopt.step.clock import Clock
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from unifiedopt.groups import Group
+from unifiedopt.program import stages
+from unifiedopt.step import interrupts, replacement, restore
 from unifiedopt.step.recipes import Recipes
-from unifiedopt.step.state import Saved, State
-from unifiedopt.weights.tree import Tree
-
-if TYPE_CHECKING:
-    from unifiedopt.step.accumulation import Accumulator
-    from unifiedopt.step.plan import Plan
-
-PLANS_KEPT = 8
+from unifiedopt.step.state import Entry, State, key_of
+from unifiedopt.step.turns import Turns
+from unifiedopt.weights.tree import Tree, listed
 
 
 class Stepper:
-    """Holds all that changes during training: the state, the clock, and the plans made so far."""
+    stage: stages.Stage = staticmethod(stages.update)
+    on_change: Callable[[str], None] | None = None
+    """Passes a change of an option on to steps that are already traced, or refuses it."""
+    traced_settings: Any = None
+    """The backend's part of `on_change`, for a bridge that adds its own."""
 
     def __init__(self, recipes: Recipes) -> None:
-        self.recipes = recipes
-        self.state = State()
-        self.clock = Clock()
-        self.averages_are_in = False
-        self._turn = threading.RLock()  # a plan has one set of address tables, so threads take turns
+        self.__setstate__({"recipes": recipes, "state": State(), "averages_are_in": False})
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.check_whole()
+        return {name: vars(self)[name] for name in ("recipes", "state", "averages_are_in")}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        self.recipes: Recipes = saved["recipes"]
+        self.state: State = saved["state"]
+        self.averages_are_in: bool = saved["averages_are_in"]
+        self.turns = Turns()
+        self.traced_names: set[str] = set()
+        """Under `accumulate_steps`, the weights that traced steps have had gradients for."""
+        self.continues_elsewhere: str | None = None
+        """If the run has gone on in a copy of the state: how to save that. The next step or load ends this."""
+        self.plan: Any = None
+        """That of the last update."""
         self.forget_plans()
 
     def forget_plans(self) -> None:
-        """Call this after changing the state or the clock from outside."""
-        self.plan: Plan | None = None
-        self._others: list[Plan] = []
-        self._accumulator: Accumulator | None = None
-        settings = self.recipes.optimizer
-        self._window: int = settings.accumulate_steps
-        self._skips: bool = settings.skip_nonfinite
-        self.measures = self._skips or settings.track_global_norm or settings.global_clip_norm is not None
-
-    def install(self, tree: Tree | None, saved: Mapping[str, Saved], progress: restore.Progress) -> None:
-        """Replace all state by `saved`, which is keyed by the names of `tree`, or refuse and change nothing.
-
-        A weight that `saved` leaves out starts afresh. With no tree, the state waits for its weights.
-        """
-        restore.prepare(self, tree, saved, progress)()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"plan": None, "_others": [], "_accumulator": None, "_turn": None}
-
-    def __setstate__(self, saved: dict[str, Any]) -> None:
-        vars(self).update(saved, _turn=threading.RLock())
+        self.plan = None
+        self.plans: list[Any] = []
+        """Most recent first."""
 
     def settings_changed(self, option: str) -> None:
-        if option == "accumulate_steps" and self.recipes.optimizer.accumulate_steps != self._window:
-            if int(self.clock.pending):
+        with self.turns.lock:
+            recipes = self.recipes
+            if recipes.optimizer.accumulate_steps != recipes.window and self.state.host_progress().pending:
                 raise UnsupportedError("accumulate_steps can change only right after an update")
-            self.forget_plans()
-        if not (option == "learning_rate" and self.recipes.follow_constant_rate()):
-            still_good = self.recipes.refresh()
-            if not still_good or self.plan is None:
+            if not recipes.follow(option):
                 self.forget_plans()
-        self.clock.settings_changed(option, self.recipes)
+            if self.on_change:
+                self.on_change(option)
 
-    def apply(self, tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
-        """Returns the new weights where arrays are immutable and an update was made, and None otherwise."""
-        if self.averages_are_in:
-            raise UnsupportedError("the weights hold their averages here; apply gradients outside opt.averaged(...)")
-        return tree.backend().run_step(self, tree, gradients)
+    def lay_over(self, overlay: Sequence[Group]) -> None:
+        """Put a trainer's groups before the optimizer's own. If one is refused, nothing changes."""
+        previous, self.recipes.overlay = self.recipes.overlay, overlay
+        try:
+            self.settings_changed("groups")
+        except Exception:
+            self.recipes.overlay = previous
+            self.settings_changed("groups")
+            raise
+
+    def check_whole(self) -> None:
+        if self.state.is_torn:
+            raise UnsupportedError(
+                "the framework failed while the last step was being written, so some weights had that update and "
+                "some did not; load a checkpoint, or call opt.reset(weights) to go on with fresh state"
+            )
+
+    def report(self, counter: str) -> Any:
+        """A counter for the user: a number, or a tensor under a trace."""
+        state = self.state
+        if not state.traced:
+            value = getattr(state.counters, counter)
+            return value if value is None or counter != "global_norm" else float(value)
+        assert state.backend
+        value = getattr(state.progress, counter)
+        if not state.backend.execution.is_tracing():
+            return getattr(state.host_progress(), counter)
+        is_count = counter != "global_norm" and "int" not in state.backend.describe(value).dtype
+        return state.backend.math.cast(value, "int64") if is_count else value
+
+    # The step
+
+    def apply(self, tree: Tree, gradients: list[Any], constrains: bool = False) -> Any:
+        """Make a step, and return the weights in their nesting."""
+        backend = tree.backend()
+        try:
+            updated = backend.execution.run(self, tree, gradients)
+            if constrains:
+                backend.models.constrain(tree.leaves, lambda: self._trained(tree, gradients))
+            return tree.source if updated is None else tree.rebuild(updated)
+        finally:
+            # New arrays would be lost with an exception, although the state has moved on.
+            interrupts.release(not backend.in_place)
 
     def step(self, tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
-        with self._turn:
-            if self._window == 1:
-                return self.update(tree, gradients, True)
-            if self._accumulator is None:
-                from unifiedopt.step.accumulation import Accumulator  # it is an optimizer, so it needs this module
+        """Returns the new weights where arrays are immutable. Signals stay held until `apply` ends."""
+        if self.turns.waiting:  # a tight loop would take the lock again before they have woken up
+            time.sleep(0.001)
+        with self.turns.lock:
+            interrupts.hold()
+            if self.averages_are_in or self.state.is_torn:
+                self.check_whole()
+                raise UnsupportedError(
+                    "the weights hold their averages here; apply gradients outside opt.averaged(...)"
+                )
+            return _planning().step(self, tree, gradients)  # type: ignore[no-any-return]
 
-                self._accumulator = Accumulator(self, self._window)
-            return self._accumulator.step(tree, gradients)
+    def _trained(self, tree: Tree, gradients: list[Any]) -> list[Tensor]:
+        given = {entry: w for entry, w, g in zip(self.find(tree), tree.leaves, gradients) if g is not None}
+        return [weight for entry, weight in given.items() if self.recipes.of(entry.name)]
 
-    def update(self, tree: Tree, gradients: list[Any], gate: Tensor) -> list[Tensor] | None:
-        clock, state, plan = self.clock, self.state, self.plan
-        if plan is None or clock.traced or not plan.matches(tree, gradients):
-            plan = self._plan_for(tree, gradients)
-        in_place = plan.backend.in_place
-        continued = None if in_place or clock.traced else state.lineage.check(tree)
-        weights = tree.leaves if in_place else list(tree.leaves)
-        gradients = plan.prepare(weights, gradients)
-        plan.read_rates(clock)
-        if plan is not self.plan:
-            self._switch_to(plan, tree, gradients)
+    @property
+    def recent_ids(self) -> list[int]:
+        """The ids of the last call's weights, if those change in place."""
+        return self.plans[0].identity if self.plans and self.plans[0].backend.in_place else []
 
-        xp = clock.xp
-        norm: Tensor = None
-        if clock.traced:
-            gate = clock.skip_unless(plan.in_range(clock), gate)
-        if self.measures:
-            norm = plan.measure(weights, gradients)
-            clock.note_norm(norm, gate)
-        if self._skips:
-            gate = clock.skip_unless(xp.isfinite(norm if clock.traced else float(norm)), gate)
-        if gate is False:
-            return None
-        plan.run(weights, gradients, norm, gate, clock)
-        clock.step = clock.step + 1 if gate is True else xp.where(gate, clock.step + 1, clock.step)
-        if in_place:
-            return None
-        if not clock.traced:
-            state.lineage.note(tree, weights, continued)
-        return weights
+    # Which state belongs to which weight
 
-    def _plan_for(self, tree: Tree, gradients: list[Any]) -> "Plan":
-        from unifiedopt.step.plan import Plan  # the engines are slow to import, and most commands make no step
+    def find(self, tree: Tree, follows: bool = True, by_discarding: bool = True) -> list[Entry]:
+        """The entry of each weight. One that `follows` gets that of the weight which it replaces.
 
-        if not self.clock.traced:
-            for plan in self._others:
-                if plan.matches(tree, gradients) and plan.can_resume():
-                    return plan
-        return Plan(tree, gradients, self.recipes, self.state, self.clock)
+        Other new entries are not remembered until they are passed to `State.keep`.
+        """
+        backend, state = tree.backend(), self.state
+        self.check_backend(backend)
+        if state.waiting:
+            self._claim_waiting(backend, tree)
+        if not backend.in_place:
+            return [state.entries.get(name) or Entry(name) for name in tree.names]
+        new: dict[int, Entry] = {}
+        found = [
+            state.entries.get(id(weight)) or new.setdefault(id(weight), Entry(name, weight))
+            for name, weight in zip(tree.names, tree.leaves)
+        ]
+        for entry, model in zip(found, tree.models()):
+            entry.model = entry.model if model is None else weakref.ref(model)
+        if not (new and follows and (state.entries or state.orphans)):
+            return found
+        with self.turns.taken(), interrupts.held():
+            self.forget_plans()  # a framework's compiled functions may hold the weights that these replace
+            tensors = [entry for entry in new.values() if isinstance(entry.weight, backend.tensor_types)]
+            replaced = replacement.predecessors(backend, state, tensors, found, by_discarding)
+            replacement.hand_over(state, replaced, tensors)
+        return [replaced.get(entry, entry) for entry in found]
 
-    def _switch_to(self, plan: "Plan", tree: Tree, gradients: list[Any]) -> None:
-        if not plan.committed:
-            self.recipes.warn_of_unused_patterns([entry.name for entry in self.state.find(tree)])
-        if self.plan and not self.clock.traced:
-            self.plan.suspend()
-            self._others = [self.plan, *(other for other in self._others if other is not plan)][:PLANS_KEPT]
-        self.plan = None
-        if not plan.committed:
-            plan.commit(tree.leaves, gradients, self.state, self.clock)
-        self.plan = plan
-        self.state.recent = tree.leaves if plan.backend.in_place else ()
+    def check_backend(self, backend: Backend) -> None:
+        if (own := self.state.backend) and own is not backend and self.state.entries:
+            raise InvalidTypeError(
+                f"this optimizer holds state for {own.name} weights, and got {backend.name} weights; "
+                "make another optimizer, or move the run with uo.save and uo.load"
+            )
+
+    def left_out(self, entries: list[Entry]) -> list[str]:
+        """The names of the weights that have state, are still in use, and are not among these."""
+        given, models = set(entries), [entry.model() for entry in entries if entry.model]
+
+        def others() -> Iterator[str]:
+            for name, entry in self.state.by_name().items():
+                has_left_model = entry.model and any(entry.model() is model for model in models)
+                is_gone = entry.weight is not None and (has_left_model or replacement.is_discarded(entry))
+                if entry.spec and entry not in given and not is_gone:
+                    yield name
+
+        if any(others()):
+            self.forget_plans()
+            gc.collect()
+        return list(others())
+
+    def _claim_waiting(self, backend: Backend, tree: Tree) -> None:
+        waiting, weights = self.state.waiting, dict(zip(tree.names, tree.leaves))
+        if missing := [name for name in waiting if name not in weights]:
+            raise InvalidValueError(
+                f"state was loaded for {listed(missing)}, but the weights are {listed(tree.names)}; "
+                "pass all the weights, under the names they were saved with, to load_state_dict"
+            )
+        for name, saved in waiting.items():
+            is_foreign = saved.framework not in (None, backend.name) and backend.models.has_layers
+            if is_foreign and tree.holds_model():
+                raise InvalidValueError(
+                    f"the state of {name!r} comes from {saved.framework}, whose layers lay their weights out "
+                    "differently; pass the model to both state_dict and load_state_dict, so that it can be rearranged"
+                )
+        entries = {name: Entry(name, weights[name] if backend.in_place else None) for name in waiting}
+        if len(set(map(key_of, entries.values()))) < len(entries):
+            raise InvalidValueError("state was loaded for separate weights, but some of them are now one tensor")
+        restore.prepared(
+            self.state,
+            self.recipes,
+            backend,
+            [(entry, name, weights[name], waiting[name]) for name, entry in entries.items()],
+        )()
+        self.state.waiting = {}
+
+    @contextlib.contextmanager
+    def changing(self, backend: Backend | None = None) -> Iterator[State]:
+        """A block that changes the state from outside a step, with no step or signal in between."""
+        if self.averages_are_in:
+            raise UnsupportedError("the weights hold their averages here; change state outside opt.averaged(...)")
+        with self.turns.taken(), interrupts.held():
+            if backend := backend or self.state.backend:
+                backend.execution.settle(self)
+            try:
+                yield self.state
+            finally:
+                self.forget_plans()
+
+
+@functools.cache
+def _planning() -> Any:
+    """The engines are slow to import, and most commands make no step."""
+    return importlib.import_module("unifiedopt.step.plans")

@@ -1,131 +1,131 @@
-"""The arithmetic around a rule, written once for every engine.
+"""The one step: eager or traced, in place or returning new arrays, called directly or by a trainer.
 
-The order is: accumulate, scale, clip by value, clip by norm, clip by global norm, decay, the rule, average.
-
-A *stage* takes a namespace, one weight's arrays by name and the hyperparameters, and returns the arrays that
-it changes. Beside the rule's slots these are "weight", "gradient", "global_norm", "present" (which rows have
-a gradient), "master" (the float32 value of a half-precision weight) and "average".
+It reads the numbers, measures and decides, has every runner prepare, and only then writes. Under a trace the
+decisions are tensors, which the program selects by.
 """
 
-from collections.abc import Callable, Mapping
-from types import SimpleNamespace
-from typing import TypeAlias
+from collections.abc import Callable
+from typing import Any
 
-from unifiedopt.adapters.math import Namespace, Tensor
+import numpy as np
 
-Arrays: TypeAlias = Mapping[str, Tensor]
-Stage: TypeAlias = Callable[[Namespace, Arrays, "Hyper"], dict[str, Tensor]]
+from unifiedopt.adapters.math import Tensor
+from unifiedopt.engines.loops.runner import LoopRunner
+from unifiedopt.engines.overlap import separated
+from unifiedopt.engines.runner import joint_norm
+from unifiedopt.program import stages
+from unifiedopt.program.slots import ACCUMULATED
+from unifiedopt.program.stages import Hyper
+from unifiedopt.step.counting import advance, incremented, read_numbers
+from unifiedopt.step.plan import SPARSE, Cohort, Plan
+from unifiedopt.step.recipes import Recipes
+from unifiedopt.step.state import Progress, State
 
-
-class Hyper(SimpleNamespace):
-    """The `h` of a rule: every option by name, as it applies to this weight, and the following.
-
-    lr, t                  the rate, and the number of this update, from 1
-    shape, dtype           the weight's shape (if the rule `uses_shape`), and the dtype of the arithmetic
-    adapts                 whether the weight gets a trust ratio
-    weight_before_decay, gradient_before_decay
-    decaying_weight        the weight, with 0 in the rows that a lazy decay spares
-
-    A rule may branch on words, flags, integers, options declared `static`, and on whether a number is 0.
-    Stages also read: rule, step (updates done), stored_dtype, form, averages, and gate (None, or "do it").
-    """
+__all__ = ["Hyper", "read_rates", "update"]
 
 
-def measure(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
-    """This weight's part of the squared global norm."""
-    return {"squared_norm": xp.sum_of_squares(_clipped_alone(xp, arrays, h))}
+def read_rates(plan: Plan, state: State) -> list[Tensor]:
+    """The rate of each batch. A user's function may fail, so this comes before any state is made."""
+    if plan.stage is stages.accumulate:
+        return [0.0] * len(plan.batches)
+    step, rates, recipe, rate = state.progress.step, [], None, None
+    for batch in plan.batches:
+        if batch.recipe is not recipe:
+            recipe = batch.recipe
+            rate = recipe.rate.in_force(state.xp, step, recipe.choice.rate_name)
+        rates.append(rate)
+    return rates
 
 
-def update(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
-    """The whole step."""
-    slots = h.rule.slots(h)
-    old = {"weight": _full_precision(xp, arrays, h)} | {name: arrays[name] for name in slots}
-    by_row = [n for n in old if n == "weight" or not slots[n].shape or slots[n].shape[0] == h.shape[0]]
-    seen = old
-    if h.form == "masked" and not h.rule.uses_shape:  # so that norms span the present rows alone
-        seen = {name: xp.where(arrays["present"], value, 0.0) for name, value in old.items()}
+def update(
+    plan: Plan, recipes: Recipes, state: State, weights: list[Tensor], gradients: list[Any], rates: list[Tensor]
+) -> None:
+    """Where arrays are immutable, `weights` is filled with the new ones."""
+    backend, xp, window, adds = plan.backend, state.xp, recipes.window, plan.stage is stages.accumulate
+    batches, runners, followers = plan.batches, plan.runners, plan.followers
+    if plan.varies:
+        batches, runners, followers = (
+            _active(batches, gradients),
+            _active(runners, gradients),
+            _active(followers, gradients),
+        )
+    step, pending, skipped, last_norm = state.progress
+    for batch, rate in zip(plan.batches, rates):
+        read_numbers(state, batch, rate, step, gradients)
 
-    state = SimpleNamespace(**{name: seen[name] for name in slots})
-    h.weight_before_decay, h.gradient_before_decay = seen["weight"], _clipped(xp, arrays, h)
-    weight, gradient = _decayed(xp, h.weight_before_decay, h.gradient_before_decay, arrays, h)
-    h.decaying_weight = _decaying(xp, h.weight_before_decay, arrays, h)
-    new = {"weight": h.rule.update(xp, weight, gradient, state, h)} | vars(state)
+    # Decide. XLA cannot raise an error for a row out of range, so there such a call is left out.
+    is_valid, closes = True, not adds
+    if state.traced:
+        for converter in plan.converters.values():
+            is_valid = xp.logical_and(is_valid, converter.in_range)
+        if window > 1:
+            closes = pending + 1 >= window
+            for batch in batches:
+                batch.numbers[0] = batch.numbers[0] | {"is_valid": is_valid, "closes": closes}
+    applies = is_due = closes if is_valid is True else xp.logical_and(is_valid, closes)
+    norm = None
+    if recipes.measures and not adds:
+        norm = joint_norm(backend, [runner.measure(weights, gradients) for runner in runners])
+        if state.traced:
+            last_norm = xp.where(is_due, backend.scalar(norm, backend.describe(last_norm).dtype, last_norm), last_norm)
+        else:
+            last_norm = norm
+        if recipes.skips:
+            applies = xp.logical_and(is_due, xp.isfinite(norm if state.traced else float(norm)))
+    if applies is not is_due or is_valid is not True:
+        dropped = xp.where(is_valid, incremented(state, skipped, closes), incremented(state, skipped, True))
+        skipped = xp.where(applies, skipped, dropped)
+    if window > 1:
+        pending = xp.where(is_due, pending * 0, incremented(state, pending, is_valid))
+    progress = Progress(incremented(state, step, applies), pending, skipped, last_norm)
 
-    if h.form == "masked":
-        new |= {name: xp.where(arrays["present"], new[name], old[name]) for name in by_row}
-    if h.averages:
-        new["average"] = _averaged(xp, arrays["average"], new["weight"], h)
-    if h.stored_dtype != h.dtype:
-        new |= {"master": new["weight"], "weight": xp.cast(new["weight"], h.stored_dtype)}
-    return _gated(xp, new, arrays, h)
+    # Prepare.
+    in_turn, writes, moved = state.traced, list[Callable[[], None]](), []
+    if applies is False and not adds:
+        runners = followers = []
+    else:
+        if not (state.traced or (len(runners) == 1 and type(runners[0]) is LoopRunner)):  # that one looks for itself
+            gradients, in_turn = separated(backend, weights, gradients, list(plan.kinds))
+        for batch in () if adds else batches:
+            batch.numbers[4] = counts = applies
+            if batch.task.form in ("rows", "masked"):  # a lazy weight counts the updates in which it had rows
+                position = batch.positions[0]
+                counts = xp.logical_and(applies, plan.converters[position].has_rows(gradients[position]))
+            moved.append((batch, counts))
+        writes = [runner.prepare(weights, gradients, norm, in_turn) for runner in runners]
 
-
-def prepare(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
-    """What comes before the rule, for a native kernel that does the rule itself."""
-    weight, gradient = _decayed(xp, arrays["weight"], _clipped(xp, arrays, h), arrays, h)
-    return {n: value for n, value in (("weight", weight), ("gradient", gradient)) if value is not arrays[n]}
-
-
-def average(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
-    """The moving average alone, after a native kernel or an update of some rows."""
-    return _gated(xp, {"average": _averaged(xp, arrays["average"], _full_precision(xp, arrays, h), h)}, arrays, h)
-
-
-def _full_precision(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
-    weight = arrays["weight"]
-    if h.stored_dtype == h.dtype:
-        return weight
-    # Where the master no longer rounds to the weight, the user has edited the weight, and that holds.
-    unedited = xp.identical(xp.cast(arrays["master"], h.stored_dtype), weight)
-    return xp.where(unedited, arrays["master"], xp.cast(weight, h.dtype))
-
-
-def _clipped_alone(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
-    g = arrays["gradient"] if h.stored_dtype == h.dtype else xp.cast(arrays["gradient"], h.dtype)
-    if h.gradient_scale is not None:
-        g = h.gradient_scale * g
-    if h.clip_value is not None:
-        limited = xp.minimum(xp.maximum(g, -h.clip_value), h.clip_value)
-        # Clipping must not hide an overflow from the test that is there to catch it.
-        g = xp.where(xp.abs(g) < float("inf"), limited, g) if h.skip_nonfinite else limited
-    if h.clip_norm is not None:
-        g = h.clip_norm / xp.maximum(xp.norm(g), h.clip_norm) * g
-    return g
-
-
-def _clipped(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
-    g = _clipped_alone(xp, arrays, h)
-    if h.global_clip_norm is None:
-        return g
-    return h.global_clip_norm / xp.maximum(arrays["global_norm"], h.global_clip_norm) * g
-
-
-def _decaying(xp: Namespace, w: Tensor, arrays: Arrays, h: Hyper) -> Tensor:
-    return xp.where(arrays["present"], w, 0.0) if h.form == "masked_decay" else w
-
-
-def _decayed(xp: Namespace, w: Tensor, g: Tensor, arrays: Arrays, h: Hyper) -> tuple[Tensor, Tensor]:
-    strength = h.rule.decay_strength(h)
-    if not strength or h.weight_decay_mode == "direction":
-        return w, g
-    decaying = _decaying(xp, w, arrays, h)
-    if h.weight_decay_mode == "l2":
-        return w, g + strength * decaying
-    # Not (1 − ηλ)w: float32 rounds that factor so coarsely that a weak decay would be lost.
-    return w - (h.lr * strength if h.weight_decay_mode == "decoupled" else strength) * decaying, g
+    # Write. Nothing is left to refuse and signals are held back, so only the framework can still fail.
+    if runners and runners[0].writes_at_once:
+        writes.pop(0)()
+    state.is_torn = not state.traced
+    for write in writes:
+        write()
+    for runner in followers:
+        runner.prepare(weights, gradients, norm, in_turn)()
+    for batch, counts in moved:
+        advance(state, batch, counts)
+    if window > 1:
+        _note_accumulated(plan, state, batches, gradients, adds or state.traced, applies is False)
+    state.progress = progress
+    state.is_torn = state.is_unclaimed = False
 
 
-def _averaged(xp: Namespace, old: Tensor, weight: Tensor, h: Hyper) -> Tensor:
-    k = h.step + 1 - h.ema_start_step
-    decay = h.ema_decay
-    if h.ema_warmup:
-        decay = xp.minimum(decay, (1 + k) / (10 + xp.maximum(k, 0.0)))
-    if h.ema_start_step:
-        decay = xp.where(k < 0, 0.0, decay)
-    return old + (1 - decay) * (weight - old)
+def _active(parts: list[Any], gradients: list[Any]) -> list[Any]:
+    return [part for part in parts if any(gradients[position] is not None for position in part.positions)]
 
 
-def _gated(xp: Namespace, new: dict[str, Tensor], arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
-    if h.gate is None:
-        return new
-    return {name: xp.where(h.gate, value, arrays[name]) for name, value in new.items()}
+def _note_accumulated(
+    plan: Plan, state: State, batches: list[Cohort], gradients: list[Any], is_open: bool, is_dropped: bool
+) -> None:
+    backend = plan.backend
+    for batch in batches:
+        for position, entry in zip(batch.positions, batch.entries):
+            if gradients[position] is None:
+                continue
+            is_sparse = plan.kinds[position] == SPARSE and entry.accumulated_kind != "dense"
+            entry.accumulated_kind = None if not is_open else SPARSE if is_sparse else "dense"
+            if is_dropped and not is_open:
+                if isinstance(cell := entry.slots[ACCUMULATED], np.ndarray):
+                    cell.fill(0)
+                else:
+                    entry.slots[ACCUMULATED] = backend.write(cell, backend.math.zeros_like(backend.read(cell)))

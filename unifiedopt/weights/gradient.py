@@ -1,13 +1,18 @@
 """`opt.gradient`: the part that is the same on every backend."""
 
+import weakref
 from typing import Any
 
 from unifiedopt.adapters.base import Backend, Derivative
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.weights.checks import check_loss, check_owner, check_weight, unrelated_loss
-from unifiedopt.weights.pairs import Pairs
+from unifiedopt.weights.pairs import Pairs, is_same_list
 from unifiedopt.weights.tree import Tree
+
+_handed_out: dict[Backend, weakref.ref[Tree]] = {}
+"""The weights that last got gradients. A backward pass for other weights can reach them too, and would add to
+those gradients in place."""
 
 
 class Differentiator:
@@ -15,6 +20,7 @@ class Differentiator:
 
     def __init__(self) -> None:
         self._unchanged: Any = None
+        self._last: Tree | None = None
         self.recent: Tree | None = None
         """The weights of the last call, until their gradients are applied."""
 
@@ -23,17 +29,23 @@ class Differentiator:
 
     def __call__(self, loss: Any, tree: Tree, args: tuple[Any, ...], has_aux: bool) -> Pairs:
         backend = tree.backend()
-        backend.resolve(tree.leaves)
+        backend.models.resolve(tree.leaves)
         if self._unchanged is None or not self._unchanged(tree.leaves):
             _check_weights(backend, tree)
             self._unchanged = backend.watch(tree.leaves)
+        if backend.in_place:  # before the forward pass, which can then reuse the memory
+            earlier = _handed_out[backend]() if backend in _handed_out else None
+            if earlier is not None and not is_same_list(earlier.leaves, tree.leaves):
+                backend.autodiff.clear(earlier.leaves)
+            backend.autodiff.clear(tree.leaves)
+            self._last, _handed_out[backend] = tree, weakref.ref(tree)
         if callable(loss):
             value, aux, gradients = _differentiate(backend, loss, tree, args, has_aux)
         elif args or has_aux:
             raise InvalidTypeError("extra arguments and has_aux are for a loss function; this loss is computed")
         else:
             check_loss(backend, loss)
-            value, aux, gradients = loss, None, backend.differentiate_value(loss, tree.leaves)
+            value, aux, gradients = loss, None, backend.autodiff.of_value(loss, tree.leaves)
         if all(gradient is None for gradient in gradients):
             if all(map(backend.is_frozen, tree.leaves)):
                 raise InvalidValueError(f"{backend.name} marks none of the weights as trainable; see uo.variables")
@@ -63,5 +75,5 @@ def _differentiate(backend: Backend, loss: Any, tree: Tree, args: tuple[Any, ...
 
         return backend.differentiate(objective, weights)
 
-    function, stage = backend.traceable(loss), backend.staged(loss, args)
+    function, stage = backend.autodiff.traceable(loss), backend.autodiff.staged(loss, args)
     return (stage(derivative, (tree.structure, has_aux)) if stage else derivative)(tree.leaves, args)

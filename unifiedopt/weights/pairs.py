@@ -2,16 +2,13 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.weights.sparse import SparseRows, densified
 from unifiedopt.weights.tree import Tree, flat_tree
-
-if TYPE_CHECKING:
-    from unifiedopt.step.state import State
 
 TWO_ARGUMENTS = "call apply_gradients(gradients, weights)"
 
@@ -73,16 +70,21 @@ def check_argument_order(weights: Tree, gradients: list[Any]) -> None:
         raise InvalidValueError(f"the gradients are trainable variables and the weights are not; {TWO_ARGUMENTS}")
 
 
-def split_pairs(pairs: Any, differentiated: Tree | None, state: "State") -> tuple[Tree, list[Any]]:
-    """The weights and gradients of pairs in either order. `differentiated` is what `gradient` last saw."""
+def split_pairs(
+    pairs: Any, differentiated: Tree | None, recent: list[int], known_names: Callable[[], dict[int, str]]
+) -> tuple[Tree, list[Any]]:
+    """The weights and gradients of pairs in either order.
+
+    `differentiated` is what `gradient` last saw, and `recent` the ids of the last step's weights.
+    """
     firsts, seconds = _columns(pairs)
     for weights, gradients in ((firsts, seconds), (seconds, firsts)):
-        if differentiated and _same(weights, differentiated.leaves):
+        if differentiated and is_same_list(weights, differentiated.leaves):
             return differentiated, gradients
-        if state.recent and _same(weights, state.recent):
+        if list(map(id, weights)) == recent:
             return flat_tree(weights), gradients
     names = dict(zip(map(id, differentiated.leaves), differentiated.names)) if differentiated else {}
-    names = state.names_by_identity() | names
+    names = known_names() | names
 
     def is_weight(value: Any) -> bool:
         backend = registry.owner(value)
@@ -116,5 +118,5 @@ def _columns(pairs: Any) -> tuple[list[Any], list[Any]]:
     return firsts, seconds
 
 
-def _same(a: Sequence[Any], b: Sequence[Any]) -> bool:
+def is_same_list(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(map(operator.is_, a, b))

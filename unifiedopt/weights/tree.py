@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
 from unifiedopt.adapters import registry
-from unifiedopt.adapters.base import Backend, Members
+from unifiedopt.adapters.base import Backend
+from unifiedopt.adapters.capabilities import Members
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 
@@ -39,7 +40,7 @@ class Tree:
 
     def _labels(self) -> list[str] | None:
         flat = self.structure is not None and self.structure[0] in (list, tuple) and self.structure[2] is None
-        return self.backend().label(self.leaves) if flat else None
+        return self.backend().models.label(self.leaves) if flat else None
 
     def backend(self) -> Backend:
         """The backend of the first weight. `checks.check_weight` makes sure that the others share it."""
@@ -52,8 +53,12 @@ class Tree:
             )
         return found
 
+    def models(self) -> list[Any]:
+        """For each weight, the model that it came in, or None."""
+        return list(_models(self.structure))
+
     def holds_model(self) -> bool:
-        return _holds_model(self.structure)
+        return any(model is not None for model in self.models())
 
     def rebuild(self, leaves: Sequence[Any], plain: bool = False) -> Any:
         """The same nesting around other values. With `plain`, a model becomes a dict by name."""
@@ -106,8 +111,13 @@ def listed(names: Sequence[str], most: int = 6) -> str:
     return ", ".join(map(repr, names[:most])) + more or "none"
 
 
-def _holds_model(structure: Structure) -> bool:
-    return structure is not None and (type(structure[0]) is Members or any(map(_holds_model, structure[2] or ())))
+def _models(structure: Structure) -> Iterator[Any]:
+    kind, keys, children = structure or (None, 1, None)
+    if children is None:
+        model = kind.rebuild(kind.weights) if type(kind) is Members else None
+        yield from itertools.repeat(model, len(keys) if type(keys) is tuple else keys)
+    for child in children or ():
+        yield from _models(child)
 
 
 def without_wrappers(name: str, wrappers: Sequence[str]) -> str:
@@ -158,7 +168,7 @@ def _flatten(node: Any, leaves: list[Tensor], path: tuple[Any, ...]) -> Structur
 def _members(node: Any) -> Members | None:
     known = _CONTAINER_OWNERS.get(type(node))
     for backend in [known] if known else registry.in_use():
-        if members := backend.members(node):
+        if members := backend.models.members(node):
             _CONTAINER_OWNERS[type(node)] = backend
             return members
     return None

@@ -7,16 +7,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from unifiedopt.adapters.base import Array
+from unifiedopt.adapters.math import Tensor
+from unifiedopt.adapters.memory import Memory
 from unifiedopt.engines.cpu import kernels, threads
 from unifiedopt.engines.cpu.source import ITEM, JOB, source_of
 from unifiedopt.engines.loops.passes import COLUMN, ROW
-from unifiedopt.engines.program import trace
-from unifiedopt.step.batch import Task
+from unifiedopt.program.task import Task
+from unifiedopt.program.tracing import trace
 
 CHUNK = 1 << 16
 """Values in an item: small enough to share out evenly, and for a second pass to find them in the cache."""
 MAX_CHUNKS = 2048
 """Every item of a later pass adds up all of its weight's partial sums, so their number is limited."""
+VALUES_PER_THREAD = 1 << 18
+"""Less work than this does not pay for waking a thread."""
+VALUES_PER_TEAM_THREAD = 1 << 15
+"""A framework's own threads spin between jobs, so they start sooner."""
 
 _WORD = {name: place for place, name in enumerate(JOB)}
 
@@ -24,20 +30,24 @@ _WORD = {name: place for place, name in enumerate(JOB)}
 class Job:
     """One kernel, set up for the weights of one batch."""
 
-    def __init__(self, task: Task, shapes: Sequence[tuple[int, ...]]) -> None:
+    def __init__(self, task: Task, shapes: Sequence[tuple[int, ...]], memory: Memory, each: bool) -> None:
         source = source_of(task)
         assert source is not None
         self.program, self.arrays, self._source = trace(task), source.arrays, source
         self._kernel = kernels.load(source.text, task.dtype)
+        self._memory = memory
+        self._values_per_thread = VALUES_PER_TEAM_THREAD if memory.team() else VALUES_PER_THREAD
         self._held: dict[str, Array] = {}
         words = np.zeros(len(JOB), np.int64)
         self._words, self._address = words.data, words.ctypes.data
         self._words[_WORD["weight_count"]] = len(shapes)
         self._table = self._point("table", np.zeros((len(self.arrays), len(shapes)), np.int64)).data
-        self._scalars = self._point("scalars", np.zeros(len(self.program.scalar_nodes) + 1)).data
+        width = 2 + len(self.program.scalar_nodes)
+        self._scalars = self._point("scalars", np.zeros((len(shapes) if each else 1, width))).data
+        self._words[_WORD["scalar_stride"]], self._each, self._row_bytes = width * each, each, 8 * width
         self._finished = self._point("finished", np.zeros(len(shapes), np.int64))
         self._pack_addresses = struct.Struct(f"{len(shapes)}q").pack_into
-        self._pack_scalars = struct.Struct(f"{len(self._scalars)}d").pack_into
+        self._pack_scalars = struct.Struct(f"{width}d").pack_into
         self._offsets = {name: 8 * len(shapes) * row for row, name in enumerate(self.arrays)}
 
         shape = shapes[0]
@@ -64,19 +74,29 @@ class Job:
             self._rows = len(indices)
             self._divide([self._rows], self._words[_WORD["width"]])
 
-    def run(self, scalars: Sequence[float], norm: float, thread_count: int, team: threads.Team | None) -> None:
-        self._pack_scalars(self._scalars, 0, *scalars, norm)
+    def set_scalars(self, rows: Sequence[Sequence[float] | None], norm: Tensor, shares_memory: bool) -> None:
+        if self._each:
+            self._held["scalars"].fill(0)
+            self._last_sums.fill(0)
+        for place, scalars in enumerate(rows):
+            if scalars is not None:
+                self._pack_scalars(self._scalars, place * self._row_bytes, 1, 0 if norm is None else norm, *scalars)
+        # Weights that share memory are updated one after the other, as the other engines do it.
+        wanted = 1 if shares_memory else self.size // self._values_per_thread
+        self._threads = min(wanted, self._memory.threads()) if wanted > 1 else 1
+
+    def run(self) -> None:
         self._words[0] = 0
         if self._source.passes > 1:
             self._finished.fill(0)
-        if thread_count > 1:
-            threads.run(self._kernel, self._address, thread_count, team)
+        if self._threads > 1:
+            threads.run(self._kernel, self._address, self._threads, self._memory.team())
         else:
             self._kernel.call(self._address)
 
-    def total(self) -> float:
-        """The program's last sum, over all weights."""
-        return float(np.add.reduce(self._last_sums))
+    def norm(self) -> float:
+        """The program's last norm, over all weights."""
+        return math.sqrt(np.add.reduce(self._last_sums))
 
     def _point(self, word: str, array: Array) -> Array:
         self._held[word] = array

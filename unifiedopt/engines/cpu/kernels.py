@@ -9,6 +9,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from typing import Any
 
 CACHE_VARIABLE = "UNIFIEDOPT_CACHE_DIR"
 _CHECKSUM_BYTES = 32
+_NUMBA_SETTING = re.compile("NUMBA_(?!NUM_THREADS|CACHE_DIR)")
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,10 @@ def _toolchain() -> str:
     """Everything but its source that decides a kernel's code."""
     import llvmlite
 
-    return "\n".join(
-        [llvmlite.__version__, *_processor(), Path(__file__).with_name("primitives.py").read_text("utf-8")]
-    )
+    primitives = Path(__file__).with_name("primitives.py").read_text("utf-8")
+    settings = [f"{name}={value}" for name, value in sorted(os.environ.items()) if _NUMBA_SETTING.match(name)]
+    settings += [path.read_text("utf-8") for path in [Path(".numba_config.yaml")] if path.is_file()]
+    return "\n".join([llvmlite.__version__, *_processor(), primitives, *settings])
 
 
 def _target_machine() -> Any:

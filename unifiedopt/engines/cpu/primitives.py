@@ -112,6 +112,7 @@ def prefetch(context: Any, builder: Any, row: Any, width: Any) -> Any:
 
 
 _SHARED = {
+    "wide": types.float64,
     "words": _pointers_to(types.int64),
     "doubles": _pointers_to(types.float64),
     "power": _llvm("pow", 2),
@@ -128,6 +129,8 @@ _SHARED = {
 
 def compile_kernel(text: str, dtype: str, machine: Any) -> tuple[str, bytes]:
     """The name of a kernel's C entry point, and object code that needs nothing of Numba's to run."""
+    if numba.config.DISABLE_JIT:
+        raise UnsupportedError("NUMBA_DISABLE_JIT is set")
     real = getattr(types, dtype)
     scope = _SHARED | {"real": real, "reals": _pointers_to(real), "__name__": "unifiedopt"}
     exec(text, scope)
@@ -143,5 +146,5 @@ def compile_kernel(text: str, dtype: str, machine: Any) -> tuple[str, bytes]:
     passes.add_simplify_cfg_pass()
     passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
     if "@numba_" in str(module.get_function(compiled.native_name)):
-        raise UnsupportedError(f"Numba {numba.__version__} compiles kernels that cannot be cached; use engine='ops'")
+        raise UnsupportedError(f"with these settings, the kernels of Numba {numba.__version__} need its runtime")
     return compiled.native_name, machine.emit_object(module)

@@ -11,15 +11,17 @@ from dataclasses import dataclass
 
 from unifiedopt.engines.loops.expressions import EXPRESSIONS, expression, indented
 from unifiedopt.engines.loops.passes import BOTH, COLUMN, ROW, SUMS, Axes, Pass, Passes, split
-from unifiedopt.engines.program import Level, Node, trace
-from unifiedopt.step.batch import Task, cached_by_task
+from unifiedopt.program.task import Task, cached_by_task
+from unifiedopt.program.tracing import Level, Node, trace
 
 JOB = (
-    "next_item", "item_count", "items", "table", "weight_count", "scalars", "partials", "finished",
+    "next_item", "item_count", "items", "table", "weight_count", "scalars", "scalar_stride", "partials", "finished",
     "indices", "height", "width",
 )  # fmt: skip
 """The 64-bit words of a job. `table` holds each array's address for each weight, `partials` each chunk's
-sums, and `finished` each weight's count of finished items. The last three serve rows and sums along an axis."""
+sums, and `finished` each weight's count of finished items. The last three serve rows and sums along an axis.
+`scalars` holds 1, the global norm and the program's scalars: once for all weights or, `scalar_stride` apart, for
+each. A weight that has 0 in place of that 1 is left alone."""
 
 ITEM = ("weight", "first_pass", "last_pass", "start", "stop", "first_chunk", "chunk", "chunks")
 
@@ -35,7 +37,7 @@ FUNCTIONS = {"where": "select", "abs": "fabs"} | {name: name for name in ("sqrt"
 class Source:
     text: str
     arrays: list[str]
-    """The rows of the table: inputs by name, and `sum<index>` for the scratch space of each sum along an axis."""
+    """The rows of the table: inputs by name, and `<index>_sum` for the scratch space of each sum along an axis."""
     scratch: dict[str, Axes]
     passes: int
     totals: int
@@ -54,22 +56,25 @@ class _Writer:
         self.task, self.program = task, trace(task)
         self.passes, self.axes = passes.passes, passes.axes
         nodes = self.program.nodes
-        self.totals = [node.index for node in nodes if node.op == "sum_of_squares"]
-        self.scratch = {f"sum{node.index}": self.axes[node.index] for node in nodes if node.op == "sum"}
+        self.totals = [node.index for node in nodes if node.op == "norm"]
+        self.scratch = {f"{node.index}_sum": self.axes[node.index] for node in nodes if node.op == "sum"}
         arrays = [node.detail for node in nodes if node.op == "input" and node.level == Level.ARRAY]
         arrays += [name for one in self.passes for name in one.stores if name not in arrays]
         self.array_axes = {name: passes.input_axes[name] for name in arrays} | self.scratch
         self.arrays = list(self.array_axes)
 
     def source(self) -> Source:
-        widest = max(len(one.sums) for one in self.passes)
-        scalars = [*self.program.scalar_nodes, *(n for n in self.program.nodes if n.detail == "global_norm")]
         head = [f"{name} = job[{place}]" for place, name in enumerate(JOB) if place]
-        head += ["zero = real(0)", "one = real(1)", *(f"lanes{k} = zeroed_lanes(zero)" for k in range(widest))]
-        head += [f"n{node.index} = real(doubles(scalars, {place})[0])" for place, node in enumerate(scalars)]
+        head += ["zero = real(0)", "one = real(1)"]
+        for op, zero in ("sum", "zero"), ("norm", "0.0"):  # squares are added in float64, where they cannot overflow
+            most = max(sum(node.op == op for node in one.sums) for one in self.passes)
+            head += [f"{op}_lanes{k} = zeroed_lanes({zero})" for k in range(most)]
         body = ["number = add_atomically(job)", "if number >= item_count:", "    break"]
         body += [f"item = words(items, number * {len(ITEM)})"]
         body += [f"{name} = item[{place}]" for place, name in enumerate(ITEM)]
+        body += ["numbers = doubles(scalars, weight * scalar_stride)", "if numbers[0] == 0:", "    continue"]
+        body += [f"n{node.index} = real(numbers[1])" for node in self.program.nodes if node.detail == "global_norm"]
+        body += [f"n{n.index} = real(numbers[{place}])" for place, n in enumerate(self.program.scalar_nodes, 2)]
         body += [f"at_{name} = words(table, {k} * weight_count)[weight]" for k, name in enumerate(self.arrays)]
         if len(self.passes) == 1:
             body += self.one_pass(self.passes[0])
@@ -89,22 +94,25 @@ class _Writer:
         loads = {node.index: name for node in nodes if (name := self.loaded_from(node, one))}
         across = [node for node in one.sums if node.op == "sum" and inner in self.axes[node.index]]
         along = [node for node in one.sums if node.index not in {other.index for other in across}]
-        used = list(dict.fromkeys([*loads.values(), *one.stores, *(f"sum{node.index}" for node in across)]))
+        used = list(dict.fromkeys([*loads.values(), *one.stores, *(f"{node.index}_sum" for node in across)]))
 
         def statement(node: Node) -> str:
             if node.index in loads:
                 return f"n{node.index} = p_{loads[node.index]}[{'i' if inner in self.axes[node.index] else 0}]"
-            if node.op == "sum_of_squares":
+            if node.op == "norm":
                 start = f"doubles(partials, first_chunk * {len(self.totals)} + {self.totals.index(node.index)})"
-                return f"n{node.index} = real(add_strided({start}, chunks, {len(self.totals)}))"
+                return f"n{node.index} = real(sqrt(add_strided({start}, chunks, {len(self.totals)})))"
             return f"n{node.index} = {expression(node, FUNCTIONS)}"
 
         element = [statement(node) for node in nodes if inner in self.axes[node.index]]
         element += [f"p_{name}[i] = n{node.index}" for name, node in one.stores.items()]
-        element += [f"p_sum{n.index}[i] = select(r > 0, p_sum{n.index}[i], zero) + n{n.args[0].index}" for n in across]
-        for k, node in enumerate(along):
+        element += [
+            f"p_{n.index}_sum[i] = select(r > 0, p_{n.index}_sum[i], zero) + n{n.args[0].index}" for n in across
+        ]
+        lanes_of = [f"{n.op}_lanes{sum(other.op == n.op for other in along[:k])}" for k, n in enumerate(along)]
+        for node, name in zip(along, lanes_of):
             term = f"n{node.args[0].index}"
-            element.append(f"lanes{k}[lane] += {term}" + (f" * {term}" if node.op == "sum_of_squares" else ""))
+            element.append(f"{name}[lane] += " + (f"wide({term}) * wide({term})" if node.op == "norm" else term))
 
         loops, length = self.loops(one.axes)
         segment = [f"p_{name} = reals(at_{name}, {self.offset(name)})" for name in used]
@@ -120,9 +128,9 @@ class _Writer:
         before = ["r = 0", *(statement(node) for node in nodes if node.level == Level.TENSOR)]
         after = []
         for k, node in enumerate(along):
-            drained = f"drain(lanes{k}, min({LANES}, {length}))"
+            drained = f"drain({lanes_of[k]}, min({LANES}, {length}))"
             if node.op == "sum":
-                segment.append(f"reals(at_sum{node.index}, {self.offset(f'sum{node.index}')})[0] = {drained}")
+                segment.append(f"reals(at_{node.index}_sum, {self.offset(f'{node.index}_sum')})[0] = {drained}")
             else:
                 before.append(f"total{k} = 0.0")
                 segment.append(f"total{k} += {drained}")
@@ -136,7 +144,7 @@ class _Writer:
     def loaded_from(self, node: Node, one: Pass) -> str | None:
         if node.index in one.stored:
             return one.stored[node.index]
-        return node.detail if node.op == "input" else f"sum{node.index}" if node.op == "sum" else None
+        return node.detail if node.op == "input" else f"{node.index}_sum" if node.op == "sum" else None
 
     def loops(self, axes: Axes) -> tuple[list[str], str]:
         """The outer loops, and the length of a segment. An item's range counts matrices, rows or elements."""

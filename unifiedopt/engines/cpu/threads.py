@@ -4,7 +4,9 @@ Numba's own pools reset torch's thread count, and kill a forked worker or abort 
 Kernels release the GIL, so ordinary threads do the same work without that.
 """
 
+import contextlib
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,30 +15,36 @@ from unifiedopt.engines.cpu.kernels import Kernel
 Team = Callable[[int, int, int], None]
 
 _pool = ThreadPoolExecutor(os.cpu_count(), "unifiedopt")  # it starts no thread until one is needed
-_forked = False
 
 
 def run(kernel: Kernel, job: int, threads: int, team: Team | None) -> None:
-    if team and not _forked:  # an OpenMP team does not survive a fork
+    if team:
         team(kernel.address, job, threads)
         return
-    helpers = []
+    over, entered = threading.Event(), []
+
+    def help_out() -> None:
+        with (inside := threading.Lock()):
+            entered.append(inside)
+            if not over.is_set():
+                kernel.call(job)
+
     try:
-        for _ in range(threads - 1):
-            helpers.append(_pool.submit(kernel.call, job))
-    except RuntimeError:  # no thread can be started, as at interpreter exit; this one does all the items
-        pass
-    try:
+        # If no thread can be started, as at exit or out of memory, this one does all the items.
+        with contextlib.suppress(RuntimeError, MemoryError):
+            for _ in range(threads - 1):
+                _pool.submit(help_out)
         kernel.call(job)
     finally:
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+        over.set()  # a helper that starts from now on must not touch the job
+        for inside in entered:
+            with inside:
+                pass
 
 
 def _after_fork() -> None:
-    global _pool, _forked
-    _pool, _forked = ThreadPoolExecutor(os.cpu_count(), "unifiedopt"), True
+    global _pool
+    _pool = ThreadPoolExecutor(os.cpu_count(), "unifiedopt")
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,6 +1,6 @@
 """A program's elementwise operations as source text. Each kernel language gives its names for the functions."""
 
-from unifiedopt.engines.program import OPERATORS, Node
+from unifiedopt.program.tracing import OPERATORS, Node
 
 EXPRESSIONS = {op: f"{{0}} {symbol} {{1}}" for op, symbol in OPERATORS.items()} | {
     "sqrt": "{sqrt}({0})",

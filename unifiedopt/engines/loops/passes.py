@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from unifiedopt.engines.program import Level, Node, ancestors, trace
-from unifiedopt.step.batch import Task, cached_by_task
+from unifiedopt.program.task import Task, cached_by_task, slots_with_own_shape
+from unifiedopt.program.tracing import Level, Node, ancestors, trace
 
 Axes = frozenset[str]
 """Which of a weight's last two axes a value runs along. Without sums along an axis, that is always both."""
 
 ROW, COLUMN = "row", "column"
 BOTH = frozenset({ROW, COLUMN})
-SUMS = ("sum", "sum_of_squares")
+SUMS = ("sum", "norm")
 
 
 @dataclass
@@ -84,12 +84,14 @@ def _axes(task: Task) -> tuple[dict[int, Axes], dict[str, Axes]] | None:
     program, shape = trace(task), task.shape or ()
     names = {len(shape) - 2: ROW, len(shape) - 1: COLUMN}
     input_axes = dict.fromkeys([*program.inputs, *program.outputs], BOTH)
-    if "sum" in program.operations:
-        if 1 in shape[-2:] or any(node.op == "sum" and node.detail not in names for node in program.nodes):
-            return None
-        h = task.hyper({name: getattr(value, "value", value) for name, value in task.structure}, 0, 0, 0, None)
-        for name, slot in task.rule.slots(h).items():
-            input_axes[name] = frozenset(names[axis] for axis in names if (slot.shape or shape)[axis] != 1)
+    has_sums = "sum" in program.operations
+    if has_sums and (1 in shape[-2:] or any(node.op == "sum" and node.detail not in names for node in program.nodes)):
+        return None
+    for name, slot in slots_with_own_shape(task).items():
+        if name in input_axes:
+            if not has_sums or slot.shape not in ((*shape[:-1], 1), (*shape[:-2], 1, shape[-1]), (*shape[:-2], 1, 1)):
+                return None
+            input_axes[name] = frozenset(names[axis] for axis in names if slot.shape[axis] != 1)
     axes: dict[int, Axes] = {}
     for node in program.nodes:
         if node.level < Level.ARRAY:

@@ -1,126 +1,141 @@
 """Hands the addresses of weights, gradients and slots to generated kernels."""
 
-import itertools
 import math
-from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from unifiedopt.adapters.base import Backend, watch_attributes
-from unifiedopt.adapters.math import Namespace, Tensor
+from unifiedopt.adapters.base import Backend
+from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.adapters.memory import Memory
+from unifiedopt.engines.batch import Batch, picker
 from unifiedopt.engines.loops.layout import fills_its_memory, same_order
-from unifiedopt.engines.runner import Runner, add_up
+from unifiedopt.engines.overlap import ITEM_BYTES, Occupied
+from unifiedopt.engines.runner import COMPILING, Runner, Write, joint_norm
 from unifiedopt.errors import InvalidValueError
-from unifiedopt.step import update
-from unifiedopt.step.batch import Batch, Task, picker
+from unifiedopt.program import stages
+from unifiedopt.program.task import Task
 
-SUCCESSOR = "new_weight"
-ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+NEW_WEIGHT = "new_weight"
 
 Job = Any
-"""A kernel, set up for one batch. It has `arrays`, `size`, `set_addresses`, `total` and, for rows, `set_rows`."""
+"""A kernel, set up for one batch. `cpu.job.Job` shows its members."""
+
+
+class Kernels(ABC):
+    """An engine that generates loops over memory."""
+
+    name: str
+    serves = COMPILING
+
+    @abstractmethod
+    def memory(self, backend: Backend, task: Task) -> Memory | None:
+        """None if the kernels take no weights of this backend and dtype."""
+
+    @abstractmethod
+    def supports(self, task: Task, device: str | None) -> bool:
+        """Whether there is a kernel for this task, and it runs here."""
+
+    @abstractmethod
+    def job(self, batch: Batch, task: Task, shapes: list[tuple[int, ...]], memory: Memory) -> Job: ...
+
+    def takes(self, backend: Backend, batch: Batch, weight: Tensor, traced: bool) -> bool:
+        task = _as_run(backend, batch.task)
+        memory, row_major = None if traced else self.memory(backend, task), task.form == "rows" or bool(task.shape)
+        return (
+            memory is not None
+            and fills_its_memory(tuple(weight.shape), memory.weight_strides(weight), row_major)
+            and self.supports(task, batch.device)
+        )
+
+    def __call__(
+        self, backend: Backend, batches: list[Batch], weights: list[Tensor], gradients: list[Any], xp: Namespace
+    ) -> Runner:
+        return LoopRunner(self, backend, batches, weights, gradients)
 
 
 class LoopRunner(Runner):
-    """The plan's guards hold every shape, dtype and stride to what is seen here. Addresses are read each step."""
-
-    overlapping = False
-    """Whether some of the weights share memory."""
-
-    @classmethod
-    @abstractmethod
-    def memory_for(cls, backend: Backend, dtype: str) -> Memory | None:
-        """None if the kernels take no weights of this backend and dtype."""
-
-    @classmethod
-    @abstractmethod
-    def supports(cls, backend: Backend, batch: Batch, gradients: list[Any]) -> bool:
-        """Whether there is a kernel for this batch, whose weights are `in_memory`."""
-
-    @abstractmethod
-    def job(self, batch: Batch, task: Task, shapes: list[tuple[int, ...]], gradients: list[Any]) -> Job: ...
-
-    @abstractmethod
-    def run(self, job: Job, batch: Batch, norm: Tensor) -> None: ...
+    """The plan's guards hold every shape, dtype and stride to what is seen here. Addresses are read in each step."""
 
     def __init__(
-        self, backend: Backend, batches: list[Batch], weights: list[Tensor], gradients: list[Any], xp: Namespace
+        self, kernels: Kernels, backend: Backend, batches: list[Batch], weights: list[Tensor], gradients: list[Any]
     ) -> None:
-        super().__init__(backend, batches, weights, gradients, xp)
-        memory = self.memory_for(backend, batches[0].task.stored_dtype)
+        super().__init__(backend, batches, weights, gradients, HOST)
+        memory = kernels.memory(backend, batches[0].task)
         assert memory is not None
-        self.memory = memory
-        self._parts = [_Part(backend, memory, batch, weights, gradients, self.job) for batch in batches]
-        self._writes_weights = batches[0].task.stage is update.update
-        self._positions: list[int] = []
+        self.kernel, self._memory = kernels.name, memory
+        self._parts = [_Part(kernels, backend, memory, batch, weights, gradients) for batch in batches]
+        self._writes_weights = batches[0].task.stage is stages.update
+        placed: list[int] = []
         plain: list[int] = []
         for part in self._parts:
-            part.span = _append(self._positions, part.batch.positions)
-            if self._writes_weights and not part.doubtful:
+            part.span = _append(placed, part.batch.positions)
+            if "gradient" in part.job.arrays and not part.doubtful:
                 part.gradient_span = _append(plain, part.batch.positions)
-        self.pick, self._pick_plain = picker(self._positions, len(weights)), picker(plain, len(weights))
-        self._takes_all = self._positions == list(range(len(weights)))
-        own = self.pick(weights)
+        self._pick, self._pick_plain = picker(placed, len(weights)), picker(plain, len(weights))
+        self._takes_all = placed == list(range(len(weights)))
+        self._varies = batches[0].each is not None
         by_rows = frozenset(part.span.start for part in self._parts if part.batch.task.form == "rows")
-        self._access = memory.access(own, self._writes_weights, by_rows)
-        self._bytes = [math.prod(spec.shape) * ITEM_BYTES[spec.dtype] for spec in map(backend.describe, own)]
+        self._access = memory.access(self._pick(weights), self._writes_weights, by_rows)
+        self._bytes = np.concatenate([part.bytes for part in self._parts])
+        self._plain_bytes = np.concatenate([part.bytes[: None if part.gradient_span else 0] for part in self._parts])
         self._addresses: list[int] = []
-        self._occupied: set[int] = set()
+        self._gradient_addresses: list[int] = []
+        self._occupied: Occupied | None = None
 
     def measure(self, weights: list[Tensor], gradients: list[Any]) -> Tensor:
-        totals = []
-        for part in self._parts:
-            if part.measuring is None:
-                task = part.batch.task._replace(stage=update.measure)
-                part.measuring = self.job(part.batch, task, part.shapes, gradients)
-            part.load_gradients(part.measuring, weights, gradients, ())
-            self.run(part.measuring, part.batch, None)
-            totals.append(part.measuring.total())
-            part.copies = ()
-        return add_up(self.backend, totals)
+        return joint_norm(self.backend, [part.measure(weights, gradients) for part in self._parts])
 
-    def update(self, weights: list[Tensor], gradients: list[Any], norm: Tensor) -> None:
-        own, occupied = self.pick(weights), self._occupied
-        for part in self._parts:
-            part.load_slots(weights)
-        addresses, of_gradients, of_successors = self._access.open(own, self._pick_plain(gradients))
+    def prepare(self, weights: list[Tensor], gradients: list[Any], norm: Tensor, in_turn: bool) -> Write:
+        own, access, parts = self._pick(weights), self._access, self._parts
+        addresses, of_gradients, of_new_weights = access.open(own, self._pick_plain(gradients))
         if addresses != self._addresses:
-            self._move_to(addresses)
-        _require_memory(of_gradients, "gradient")
-        apart = not occupied or occupied.isdisjoint(of_gradients)
-        if self._writes_weights:
-            for part in self._parts:
-                if apart and part.gradient_span:
-                    part.job.set_addresses("gradient", of_gradients[part.gradient_span])
-                else:
-                    part.load_gradients(part.job, weights, gradients, occupied)
-                if of_successors:
-                    part.job.set_addresses(SUCCESSOR, of_successors[part.span])
-            self.memory.written(own)
-        try:
-            for part in self._parts:
-                self.run(part.job, part.batch, norm)
-                part.copies = ()
-        finally:
-            successors = self._access.close()
-        if successors and self._takes_all:
-            weights[:] = successors
-        elif successors:
-            for position, successor in zip(self._positions, successors):
-                weights[position] = successor
+            self._move_weights(addresses)
+        occupied = self._occupied
+        moved, apart = of_gradients != self._gradient_addresses, True
+        if moved:
+            _require_memory(of_gradients, "gradient")
+            apart = occupied is None or not occupied.overlaps(of_gradients, self._plain_bytes).any()
+            self._gradient_addresses = []
+        copies = []
+        for part in parts:
+            job = part.job
+            if not (apart and part.gradient_span):
+                copies.append(part.load_gradients(job, weights, gradients, occupied))
+            elif moved:
+                job.set_addresses("gradient", of_gradients[part.gradient_span])
+            if of_new_weights:
+                job.set_addresses(NEW_WEIGHT, of_new_weights[part.span])
+            part.load(job, weights, norm, occupied is not None and occupied.is_shared)
+        if apart:
+            self._gradient_addresses = of_gradients
 
-    def _move_to(self, addresses: list[int]) -> None:
+        def write() -> None:
+            for part in parts:
+                part.job.run()
+            copies.clear()  # they had to live until now
+            new = access.close()
+            if self._writes_weights:
+                changed = [p for p in self.positions if gradients[p] is not None] if self._varies else None
+                self._memory.written(own if changed is None else [weights[position] for position in changed])
+            if new and self._takes_all and not self._varies:
+                weights[:] = new
+            elif new:
+                for position, weight in zip(self.positions, new):
+                    if gradients[position] is not None:
+                        weights[position] = weight
+
+        return write
+
+    def _move_weights(self, addresses: list[int]) -> None:
         _require_memory(addresses, "weight")
-        if self.backend.in_place:
-            spans = sorted(zip(addresses, self._bytes))
-            self.overlapping = any(a + size > b for (a, size), (b, _) in itertools.pairwise(spans))
-            self._occupied.clear()
-            self._occupied.update(addresses)
+        if self._writes_weights and not self._memory.numpy_slots:  # else the framework keeps memory apart
+            self._occupied, self._gradient_addresses = Occupied(addresses, self._bytes), []
         for part in self._parts:
-            part.job.set_addresses("weight", addresses[part.span])
+            if "weight" in part.job.arrays:
+                part.job.set_addresses("weight", addresses[part.span])
         self._addresses = addresses
 
 
@@ -134,82 +149,119 @@ class _Part:
 
     def __init__(
         self,
+        kernels: Kernels,
         backend: Backend,
         memory: Memory,
         batch: Batch,
         weights: list[Tensor],
         gradients: list[Any],
-        make_job: Callable[..., Job],
     ) -> None:
-        self.batch, self._backend, self._memory = batch, backend, memory
-        self.copies: Sequence[Tensor] = ()
-        """Rearranged gradients, kept alive while the kernel reads them."""
+        self.batch, self._kernels, self._backend, self._memory = batch, kernels, backend, memory
         self._pick = picker(batch.positions, len(weights))
         own = self._pick(weights)
-        self.shapes = [backend.describe(weight).shape for weight in own]
+        self._shapes = [tuple(weight.shape) for weight in own]
         self._strides = [memory.weight_strides(weight) for weight in own]
-        task = batch.task if backend.in_place else batch.task._replace(weight_output=SUCCESSOR)
-        self.job = make_job(batch, task, self.shapes, gradients)
-        self.measuring: Job | None = None
-        self._slot_names = list(batch.entries[0].slots.keys() & self.job.arrays)
-        self._slot_specs = [backend.describe(slot)[:2] for slot in self._slots()]
-        self._same_slots: Callable[[list[Tensor]], bool] = lambda slots: False
-        self.load_slots(weights)
-        # Converted gradients are not guarded, so those are looked at in every step.
+        self.bytes = ITEM_BYTES[batch.task.stored_dtype] * np.array(list(map(math.prod, self._shapes)), np.int64)
+        self.job = kernels.job(batch, _as_run(backend, batch.task), self._shapes, memory)
+        self._measuring: Job | None = None
+        self._names = [name for name in batch.slots[0] if name in self.job.arrays]
+        self._slot_shapes = [tuple(slots[name].shape) for name in self._names for slots in batch.slots]
+        self._take_slots(weights)
+        # The plan's guards do not hold these gradients to one layout, so they are looked at in every step.
         self.doubtful = [
             place
             for place, position in enumerate(batch.positions)
             if "gradient" in self.job.arrays
-            and (position in batch.converted or not self._is_arranged(place, gradients[position]))
+            and (
+                batch.each is not None
+                or position in batch.converted
+                or not self._is_arranged(gradients[position], self._shapes[place], place)
+            )
         ]
 
-    def _slots(self) -> list[Tensor]:
-        return [entry.slots[name] for name in self._slot_names for entry in self.batch.entries]
+    def measure(self, weights: list[Tensor], gradients: list[Any]) -> Tensor:
+        if self._measuring is None:
+            task = self.batch.task._replace(stage=stages.measure)
+            self._measuring = self._kernels.job(self.batch, task, self._shapes, self._memory)
+            self._take_slots(weights)
+        job = self._measuring
+        copies = self.load_gradients(job, weights, gradients, None)
+        self.load(job, weights, None, False)
+        job.run()
+        del copies
+        return job.norm()
 
-    def load_slots(self, weights: list[Tensor]) -> None:
-        """Whoever has been lent a slot can move its memory, so its address is read in every step."""
-        backend, memory, count, slots = self._backend, self._memory, len(self.shapes), self._slots()
-        if not self._same_slots(slots):
-            if [backend.describe(slot)[:2] for slot in slots] != self._slot_specs:
-                raise InvalidValueError("the shape or dtype of a slot was changed in place")
-            for name in self._slot_names:
-                for place, (entry, weight) in enumerate(zip(self.batch.entries, self._pick(weights))):
-                    slot = entry.slots[name]
-                    is_private = type(slot) is np.ndarray or not memory.numpy_slots
-                    if not (is_private and self._is_arranged(place, slot)):
-                        reduced = backend.describe(slot).shape != self.shapes[place]
-                        entry.slots[name] = memory.arranged(slot, None if reduced else weight)
-            slots = self._slots()
-            self._same_slots = watch_attributes(slots, id) if memory.numpy_slots else backend.watch(slots)
-        addresses = memory.addresses(slots)
+    def load(self, job: Job, weights: list[Tensor], norm: Tensor, shares_memory: bool) -> None:
+        """Give `job` this step's numbers, and make sure that the slots are where it has them."""
+        if self._aliases and self._memory.addresses(self._cells) != self._slot_addresses:
+            self._take_slots(weights)
+        scalars, each = job.program.scalars, self.batch.each
+        if each is None:
+            rows = [scalars(HOST, *self.batch.numbers)]
+        else:  # weights with the same count share one list of numbers
+            computed = {id(numbers): numbers for numbers in each if numbers}
+            computed = {key: scalars(HOST, *numbers) for key, numbers in computed.items()}
+            rows = [computed.get(id(numbers)) for numbers in each]
+        job.set_scalars(rows, norm, shares_memory)
+
+    def _take_slots(self, weights: list[Tensor]) -> None:
+        """A bridge lends its slots to the user, who can move, rearrange or even replace their memory."""
+        backend, memory, count, cells = self._backend, self._memory, len(self._shapes), []
+        own, shapes = self._pick(weights), iter(self._slot_shapes)
+        for name in self._names:
+            for place, (slots, shape) in enumerate(zip(self.batch.slots, shapes)):
+                if backend.describe(slots[name])[:2] != (shape, self.batch.task.dtype):
+                    raise InvalidValueError(f"slot {name!r} must keep its shape {shape} and {self.batch.task.dtype}")
+                is_private = type(slots[name]) is np.ndarray or not memory.numpy_slots
+                if not (is_private and self._is_arranged(slots[name], shape, place)):
+                    slots[name] = memory.arranged(slots[name], own[place] if shape == self._shapes[place] else None)
+                cells.append(slots[name])
+        addresses = memory.addresses(cells)
         _require_memory(addresses, "slot")
-        for row, name in enumerate(self._slot_names):
-            self.job.set_addresses(name, addresses[row * count : (row + 1) * count])
+        for job in filter(None, (self.job, self._measuring)):
+            for row, name in enumerate(self._names):
+                if name in job.arrays:
+                    job.set_addresses(name, addresses[row * count : (row + 1) * count])
+        self._cells, self._aliases, self._slot_addresses = cells, memory.aliases(cells), addresses
 
-    def load_gradients(self, job: Job, weights: list[Tensor], gradients: list[Any], occupied: Any) -> None:
-        memory, own, rows = self._memory, self._pick(gradients), self.batch.task.form == "rows"
+    def load_gradients(self, job: Job, weights: list[Tensor], gradients: list[Any], occupied: Occupied | None) -> Any:
+        """Returns the copies that it had to make, which the caller keeps alive while the kernel runs."""
+        if "gradient" not in job.arrays:
+            return None
+        memory, own, shapes, rows = self._memory, self._pick(gradients), self._shapes, self.batch.task.form == "rows"
         if rows:
             job.set_rows(own[0].indices)
-            own = [own[0].values]
+            own, shapes = [own[0].values], [tuple(own[0].values.shape)]
         if self.doubtful:
             own = list(own)
             for place in self.doubtful:
-                if not self._is_arranged(place, own[place]):
+                if own[place] is not None and not self._is_arranged(own[place], shapes[place], place):
                     own[place] = memory.arranged(own[place], None if rows else weights[self.batch.positions[place]])
-        addresses = memory.addresses(own)
-        if occupied and not occupied.isdisjoint(addresses):  # a gradient that is a weight would change under us
-            own = [memory.arranged(g, g) if address in occupied else g for g, address in zip(own, addresses)]
-            addresses = memory.addresses(own)
+        places = range(len(own)) if self.batch.each is None else [k for k, g in enumerate(own) if g is not None]
+        given = own if self.batch.each is None else [own[place] for place in places]
+        addresses = memory.addresses(given)
+        if occupied is not None and given:
+            sizes = [ITEM_BYTES[self.batch.task.dtype] * math.prod(shapes[place]) for place in places]
+            if (overlaps := occupied.overlaps(addresses, sizes)).any():
+                given = [memory.arranged(g, g) if overlap else g for g, overlap in zip(given, overlaps)]
+                addresses = memory.addresses(given)
         if job.size:
             _require_memory(addresses, "gradient")
+            if len(given) < len(own):
+                by_place = dict(zip(places, addresses))
+                addresses = [by_place.get(place, 0) for place in range(len(own))]
             job.set_addresses("gradient", addresses)
-        self.copies = own
+        return given
 
-    def _is_arranged(self, place: int, tensor: Tensor) -> bool:
-        shape, strides = self._backend.describe(tensor).shape, self._memory.strides(tensor)
-        if shape != self.shapes[place]:  # some rows, or a slot that is summed along an axis
+    def _is_arranged(self, tensor: Tensor, shape: tuple[int, ...], place: int) -> bool:
+        strides = self._memory.strides(tensor)
+        if shape != self._shapes[place]:  # some rows, or a slot that is summed along an axis
             return 0 in shape or fills_its_memory(shape, strides, row_major=True)
         return same_order(shape, strides, self._strides[place])
+
+
+def _as_run(backend: Backend, task: Task) -> Task:
+    return task if backend.in_place else task._replace(weight_output=NEW_WEIGHT)
 
 
 def _append(values: list[int], more: list[int]) -> slice:
@@ -217,6 +269,6 @@ def _append(values: list[int], more: list[int]) -> slice:
     return slice(len(values) - len(more), len(values))
 
 
-def _require_memory(addresses: list[int], what: str) -> None:
+def _require_memory(addresses: Sequence[int], what: str) -> None:
     if not all(addresses):
         raise InvalidValueError(f"a {what} has no memory: its storage was freed, or was never allocated")

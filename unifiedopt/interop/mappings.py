@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from unifiedopt.adapters.math import HOST
-from unifiedopt.rules.adam import Adam, RAdam, log_momentum_warmup, rectification
+from unifiedopt.program.stages import Hyper
+from unifiedopt.rules.adam import Adam, RAdam, rectification
 from unifiedopt.rules.adaptive import Adagrad, RMSprop, epsilon_is_inside_root
 from unifiedopt.rules.ftrl import Ftrl
 from unifiedopt.rules.parts import bias_correction
-from unifiedopt.step.update import Hyper
 
 SMALLEST_DIVISOR = 1e-12
 """State that is divided by a smaller rate could leave the range of float32."""
@@ -58,8 +58,7 @@ def has_amsgrad(h: Hyper) -> bool:
 
 def momentum_product(h: Hyper) -> float:
     """Nadam's μ₁⋯μₜ₋₁."""
-    warmup = log_momentum_warmup(HOST, h.momentum_decay, h.t - 1) if h.momentum_warmup else 0.0
-    return float(h.beta_1 ** (h.t - 1) * math.exp(warmup))
+    return float(h.mu_product if h.momentum_warmup else h.beta_1 ** (h.t - 1))
 
 
 def adagrad_epsilon(h: Hyper) -> float:

@@ -7,8 +7,8 @@ from typing import Any
 
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidTypeError
-from unifiedopt.takeover.natives import NATIVES
-from unifiedopt.takeover.spelling import Native, cannot_carry
+from unifiedopt.interop.takeover.natives import NATIVES
+from unifiedopt.interop.takeover.spelling import Native, cannot_carry
 from unifiedopt.weights.tree import Tree
 
 
@@ -47,8 +47,7 @@ class Trained:
     """Updates that this weight has had. None: the framework does not count them."""
     slots: dict[str, Tensor] = field(default_factory=dict)
     """Under our names. Those that the rule does not read are left behind."""
-    momentum_product: float | None = None
-    """Nadam's, which is state elsewhere and a function of the count here."""
+    products: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass

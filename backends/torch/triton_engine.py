@@ -11,13 +11,14 @@ import numpy as np
 import torch
 
 from unifiedopt.adapters.base import Array, Backend
-from unifiedopt.adapters.math import HOST, Tensor
+from unifiedopt.adapters.fallback import attempt
+from unifiedopt.adapters.math import Tensor
 from unifiedopt.adapters.memory import Memory
-from unifiedopt.engines.loops.runner import LoopRunner
-from unifiedopt.engines.program import trace
-from unifiedopt.errors import UnsupportedError, warn
-from unifiedopt.step import update
-from unifiedopt.step.batch import Batch, Task, cached_by_task
+from unifiedopt.engines.batch import Batch
+from unifiedopt.engines.loops.runner import Kernels
+from unifiedopt.errors import UnsupportedError
+from unifiedopt.program.task import Task, cached_by_task
+from unifiedopt.program.tracing import trace
 
 from .memory import TorchMemory
 from .triton_source import ADD_UP, BLOCK, source_of
@@ -26,61 +27,63 @@ OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
 """Unfused, each operation rounds as it does in the Numba kernels."""
 
 
-class TritonRunner(LoopRunner):
-    kernel = "triton"
+class TritonKernels(Kernels):
+    name = "triton"
     device_memory = TorchMemory("cuda")
 
-    @classmethod
-    def memory_for(cls, backend: Backend, dtype: str) -> Memory | None:
-        return cls.device_memory
+    def memory(self, backend: Backend, task: Task) -> Memory | None:
+        return backend.memory and self.device_memory
 
-    @classmethod
-    def supports(cls, backend: Backend, batch: Batch, gradients: list[Any]) -> bool:
-        dtype = _gradient_dtype(batch, gradients)
-        return dtype is not None and _runs(batch.task, dtype, str(batch.device))
+    def supports(self, task: Task, device: str | None) -> bool:
+        return source_of(task) is not None and bool(attempt(f"Triton on {device}", lambda: _try_out(task, str(device))))
 
-    def job(self, batch: Batch, task: Task, shapes: list[tuple[int, ...]], gradients: list[Any]) -> "Job":
-        return Job(task, str(_gradient_dtype(batch, gradients)), list(map(math.prod, shapes)), str(batch.device))
+    def job(self, batch: Batch, task: Task, shapes: list[tuple[int, ...]], memory: Memory) -> "Job":
+        return Job(task, list(map(math.prod, shapes)), str(batch.device), batch.each is not None)
 
-    def run(self, job: "Job", batch: Batch, norm: Tensor) -> None:
-        if self.overlapping:  # their blocks would race, and updates would be lost
-            raise UnsupportedError("some weights share memory; pass one tensor for them, or use engine='ops'")
-        job.run(job.program.scalars(HOST, batch.recipe.values, *batch.numbers), norm)
+
+TRITON = TritonKernels()
 
 
 class Job:
     """The kernels of one batch, and their arguments, which `triton_source` describes."""
 
-    def __init__(self, task: Task, gradient_dtype: str, sizes: list[int], device: str) -> None:
-        source = source_of(task, gradient_dtype)
+    def __init__(self, task: Task, sizes: list[int], device: str, each: bool) -> None:
+        source = source_of(task)
         assert source is not None
         self.program, self.arrays, self.size = trace(task), source.arrays, sum(sizes)
         self._passes = [(_kernel(text), sums) for text, sums in source.passes]
         self._device, self._dtype = torch.device(device), getattr(torch, task.dtype)
 
-        table = len(self.arrays) * len(sizes)
-        self._words = np.zeros(table + len(self.program.scalar_nodes), np.int64)
+        table, shape = len(self.arrays) * len(sizes), (len(sizes) if each else 1, 1 + len(self.program.scalar_nodes))
+        self._words = np.zeros(table + 1 + math.prod(shape), np.int64)
         self._rows = dict(zip(self.arrays, self._words[:table].reshape(len(self.arrays), -1)))
-        self._scalars = self._words[table:].view(task.dtype)[: len(self.program.scalar_nodes)]
+        self._words[table] = shape[1] * each
+        self._scalars = self._words[table + 1 :].view(task.dtype)[: math.prod(shape)].reshape(shape)
 
         blocks = [max(1, -(-size // BLOCK)) for size in sizes]
         self._counts = len(sizes), sum(blocks)
         self._owners = self._sent(np.repeat(np.arange(len(sizes), dtype=np.int32), blocks))
         self._bounds = self._sent(np.array([0, *np.cumsum(blocks), *sizes], np.int64))
         self._totals, self._partials = (
-            torch.empty(max(1, source.sums * count), dtype=self._dtype, device=device) for count in self._counts
+            torch.empty(max(1, source.sums * count), dtype=torch.float64, device=device) for count in self._counts
         )
 
     def set_addresses(self, array: str, addresses: Sequence[int]) -> None:
         self._rows[array][:] = addresses
 
-    def run(self, scalars: Sequence[float], norm: Tensor) -> None:
+    def set_scalars(self, rows: Sequence[Sequence[float] | None], norm: Tensor, shares_memory: bool) -> None:
+        if shares_memory:  # their blocks would race, and updates would be lost
+            raise UnsupportedError("some weights share memory; pass one tensor for them, or use engine='ops'")
         with np.errstate(over="ignore"):
-            self._scalars[:] = scalars
-        weights, blocks = self._counts
+            for row, scalars in zip(self._scalars, rows):
+                row[:] = 0 if scalars is None else (1, *scalars)
+        with torch.cuda.device_of(self._totals):
+            self._norm = self._placed(norm) if "global_norm" in self.program.inputs else self._totals
+            self._tables = self._sent(self._words), self._owners, self._bounds, self._partials, self._totals
+
+    def run(self) -> None:
+        (weights, blocks), tables, norm = self._counts, self._tables, self._norm
         with torch.cuda.device_of(self._totals):  # Triton launches on the current device
-            tables = self._sent(self._words), self._owners, self._bounds, self._partials, self._totals
-            norm = self._placed(norm) if "global_norm" in self.program.inputs else self._totals
             for kernel, sums in self._passes:
                 kernel[(blocks,)](*tables, norm, weights, blocks, **OPTIONS)
                 for place in sums:
@@ -88,9 +91,9 @@ class Job:
                         self._partials, self._totals, self._bounds, place, weights, blocks, **OPTIONS
                     )
 
-    def total(self) -> Tensor:
-        """The program's last sum, over all weights."""
-        return self._partials[-self._counts[1] :].sum()
+    def norm(self) -> Tensor:
+        """The program's last norm, over all weights."""
+        return self._partials[-self._counts[1] :].sum().sqrt()
 
     def _sent(self, array: Array) -> Tensor:
         """From pinned memory a copy takes its turn on the stream, and torch keeps that memory until it has."""
@@ -103,26 +106,12 @@ class Job:
         return torch.full((), float(norm), dtype=self._dtype, device=self._device)
 
 
-def _gradient_dtype(batch: Batch, gradients: list[Any]) -> str | None:
-    """A half-precision weight may have a float32 gradient. None unless the whole batch is certain to agree."""
-    task = batch.task
-    if task.stored_dtype == task.dtype or task.stage is update.average:
-        return task.dtype
-    found = set() if batch.converted else {gradients[position].dtype for position in batch.positions}
-    return str(found.pop()).removeprefix("torch.") if len(found) == 1 else None
-
-
 @cached_by_task
-def _runs(task: Task, gradient_dtype: str, device: str) -> bool:
+def _try_out(task: Task, device: str) -> bool:
     """Triton needs a recent GPU and a C compiler, so each kernel is first launched on a weight with no values."""
-    if source_of(task, gradient_dtype) is None:
-        return False
-    try:
-        job = Job(task, gradient_dtype, [0], device)
-        job.run([1.0] * len(job.program.scalar_nodes), 1.0)
-    except Exception as error:  # its compiler, its driver and the build of its launcher each have their own kinds
-        warn(f"Triton cannot run on {device}, so torch's slower multi-tensor operations are used: {error}")
-        return False
+    job = Job(task, [0], device, False)
+    job.set_scalars([[1.0] * len(job.program.scalar_nodes)], 1.0, False)
+    job.run()
     return True
 
 

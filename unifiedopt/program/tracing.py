@@ -11,15 +11,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from unifiedopt.adapters.math import HOST, NUMBER_TYPES
-from unifiedopt.step.batch import Task, cached_by_task
-from unifiedopt.step.recipes import Live
+from unifiedopt.errors import InvalidTypeError, UnsupportedError
+from unifiedopt.program.stages import filled_like
+from unifiedopt.program.task import Live, Task, cached_by_task
 
 OPERATORS = {
     "add": "+", "subtract": "-", "multiply": "*", "divide": "/",
     "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "==", "not_equal": "!=",
 }  # fmt: skip
 FUNCTIONS = ("sqrt", "abs", "sign", "maximum", "minimum", "power", "exp", "expm1", "log", "identical", "matmul")
-STEP_NUMBERS = ("lr", "t", "step", "gate")
+STEP_NUMBERS = ("lr", "t", "step", "applies")
+TRIAL_TRACES = 8
 
 
 class Level(enum.IntEnum):
@@ -40,6 +42,8 @@ class Node:
         self.tracer, self.op, self.args, self.detail, self.level = tracer, op, args, detail, level
         self.index = len(tracer.nodes)
         self.truth: bool | None = None
+
+    __array_ufunc__ = None  # so that `array * node` comes here, and is not taken element by element
 
     def __hash__(self) -> int:
         return id(self)
@@ -84,6 +88,8 @@ class Tracer:
     def apply(self, op: str, *values: Any, detail: Any = None) -> Any:
         if NUMBER_TYPES.issuperset(map(type, values)):
             return getattr(HOST, op)(*values)
+        if any(getattr(value, "shape", ()) for value in values):
+            raise InvalidTypeError("a rule got an array that is no weight, gradient or slot; use engine='reference'")
         args = [v if isinstance(v, Node) else self.node("constant", (), float(v), Level.HOST) for v in values]
         level = max(arg.level for arg in args)
         if level > Level.HOST:
@@ -102,11 +108,8 @@ class Tracer:
     def where(self, condition: Any, a: Any, b: Any) -> Any:
         return self.apply("where", condition, a, b) if isinstance(condition, Node) else a if condition else b
 
-    def sum_of_squares(self, x: Node) -> Node:
-        return self.node("sum_of_squares", (x,), None, Level.TENSOR)
-
-    def norm(self, x: Node) -> Any:
-        return self.apply("sqrt", self.sum_of_squares(x))
+    def norm(self, x: Node) -> Node:
+        return self.node("norm", (x,), None, Level.TENSOR)
 
     def sum(self, x: Node, axis: int, keepdims: bool) -> Node:
         assert keepdims, "a rule's sums keep their axis, so that they broadcast"
@@ -143,7 +146,7 @@ class Program:
     outputs: dict[str, Node]
     scalar_nodes: list[Node]
     scalars: Callable[..., tuple[Any, ...]]
-    """`(xp, values, lr, t, step, gate)` to the values of `scalar_nodes`."""
+    """`(xp, values, lr, t, step, applies)` to the values of `scalar_nodes`."""
 
     @functools.cached_property
     def inputs(self) -> list[str]:
@@ -169,6 +172,18 @@ def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node:
 
 @cached_by_task
 def trace(task: Task) -> Program:
+    program = _trace(task)
+    # Whatever a rule takes from outside, such as a random number, would be the same in every step.
+    for _ in range(0 if task.rule.update.__module__.startswith("unifiedopt.rules.") else TRIAL_TRACES):
+        if repr(list(_trace(task).nodes[0].tracer.nodes)) != repr(list(program.nodes[0].tracer.nodes)):
+            raise UnsupportedError(
+                f"{task.rule.__name__}.update gives another formula each time, as random numbers would make it, and "
+                "a compiled step would repeat the first; use engine='reference', which calls it in every step"
+            )
+    return program
+
+
+def _trace(task: Task) -> Program:
     tracer = Tracer()
     values = dict(task.structure)
     for name, value in task.structure:
@@ -176,7 +191,11 @@ def trace(task: Task) -> Program:
             values[name] = tracer.node("option", (), name, Level.HOST)
             values[name].truth = value.value
     numbers = [tracer.node("number", (), name, Level.HOST) for name in STEP_NUMBERS]
-    outputs = task.stage(tracer, _Inputs(tracer), task.hyper(values, *numbers))
+    inputs = _Inputs(tracer)
+    outputs = task.stage(tracer, inputs, task.hyper(values, *numbers))
+    for name, value in outputs.items():
+        if name != "norm" and getattr(value, "level", None) != Level.ARRAY:  # a slot that is set to one number
+            outputs[name] = filled_like(tracer, inputs[name], value)
     outputs = {task.weight_output if name == "weight" else name: node for name, node in outputs.items()}
     nodes = ancestors(outputs.values(), stop=lambda node: node.op == "scalar")
     scalar_nodes = [node for node in nodes if node.op == "scalar"]

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 
 from unifiedopt.errors import UnifiedOptError
+from unifiedopt.interop.takeover.spelling import cannot_carry
 from unifiedopt.rates import LearningRate
 from unifiedopt.schedules import Schedule
-from unifiedopt.takeover.spelling import cannot_carry
 
 STEPS_COMPARED = 100
 

@@ -11,7 +11,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,11 +19,9 @@ from unifiedopt.adapters.base import Array
 from unifiedopt.adapters.math import HOST, Tensor
 from unifiedopt.errors import UnsupportedError
 from unifiedopt.step.rows import as_sparse
+from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.sparse import SparseRows
-
-if TYPE_CHECKING:
-    from unifiedopt.step.stepper import Stepper
-    from unifiedopt.weights.tree import Tree
+from unifiedopt.weights.tree import Tree
 
 SWITCH = "UNIFIEDOPT_CHECK_REPLICAS"
 SAMPLE_SIZE = 1024
@@ -78,12 +76,12 @@ class ReplicaCheck:
     """
 
     def __init__(
-        self, model_kinds: Callable[[], list[type]], find_teams: Callable[["Tree", list[Any]], Sequence[Team]]
+        self, model_kinds: Callable[[], list[type]], find_teams: Callable[[Tree, list[Any]], Sequence[Team]]
     ) -> None:
         self._model_kinds, self._find_teams = model_kinds, find_teams
         self._known: weakref.WeakKeyDictionary[Stepper, _Known] = weakref.WeakKeyDictionary()
 
-    def __call__(self, stepper: "Stepper", tree: "Tree", gradients: list[Any]) -> None:
+    def __call__(self, stepper: Stepper, tree: Tree, gradients: list[Any]) -> None:
         """Refuse the call on every worker, unless they all agree."""
         known = self._known.get(stepper) or self._known.setdefault(stepper, _Known())
         runs, key = known.runs, tuple(map(id, tree.leaves))
@@ -106,13 +104,13 @@ class ReplicaCheck:
 class _Run:
     """One list of weights."""
 
-    def __init__(self, tree: "Tree", teams: Sequence[Team]) -> None:
+    def __init__(self, tree: Tree, teams: Sequence[Team]) -> None:
         self._backend, self._weights, self._names = tree.backend(), list(tree.leaves), tree.names
         self._teams = teams
         self._on_host = self._backend.is_on_host(tree.leaves[0])
         self._calls = 0
 
-    def problems(self, stepper: "Stepper", gradients: list[Any]) -> list[str]:
+    def problems(self, stepper: Stepper, gradients: list[Any]) -> list[str]:
         self._calls += 1
         full = self._calls <= FIRST_CALLS or self._calls % INTERVAL == 0
         found: list[str] = []
@@ -127,13 +125,13 @@ class _Run:
                 found += [problem for other in others for problem in _differences(first, other)]
         return found
 
-    def _account(self, team: Team, stepper: "Stepper", gradients: list[Any], sampled: list[int]) -> Account:
+    def _account(self, team: Team, stepper: Stepper, gradients: list[Any], sampled: list[int]) -> Account:
         backend, names = self._backend, self._names
         facts = {
             "the number of weights": len(team.members),
-            "step_count": stepper.clock.step,
-            "the number of accumulated calls": stepper.clock.pending,
-            "learning_rate": [rate.at(HOST, 0) for rate in stepper.recipes.rates if type(rate.source) is float],
+            "step_count": stepper.state.counters.step,
+            "the number of accumulated calls": stepper.state.counters.pending,
+            "learning_rate": [r.in_force(HOST, 0) for r in stepper.recipes.rates if type(r.source) is float],
             "which gradients are None": [names[position] for position in team.members if gradients[position] is None],
         }
         tensors = {}

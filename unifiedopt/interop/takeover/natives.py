@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from unifiedopt.interop.takeover.spelling import Argument, Native, converted, several, words, zero_if_none
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.rules.muon import NEWTON_SCHULZ
-from unifiedopt.takeover.spelling import Argument, Native, converted, several, words, zero_if_none
 
 _RATE = ("learning_rate",)
 

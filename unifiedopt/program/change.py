@@ -1,11 +1,11 @@
 """The update as a change of the weight, for interfaces that add it themselves."""
 
 from unifiedopt.adapters.math import Namespace, Tensor
-from unifiedopt.engines.program import Node
-from unifiedopt.step.update import Arrays, Hyper, update
+from unifiedopt.program.stages import Arrays, Hyper, update
+from unifiedopt.program.tracing import Node
 
 
-def displacement(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
+def weight_change(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
     """The stage `update`, with the weight's change in place of the weight. `xp` must be a tracer.
 
     Rules end in `w - step`. Subtracting `w` from that would round the step to the weight's last digit, so

@@ -1,24 +1,23 @@
 """From a snapshot of a native optimizer to one of ours: groups and patterns first, then the state."""
 
 import math
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from types import SimpleNamespace
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from unifiedopt.adapters.base import Array, Backend
 from unifiedopt.adapters.math import HOST
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.groups import Group
-from unifiedopt.optimizer import Optimizer
-from unifiedopt.rules.adam import log_momentum_warmup
-from unifiedopt.step.restore import WEIGHT_SHAPED, Progress
-from unifiedopt.step.state import Saved, State
-from unifiedopt.takeover.snapshot import Snapshot, Trained
-from unifiedopt.takeover.spelling import cannot_carry
+from unifiedopt.interop.takeover.snapshot import Snapshot, Trained
+from unifiedopt.interop.takeover.spelling import cannot_carry
+from unifiedopt.optimizer import Optimizer, stepper_of
+from unifiedopt.patterns import exactly
+from unifiedopt.program.slots import ACCUMULATED, STAGE_SLOTS
+from unifiedopt.step import editing
+from unifiedopt.step.state import Progress, Saved
 from unifiedopt.weights.checks import check_weight
 
-PRODUCT_TOLERANCE = 1e-5  # the frameworks keep the product in float32
+PRODUCT_TOLERANCE = 1e-5  # the frameworks keep a product in float32, so within this the exact one is better
 
 Kind = TypeVar("Kind")
 
@@ -63,7 +62,7 @@ def configure(snapshot: Snapshot, overrides: Mapping[str, Any]) -> Optimizer:
         "exclude_from_weight_decay": [name for name, item in trained.items() if not item.decays],
         "exclude_from_layer_adaptation": [name for name, item in trained.items() if not item.adapts],
     }
-    patterns = {option: _exactly(names) for option, names in exclusions.items() if names}
+    patterns = {option: exactly(names) for option, names in exclusions.items() if names}
     groups = []
     for (own_rule, own, multiplier), names in kinds:
         for option in own:
@@ -77,9 +76,9 @@ def configure(snapshot: Snapshot, overrides: Mapping[str, Any]) -> Optimizer:
         else:
             arguments = {option: value for option, value in own.items() if value != values[option]}
         if arguments or multiplier != 1:
-            groups.append(Group(_exactly(names), learning_rate_multiplier=multiplier, **arguments))
+            groups.append(Group(exactly(names), learning_rate_multiplier=multiplier, **arguments))
     if untrained := [name for name in _entry_names(snapshot) if name not in trained]:
-        groups.append(Group(_exactly(untrained), frozen=True))
+        groups.append(Group(exactly(untrained), frozen=True))
     given = shortest_call(rule, values) | {option: pattern for option, pattern in patterns.items() if option in values}
     optimizer: Optimizer = rule(**given | ({"groups": groups} if groups else {}) | dict(overrides))
     return optimizer
@@ -87,27 +86,31 @@ def configure(snapshot: Snapshot, overrides: Mapping[str, Any]) -> Optimizer:
 
 def install(optimizer: Optimizer, snapshot: Snapshot) -> None:
     """Copy the native state in. Each weight keeps the name that it has here, however it is passed later."""
-    stepper, backend, saved = optimizer._stepper, snapshot.tree.backend(), {}
+    stepper, backend, saved = stepper_of(optimizer), snapshot.tree.backend(), {}
     for name, item in by_name(snapshot).items():
         recipe, shape = stepper.recipes.of(name), check_weight(backend, name, item.weight).shape
         assert recipe, "only weights that the native optimizer does not train are frozen"
-        h = SimpleNamespace(**recipe.values, shape=shape)
         count = snapshot.step if item.count is None else item.count
-        _check_momentum_product(name, item, h, count)
-        shapes = {slot: declared.shape or shape for slot, declared in recipe.rule.slots(h).items()}
+        steady = recipe.steady_products(HOST, count + 1.0)
+        products = {n: x for n, x in item.products.items() if abs(x - steady.get(n, x)) > PRODUCT_TOLERANCE}
+        declared = recipe.slots(shape, "float32")
+        shapes = {slot: own.shape or shape for slot, own in declared.items() if slot not in STAGE_SLOTS}
         if item.count and (lost := [slot for slot in shapes if slot not in item.slots]):
             raise cannot_carry(f"the state of {name!r}", f"after {count} updates it has no {lost[0]!r}")
-        shapes |= dict.fromkeys(WEIGHT_SHAPED, shape)
+        shapes |= dict.fromkeys(STAGE_SLOTS, shape)
         arrays = {
             slot: _shaped(backend, name, cell, shapes[slot]) for slot, cell in item.slots.items() if slot in shapes
         }
-        saved[name] = Saved(shape, count, arrays, "dense" if "accumulated" in arrays else None)
-    stepper.install(snapshot.tree, saved, Progress(snapshot.step, snapshot.pending))
+        saved[name] = Saved(shape, count, arrays, "dense" if ACCUMULATED in arrays else None, products=products)
+    with stepper.changing(backend):
+        editing.prepare_load(stepper, snapshot.tree, saved, Progress(snapshot.step, snapshot.pending))()
 
 
 def _entry_names(snapshot: Snapshot) -> list[str]:
     """The names of the weights, with a tied weight under its first."""
-    return list(dict.fromkeys(entry.name for entry in State().find(snapshot.tree)))
+    tree = snapshot.tree
+    first = dict(zip(map(id, reversed(tree.leaves)), reversed(tree.names)))
+    return [name for name, w in zip(tree.names, tree.leaves) if first[id(w)] == name or not tree.backend().in_place]
 
 
 def shortest_call(rule: type[Optimizer], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -117,25 +120,9 @@ def shortest_call(rule: type[Optimizer], values: Mapping[str, Any]) -> dict[str,
     return {"learning_rate": values["learning_rate"], **changed, "like": values["like"]}
 
 
-def _exactly(names: Sequence[str]) -> str:
-    return f"^({'|'.join(map(re.escape, names))})$"
-
-
 def _shaped(backend: Backend, name: str, slot: Any, shape: tuple[int, ...]) -> Array:
     """The frameworks differ in whether a mean keeps the axis that it was taken over."""
     array = backend.to_numpy(slot)
     if [n for n in array.shape if n != 1] != [n for n in shape if n != 1]:
         raise InvalidValueError(f"the state of {name!r} must have shape {shape}, got {array.shape}")
     return array.reshape(shape)
-
-
-def _check_momentum_product(name: str, item: Trained, h: Any, count: int) -> None:
-    if item.momentum_product is None:
-        return
-    expected = h.beta_1**count * math.exp(log_momentum_warmup(HOST, h.momentum_decay, float(count)))
-    if abs(item.momentum_product - expected) > PRODUCT_TOLERANCE:
-        raise cannot_carry(
-            f"Nadam's product of momenta for {name!r}",
-            f"it is {item.momentum_product:.6g}, and {count} updates with these settings give {expected:.6g}; "
-            "beta_1 or momentum_decay has changed during the run, or the product was not restored",
-        )

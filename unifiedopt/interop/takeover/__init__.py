@@ -1,16 +1,17 @@
 """Continue the run of a live torch, Keras, Paddle or optax optimizer."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Backend
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.interop.takeover import assembly
+from unifiedopt.interop.takeover.snapshot import Handover, Snapshot
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.options import COUNT
 from unifiedopt.rates import check_learning_rate
-from unifiedopt.takeover import assembly
-from unifiedopt.takeover.snapshot import Handover, Snapshot
 from unifiedopt.weights.tree import flatten
 
 __all__ = ["from_native"]
@@ -55,7 +56,7 @@ def settings_of(optimizer: Any) -> tuple[Optimizer, dict[str, tuple[int, ...]]]:
     """`from_native` without the state, whichever backend is selected, and the shapes of the weights by name."""
     for backend in _candidates(optimizer):
         with registry.use_backend(backend.name):
-            if snapshot := backend.take_over(Handover(optimizer, settings_only=True)):
+            if snapshot := _snapshot(backend, Handover(optimizer, settings_only=True)):
                 shapes = {name: tuple(item.weight.shape) for name, item in assembly.by_name(snapshot).items()}
                 return assembly.configure(snapshot, {}), shapes
     raise _not_an_optimizer(optimizer)
@@ -63,9 +64,16 @@ def settings_of(optimizer: Any) -> tuple[Optimizer, dict[str, tuple[int, ...]]]:
 
 def _read(handover: Handover) -> Snapshot:
     for backend in _candidates(handover.optimizer):
-        if snapshot := backend.take_over(handover):
+        if snapshot := _snapshot(backend, handover):
             return snapshot
     raise _not_an_optimizer(handover.optimizer)
+
+
+def _snapshot(backend: Backend, handover: Handover) -> Snapshot | None:
+    # optax is a package of its own, and if it is not imported, this is none of its optimizers.
+    if backend.interop is None or (backend.name == "jax" and "optax" not in sys.modules):
+        return None
+    return backend.interop.takeover.snapshot(handover)  # type: ignore[no-any-return]
 
 
 def _candidates(optimizer: Any) -> Iterator[Backend]:

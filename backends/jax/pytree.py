@@ -1,0 +1,240 @@
+"""An optimizer as a JAX pytree. Its leaves are its counters, counts and slots, and the numbers among its options."""
+
+import dataclasses
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
+
+from unifiedopt.adapters import registry
+from unifiedopt.adapters.base import Spec
+from unifiedopt.errors import InvalidValueError, UnsupportedError
+from unifiedopt.groups import Group
+from unifiedopt.optimizer import Optimizer, stepper_of
+from unifiedopt.options import is_traced
+from unifiedopt.rates import Override
+from unifiedopt.schedules import Schedule
+from unifiedopt.step.state import Entry, Progress, Row, State
+from unifiedopt.step.stepper import Stepper
+
+USAGE = (
+    "pass it in and return it, as in opt, weights = jax.jit(f)(opt, weights), and go on with the one that comes back"
+)
+LEAF = ("leaf",)
+
+_current_trace = getattr(jax.extend.core, "get_opaque_trace_state", None) or jax.core.get_opaque_trace_state
+with jax.core.eval_context():
+    _NO_TRACE = _current_trace()
+_registered: set[type] = set()
+
+
+class Static(NamedTuple):
+    """All of an optimizer that is not a leaf. A change of it compiles a function anew."""
+
+    settings: Any
+    origins: Any
+    factors: tuple[float, ...]
+    vectors: tuple[tuple[str, ...], ...]
+    entries: tuple[tuple[str, Spec, tuple[str, ...], int, int], ...]
+    """Each weight's name and spec, the names of its slots, and the vectors and place of its count."""
+
+
+@dataclasses.dataclass(slots=True)
+class Node:
+    static: Static | Optimizer
+    """An optimizer of another framework's weights has no leaves, and is passed on as it is."""
+    source: weakref.ref[Optimizer] = dataclasses.field(compare=False)
+
+    def __hash__(self) -> int:
+        return 0  # settings may hold objects that cannot be hashed
+
+    def __repr__(self) -> str:
+        """JAX shows this when the optimizer that a loop's body returns is unlike the one that it got."""
+        count = len(getattr(self.static, "entries", ()))
+        return f"<state for {count} weights: before a loop such as lax.scan, call opt.init(weights)>"
+
+
+def is_tracing() -> bool:
+    return not _current_trace() == _NO_TRACE  # noqa: SIM201  (it has only ==)
+
+
+def enrol(optimizer: Optimizer) -> None:
+    register(type(optimizer))
+    vars(optimizer)["_trace"] = _current_trace()
+
+
+def register(kind: type[Optimizer]) -> None:
+    if kind not in _registered:
+        _registered.add(kind)
+        jax.tree_util.register_pytree_node(kind, _flatten, lambda node, leaves: _unflatten(kind, node, leaves))
+    for subclass in kind.__subclasses__():
+        register(subclass)
+
+
+# A traced function steps a copy of the optimizer. These notice when that copy's state would be lost.
+
+
+def check_is_carried(stepper: Stepper) -> None:
+    if not vars(stepper.recipes.optimizer).get("_trace") == _current_trace():
+        raise UnsupportedError(
+            f"this optimizer comes from outside the function that JAX is tracing, so its state would be lost; {USAGE}. "
+            "opt.as_optax() is the other way"
+        )
+
+
+def note_step(stepper: Stepper) -> None:
+    optimizer = stepper.recipes.optimizer
+    if (source := _source(optimizer)) is not None:
+        _note_dropped(source, True)
+        stepper_of(source).continues_elsewhere = f"a traced function has stepped a copy of it; {USAGE}"
+
+
+def _note_dropped(optimizer: Optimizer, dropped: bool) -> None:
+    vars(optimizer)["_was_dropped"] = dropped
+
+
+def _source(optimizer: Optimizer) -> Optimizer | None:
+    """The optimizer that this traced one is a copy of, unless that is a batch, which cannot be used anyway."""
+    source = reference() if (reference := vars(optimizer).get("_source")) else None
+    return None if source is None or _is_batch(source) else source
+
+
+def _is_batch(optimizer: Optimizer) -> bool:
+    return "_packed" in vars(optimizer) and np.shape(vars(optimizer)["_packed"][1][0]) != ()
+
+
+def _note_returned(optimizer: Optimizer) -> None:
+    """The source may still be saved with its own weights, unless it has had no step: that is surely a slip."""
+    if (source := _source(optimizer)) is not None and vars(source).pop("_was_dropped", False):
+        advice, stepper_of(source).continues_elsewhere = stepper_of(source).continues_elsewhere, None
+        while source is not None:
+            if not isinstance(step := stepper_of(source).state.counters.step, jax.core.Tracer) and not step:
+                stepper_of(source).continues_elsewhere = advice
+            source = _source(source)
+
+
+def _flatten(optimizer: Optimizer) -> tuple[Any, Node]:
+    """The leaves are in one child, so that JAX tells two optimizers apart by their nodes, and shows those."""
+    own = vars(optimizer)
+    if "_packed" in own:
+        static, leaves = own["_packed"]
+        return (leaves,), Node(static, weakref.ref(optimizer))
+    if own.pop("_was_dropped", False):
+        raise UnsupportedError(f"a traced function has stepped this optimizer and not returned it; {USAGE}")
+    _note_returned(optimizer)
+    stepper, backend = stepper_of(optimizer), registry.load("jax")
+    if stepper.state.backend not in (None, backend):
+        return (), Node(optimizer, weakref.ref(optimizer))
+    stepper.check_whole()
+    state, recipes = stepper.state if stepper.state.traced else _in_cells(stepper), stepper.recipes
+    leaves = list(state.counters)
+    entries = sorted((entry for entry in state.entries.values() if entry.spec), key=lambda entry: entry.name)
+    state.give_rows(entries, recipes.product_names(entries))
+    vectors: dict[int, tuple[int, dict[str, Any]]] = {}
+    described = []
+    for entry in entries:
+        assert entry.row and entry.spec
+        index, _ = vectors.setdefault(id(entry.row.vectors), (len(vectors), entry.row.vectors))
+        names = tuple(sorted(entry.slots))
+        described.append((entry.name, entry.spec._replace(device=None), names, index, entry.row.place))
+        leaves += map(entry.slots.get, names)
+    leaves += [vector for _, columns in vectors.values() for vector in columns.values()]
+    settings = _split(optimizer, "", leaves, recipes.decisive_options())
+    factors = tuple(rate.overriding(0) for rate in recipes.rates)
+    columns = tuple(tuple(columns) for _, columns in vectors.values())
+    static = Static(settings, recipes.origins, factors, columns, tuple(described))
+    return (leaves,), Node(static, weakref.ref(optimizer))
+
+
+def _in_cells(stepper: Stepper) -> State:
+    """A copy of eager state, since later eager steps would write to its slots or donate them."""
+    with stepper.turns.taken():
+        state, own = State(), stepper.state
+        state.counters = own.counters
+        state.entries = {name: dataclasses.replace(entry) for name, entry in own.entries.items()}
+        for name, saved in own.waiting.items():
+            spec = Spec(saved.shape, next((slot.dtype.name for slot in saved.slots.values()), "float32"), None)
+            state.entries[name] = Entry(name, None, spec, saved.slots, saved.count, saved.products)
+        for entry in state.entries.values():
+            entry.slots = {name: jnp.array(slot) for name, slot in entry.slots.items()}
+    state.count_in_cells(registry.load("jax"))
+    return state
+
+
+def _unflatten(kind: type[Optimizer], node: Node, children: Any) -> Optimizer:
+    """JAX also calls this with leaves that are no arrays, so nothing is read until the optimizer is used."""
+    if isinstance(node.static, Optimizer):
+        return node.static
+    optimizer, trace = object.__new__(kind), _current_trace()
+    source = None if trace == _NO_TRACE else node.source
+    vars(optimizer).update(_packed=(node.static, *children), _unpack=_unpack, _trace=trace, _source=source)
+    return optimizer
+
+
+def _unpack(optimizer: Optimizer) -> None:
+    static, packed = vars(optimizer)["_packed"]
+    if _is_batch(optimizer):
+        raise InvalidValueError(
+            f"this is a batch of {len(packed[0])} optimizers; take one with jax.tree.map(lambda x: x[i], opt), "
+            "or pass it to a function under jax.vmap"
+        )
+    leaves, state, backend = iter(packed), State(), registry.load("jax")
+    state.counters = Progress(*(next(leaves) for _ in Progress._fields))
+    state.backend, state.traced, state.xp = backend, True, backend.execution.xp
+    slots = [{name: next(leaves) for name in names} for _, _, names, _, _ in static.entries]
+    vectors = [{name: next(leaves) for name in names} for names in static.vectors]
+    for (name, spec, _, index, place), own in zip(static.entries, slots):
+        state.entries[name] = Entry(name, None, spec, own, row=Row(vectors[index], place))
+    optimizer._start(optimizer.checked((), _joined(static.settings[1], leaves)))
+    del vars(optimizer)["_packed"]
+    stepper = stepper_of(optimizer)
+    stepper.state, stepper.recipes.origins = state, static.origins
+    for rate, factor in zip(stepper.recipes.rates, static.factors):
+        rate.override = None if factor == 1 else Override(factor, True)
+    if (source := _source(optimizer)) is not None and "_packed" not in vars(source):
+        state.is_unclaimed = stepper_of(source).state.is_unclaimed or bool(stepper_of(source).state.waiting)
+        stepper.traced_names = stepper_of(source).traced_names
+
+
+def _split(value: Any, name: str, leaves: list[Any], decisive: set[str] | None) -> Any:
+    """A value of the settings, with its numbers moved to `leaves`. `decisive` is None where only traced ones are."""
+    if is_traced(value) or (type(value) is float and decisive is not None and _can_vary(name, value, decisive)):
+        leaves.append(value)
+        return LEAF
+    if isinstance(value, Optimizer | Group):
+        arguments = value.given if isinstance(value, Optimizer) else value.arguments()
+    elif isinstance(value, Schedule) and type(value).__module__.startswith("unifiedopt."):
+        arguments, decisive = {field.name: getattr(value, field.name) for field in value._fields()}, None
+    elif type(value) is tuple:
+        return tuple, [(None, _split(item, name, leaves, decisive)) for item in value]
+    else:
+        return None, value
+    return type(value), [(key, _split(item, key, leaves, decisive)) for key, item in arguments.items()]
+
+
+def _can_vary(name: str, value: float, decisive: set[str]) -> bool:
+    """A rule may branch on a 0. And a leaf may be float32, which loses too much of 1 − β above β = 0.999."""
+    if name in decisive:
+        return False
+    return name in ("learning_rate", "weight_decay") or 1e-30 <= value <= 0.999 or 1 <= value <= 1e30
+
+
+def _joined(arguments: list[tuple[Any, Any]], leaves: Iterator[Any]) -> Any:
+    def join(node: Any) -> Any:
+        if node == LEAF:
+            leaf = next(leaves)
+            # The shortest decimal that rounds to a float32 is most likely what it was made from.
+            return leaf if isinstance(leaf, jax.core.Tracer) else float(str(np.asarray(leaf)[()]))
+        kind, content = node
+        if kind is None:
+            return content
+        return tuple(join(item) for _, item in content) if kind is tuple else kind(**_joined(content, leaves))
+
+    return {key: join(node) for key, node in arguments}
+
+
+register(Optimizer)

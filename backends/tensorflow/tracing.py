@@ -1,0 +1,121 @@
+"""Steps inside `tf.function`. They count in variables, so that they advance without being traced again."""
+
+import functools
+import math
+import threading
+from typing import Any
+
+import tensorflow as tf
+
+from unifiedopt.adapters.capabilities import Execution
+from unifiedopt.adapters.math import HOST, Mixed, Tensor
+from unifiedopt.errors import UnsupportedError
+from unifiedopt.rates import Rate
+from unifiedopt.step.recipes import Recipes
+from unifiedopt.step.stepper import Stepper
+from unifiedopt.weights.tree import Tree
+
+from . import distributed
+from .math import MATH
+from .variables import counter
+
+XP = Mixed(MATH, lambda value: tf.constant(value, tf.float64))
+_EAGER_TURN = threading.RLock()
+"""Two optimizers that stepped one variable at once would each update a copy, and one update would be lost."""
+
+
+class TensorFlowExecution(Execution):
+    xp = XP
+    counter = staticmethod(counter)
+
+    def is_tracing(self) -> bool:
+        return not tf.executing_eagerly()
+
+    def run(self, stepper: Stepper, tree: Tree, gradients: list[Any]) -> None:
+        if tf.distribute.has_strategy():
+            distributed.step_once(functools.partial(_step, stepper), stepper, tree, gradients)
+        else:
+            _step(stepper, tree, gradients)
+
+    def distinct_rows(self, indices: Tensor, height: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        indices = tf.cast(indices, tf.int64)
+        in_range = tf.reduce_all((indices >= 0) & (indices < height))
+        # XLA drops assertions. There the step is left out instead.
+        check = tf.debugging.Assert(in_range, [f"a sparse gradient has a row outside its weight's {height} rows"])
+        with tf.control_dependencies([check]):
+            in_range = tf.identity(in_range)
+        distinct, places = tf.unique(tf.clip_by_value(indices, 0, height - 1))
+        return distinct, places, tf.size(distinct), in_range
+
+
+def _step(stepper: Stepper, tree: Tree, gradients: list[Any]) -> None:
+    if tf.executing_eagerly():
+        with _EAGER_TURN:
+            stepper.step(tree, gradients)
+        return
+    state, was_traced = stepper.state, stepper.state.traced
+    before = {name: getattr(state, name) for name in ("backend", "counters", "traced", "xp")}
+    start_tracing(stepper, tree)
+    try:
+        stepper.step(tree, [_with_shape(gradient, weight) for gradient, weight in zip(gradients, tree.leaves)])
+    except Exception:  # a refused first trace leaves the optimizer as it was
+        if not (was_traced or any(entry.row for entry in state.entries.values())):
+            vars(state).update(before)
+            stepper.on_change = None
+        raise
+
+
+def start_tracing(stepper: Stepper, tree: Tree) -> None:
+    if not stepper.state.traced:
+        with tf.init_scope():
+            stepper.find(tree)  # the values of a replaced weight can be read only outside the trace
+            stepper.state.count_in_cells(tree.backend())
+            stepper.on_change = stepper.traced_settings = TracedSettings(stepper.recipes)
+            stepper.forget_plans()
+
+
+class TracedSettings:
+    """Passes a change of a rate on to the traces, through variables, and refuses any other change."""
+
+    def __init__(self, recipes: Recipes) -> None:
+        self._recipes, self._fixed = recipes, _fixed_by_a_trace(recipes)
+        self._rates = [(Rate(*rate.settings), counter([math.nan, 1.0])) for rate in recipes.rates]
+        """Each rate as it was traced, and a variable: the number that replaces it or else NaN, and a factor."""
+        self("learning_rate")
+
+    def __call__(self, option: str) -> None:
+        pairs = list(zip(self._recipes.rates, self._rates))
+        fits = all(rate.settings == traced.settings or not callable(rate.source) for rate, (traced, _) in pairs)
+        if not fits or _fixed_by_a_trace(self._recipes) != self._fixed:
+            raise UnsupportedError(
+                f"this change of {option} cannot reach the steps that tf.function has traced; "
+                "after tracing, only a learning_rate that is a number can be set"
+            )
+        for rate, (traced, cell) in pairs:
+            factor = rate.override.value if rate.override and not callable(rate.override.value) else 1.0
+            with tf.init_scope():
+                cell.assign([math.nan if rate.settings == traced.settings else rate.at(HOST, 0), factor])
+            rate.in_trace = functools.partial(_rate, traced, cell)
+
+
+def _rate(traced: Rate, cell: Tensor, step: Tensor) -> Tensor:
+    by_hand, factor = tf.unstack(cell)
+    return XP.where(tf.math.is_nan(by_hand), traced.at(XP, step), by_hand) * factor
+
+
+def _fixed_by_a_trace(recipes: Recipes) -> Any:
+    rates = {"learning_rate", "learning_rate_multiplier"}
+    optimizer = recipes.optimizer
+    groups = [group.arguments() for group in optimizer.groups]
+    settings = [optimizer.settings() | {"groups": None}, *groups]
+    return [
+        {name: repr(value) if name == "optimizer" else value for name, value in values.items() if name not in rates}
+        for values in settings
+    ]
+
+
+def _with_shape(gradient: Any, weight: Tensor) -> Any:
+    """A shape that is open while tracing is checked when the function runs."""
+    is_open = isinstance(gradient, tf.Tensor) and not gradient.shape.is_fully_defined()
+    fits = is_open and gradient.shape.is_compatible_with(weight.shape)
+    return tf.ensure_shape(gradient, weight.shape) if fits else gradient

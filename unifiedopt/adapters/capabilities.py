@@ -1,0 +1,134 @@
+"""What a backend may offer besides arrays. Each class as it stands here is that of a framework that offers nothing."""
+
+import contextlib
+import importlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from unifiedopt.adapters.layout import Part
+from unifiedopt.adapters.math import Namespace, Tensor
+from unifiedopt.errors import InvalidTypeError, UnsupportedError
+
+
+@dataclass(eq=False)
+class Members:
+    """The weights inside a framework's own container, such as a model."""
+
+    weights: list[Tensor]
+    names: Callable[[], list[str]]
+    rebuild: Callable[[list[Tensor]], Any]
+    """Gives the container with these values; where weights change in place, the container itself."""
+    layout: Any = None
+    """On a backend that returns new arrays: a hashable value that is equal when the names are."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Members) and self.layout == other.layout
+
+    def __hash__(self) -> int:
+        return hash(self.layout)
+
+
+class Models:
+    """The framework's models as weights."""
+
+    has_layers = False
+    """True: its layers lay weights out in their own way, which `parts` describes."""
+
+    def members(self, container: Any) -> Members | None:
+        """None unless `container` is one of this framework's models."""
+        return None
+
+    def parts(self, model: Any) -> list[Part] | None:
+        """All that a checkpoint holds of a model: its members, and its untrained state. None: just the members."""
+        return None
+
+    def is_layer_weight(self, tensor: Tensor) -> bool:
+        """Whether `tensor`, seen apart from any model, is certainly laid out for one of the framework's layers."""
+        return False
+
+    def label(self, weights: Sequence[Tensor]) -> list[str] | None:
+        """Names for a plain list of weights that carry their own."""
+        return None
+
+    def resolve(self, weights: list[Tensor]) -> None:
+        """Replace, in the list, a distributed model's temporary tensors by the weights that they stand for."""
+
+    def constrain(self, weights: list[Tensor], trained: Callable[[], list[Tensor]]) -> None:
+        """After a direct call: apply the constraints that the trained weights carry, as the framework does."""
+
+
+class Autodiff:
+    """Differentiation beyond a plain function of the weights."""
+
+    def of_value(self, loss: Tensor, weights: list[Tensor]) -> list[Tensor | None]:
+        """The gradients of a loss that is already computed."""
+        raise InvalidTypeError(
+            "this backend cannot differentiate a loss that is already computed; pass a function "
+            "of the weights: opt.gradient(lambda weights: ..., weights)"
+        )
+
+    def clear(self, weights: list[Tensor]) -> None:
+        """Before a backward pass: forget the gradients that the framework keeps on these weights, and would add to."""
+
+    def staged(self, loss: Callable[..., Any], args: tuple[Any, ...]) -> Callable[..., Any] | None:
+        """If the user compiled `loss`: a function of (derivative, cache key) that compiles the derivative too."""
+        return None
+
+    def traceable(self, loss: Callable[..., Any]) -> Callable[..., Any]:
+        """`loss`, as the framework would call it if the user's own code did."""
+        return loss
+
+    def record(self, owner: object) -> contextlib.AbstractContextManager[Any]:
+        """Make the losses that are computed in this block differentiable, until `owner` records again."""
+        return contextlib.nullcontext()
+
+
+class Execution:
+    """Where a step runs: under the framework's traces, or on several workers."""
+
+    xp: Namespace
+    """The namespace of the step's numbers under a trace."""
+    largest_count: float = math.inf
+    """Under a trace, counts stop here and do not wrap."""
+    keeps_products = False
+    """Whether a trace keeps a rule's running products. It must, if options can change between traced steps."""
+
+    def run(self, stepper: Any, tree: Any, gradients: list[Any]) -> Any:
+        """Call `stepper.step`, with whatever a trace or the other workers need around it."""
+        return stepper.step(tree, gradients)
+
+    def enrol(self, optimizer: Any) -> None:
+        """Make a new optimizer known to the framework."""
+
+    def settle(self, stepper: Any) -> None:
+        """Before state is changed outside a step: bring it into the form that it has between eager steps."""
+
+    def is_tracing(self) -> bool:
+        return False
+
+    def counter(self, value: Any) -> Tensor:
+        """A cell that a traced step can count in, from a number or a list of them."""
+        raise NotImplementedError
+
+    def distinct_rows(self, indices: Tensor, height: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Under a trace: the distinct indices, each index's place among them, their count, and "all in range"."""
+        raise UnsupportedError("this backend takes no sparse gradients under a trace")
+
+
+@dataclass(frozen=True)
+class Interop:
+    """The framework's own optimizer interface, in two modules of `package` that are imported on first use."""
+
+    package: str
+
+    @property
+    def bridge(self) -> Any:
+        """Has `bridge(optimizer, argument)`, which makes ours into one of the framework's optimizers."""
+        return importlib.import_module(f"{self.package}.bridge")
+
+    @property
+    def takeover(self) -> Any:
+        """Has `snapshot(handover)`, which reads one of the framework's optimizers, and gives None for all else."""
+        return importlib.import_module(f"{self.package}.takeover")

@@ -1,0 +1,244 @@
+"""What the bridges to the frameworks' trainers share: whose state they use, their groups, and their rates."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from unifiedopt.adapters.base import Backend
+from unifiedopt.adapters.math import HOST, Tensor
+from unifiedopt.errors import InvalidValueError, UnsupportedError, warn
+from unifiedopt.groups import Group, first_match
+from unifiedopt.optimizer import Optimizer, stepper_of
+from unifiedopt.options import COUNT, NON_NEGATIVE, is_same
+from unifiedopt.patterns import Names
+from unifiedopt.program.slots import MASTER
+from unifiedopt.rates import Override, Rate, check_rate_value
+from unifiedopt.schedules import Schedule
+from unifiedopt.step import editing, replacement
+from unifiedopt.step.recipes import Recipes
+from unifiedopt.step.state import Entry, Progress, Saved
+from unifiedopt.weights.tree import Tree, flat_tree
+
+COUNTERS = Progress._fields[:3]
+
+
+class Trainer(Protocol):
+    def sync(self) -> None:
+        """Pass on what schedulers and callbacks have written since the last step."""
+
+
+def claim(optimizer: Optimizer, tree: Tree) -> Optimizer:
+    """The optimizer behind a new bridge: this one or, if it is busy with other weights, a fresh copy.
+
+    Two models must not share a step count, or each would run through the schedule twice as fast.
+    """
+    stepper = stepper_of(optimizer)
+    if not (stepper.state.entries or stepper.state.orphans):
+        return optimizer
+    entries = stepper.find(tree, by_discarding=False)
+    replacement.check_claimed(stepper.state, entries)
+    if any(id(entry.weight) in stepper.state.entries for entry in entries):
+        return optimizer
+    if optimizer.step_count:
+        warn("this optimizer has trained other weights, so the bridge starts afresh with its settings")
+    return type(optimizer)(**optimizer.given)
+
+
+def follows_rate(group: Group, optimizer: Optimizer) -> bool:
+    """Whether the group takes its rate from the optimizer."""
+    own = group.optimizer or "learning_rate" in group.options
+    return not own and is_same(group.resolve(optimizer)[1]["learning_rate"], optimizer.learning_rate)
+
+
+def override_all(recipes: Recipes, rate: Any, factor: Any, followers: Sequence[bool] | None = None) -> None:
+    """For trainers with one rate for all weights. Each is a number, a function of the step, or None for no change.
+
+    `rate` replaces the optimizer's own, and `factor` scales the groups for which it does not.
+    """
+    followers = followers or [follows_rate(group, recipes.optimizer) for group in (*recipes.groups, Group(""))]
+    for own, follows in zip(recipes.rates, followers):
+        if follows and rate is not None:
+            own.override = Override(rate, False, own.multiplier)
+        elif factor is not None:
+            own.override = Override(factor, True)
+
+
+def unchanged_rate(optimizer: Optimizer) -> float:
+    """What a trainer's one rate starts from: the optimizer's own or, beside a schedule, the factor on that."""
+    rates = stepper_of(optimizer).recipes.rates
+    factors = {float(rate.overriding(0)) if rate.override and rate.override.scales else 1.0 for rate in rates}
+    if callable(optimizer.learning_rate):
+        if len(factors) > 1:
+            raise UnsupportedError(
+                "a scheduler has scaled each group's schedule by its own factor, and this trainer has one for all; "
+                "set opt.learning_rate, which drops them"
+            )
+        return factors.pop()
+    return optimizer.learning_rate
+
+
+def scale_to(rate: Any, scheduled: float, factor: float) -> float:
+    """The factor on a schedule that makes its present value, `scheduled`, into `rate`. `factor` is the last one."""
+    rate = check_rate_value("the learning rate", rate)
+    if rate and not scheduled:
+        raise UnsupportedError("a rate that is set by hand scales the schedule, which is 0 at this step")
+    return rate / scheduled if scheduled else factor
+
+
+class Section(NamedTuple):
+    """Weights that are in one group of the trainer and in one group of the optimizer."""
+
+    names: Names
+    place: int
+    """The index of the optimizer's group."""
+    options: dict[str, Any]
+    """What the trainer sets differently."""
+
+
+class Link:
+    """An optimizer, with a trainer's groups laid over its own. Its settings stay as the user wrote them."""
+
+    def __init__(self, optimizer: Optimizer, backend: Backend) -> None:
+        self.optimizer, self.stepper, self.backend = optimizer, stepper_of(optimizer), backend
+        self.sections: list[Section] = []
+        self._in_force: tuple[Any, ...] = None, None, None
+        self._claimed = False
+
+    def enrol(self, weights: list[Tensor], names: Sequence[str] | None = None) -> list[Entry]:
+        """The entries of these weights. A new one gets its name, or else its position, made unlike the others."""
+        if not weights:
+            return []
+        tree = flat_tree(weights, names or [str(len(self.stepper.state.entries) + p) for p in range(len(weights))])
+        if not self._claimed:
+            self.optimizer, self._claimed = claim(self.optimizer, tree), True
+            self.stepper = stepper_of(self.optimizer)
+        state, entries = self.stepper.state, self.stepper.find(tree, follows=False)
+        taken = {entry.name for entry in state.entries.values()}
+        for entry in dict.fromkeys(entries):
+            if id(entry.weight) not in state.entries:
+                stem, repeat = entry.name, 1
+                while entry.name in taken:
+                    repeat += 1
+                    entry.name = f"{stem}#{repeat}"
+                taken.add(entry.name)
+        state.keep(self.backend, entries)
+        return entries
+
+    @contextlib.contextmanager
+    def enrolling(self) -> Iterator[None]:
+        """Weights that are enrolled in a block that fails are forgotten, so a refused bridge claims nothing."""
+        state = self.stepper.state
+        before = {"entries": {*state.entries.values()}, "backend": state.backend, "waiting": state.waiting}
+        try:
+            yield
+        except Exception:
+            kept = {key: entry for key, entry in state.entries.items() if entry in before["entries"]}  # type: ignore[operator]
+            vars(state).update(before, entries=kept)
+            raise
+
+    def entry(self, weight: Tensor) -> Entry | None:
+        return self.stepper.state.entries.get(id(weight))
+
+    def tree(self, weights: list[Tensor]) -> Tree:
+        return flat_tree(weights, [entry.name for entry in self.enrol(weights)])
+
+    # Groups
+
+    def name(self, entry: Entry) -> str:
+        """The name that patterns see."""
+        return self.stepper.recipes.known_as(entry.name)
+
+    def place(self, entry: Entry) -> int:
+        return first_match(self.optimizer.groups, self.name(entry))
+
+    def own_rate(self, place: int) -> Rate:
+        """The rate that the optimizer's settings give one of its groups."""
+        return self.stepper.recipes.rates[place - len(self.optimizer.groups) - 1]
+
+    def rate_now(self, place: int, name: str, ahead: int = 0) -> float:
+        """`own_rate` at the next update. A function may end with the run, so it is read at the last one."""
+        rate, step = self.own_rate(place), self.optimizer.step_count + ahead
+        return float(rate.at(HOST, step if isinstance(rate.source, Schedule) else max(step - 1, ahead), name))
+
+    def group(self, place: int) -> Group:
+        """One of the optimizer's groups or, past the last, the group of all other weights."""
+        groups = self.optimizer.groups
+        return groups[place] if place < len(groups) else Group("")
+
+    @property
+    def is_current(self) -> bool:
+        """False after a change of the optimizer's settings, a load, or if another bridge has used it since."""
+        settings, overlay, entries = self._in_force
+        stepper = self.stepper
+        return (
+            self.optimizer._values is settings
+            and stepper.recipes.overlay is overlay
+            and stepper.state.entries is entries
+        )
+
+    def lay_over(self, sections: list[Section], trainer: Trainer) -> None:
+        """Put these groups in force. If one is refused, nothing changes."""
+        groups = [(self.group(section.place), section) for section in sections]
+        overlay = [own.replace(match=names, **({} if own.frozen else options)) for own, (names, _, options) in groups]
+        self.stepper.lay_over(overlay)
+        recipes = self.stepper.recipes
+        recipes.trainer, recipes.was_loaded_from_trainer = weakref.ref(trainer), False
+        self.sections, self._in_force = sections, (self.optimizer._values, overlay, self.stepper.state.entries)
+
+    # State
+
+    def counters(self) -> tuple[int, ...]:
+        return self.stepper.state.host_progress()[:3]
+
+    @staticmethod
+    def progress(counters: Sequence[Any]) -> Progress:
+        if len(counters) != len(COUNTERS):
+            raise InvalidValueError(f"the saved counters must be {', '.join(COUNTERS)}; got {counters!r}")
+        return Progress(*(int(COUNT(f"the saved counter {name!r}", value)) for name, value in zip(COUNTERS, counters)))
+
+    def as_dict(self, entry: Entry, number: Callable[[Any], Any] = lambda value: value) -> dict[str, Any]:
+        """A weight's state as trainers hold it, with its count as "step". Empty before its first gradient."""
+        if entry.spec is None:
+            return {}
+        saved, known = self.stepper.state.saved(entry), self._keys(entry)
+        recipe = self.stepper.recipes.of(entry.name)
+        products = recipe.departures(saved.products, saved.count + 1.0) if recipe else saved.products
+        numbers = {name: number(value) for name, value in ({"step": saved.count} | products).items()}
+        state = {name: value for name, value in (numbers | saved.slots).items() if known is None or name in known}
+        return state | ({"accumulated_kind": saved.accumulated_kind} if saved.accumulated_kind else {})
+
+    def restore(self, states: Mapping[Entry, Mapping[str, Any]], progress: Progress | None = None) -> None:
+        """The inverse of `as_dict`, for several weights at once."""
+        editing.replace(
+            self.stepper, self.backend, {e: self._saved(e, s) if s else None for e, s in states.items()}, progress
+        )
+
+    def _saved(self, entry: Entry, state: Mapping[str, Any]) -> Saved:
+        saved, known = (
+            Saved(tuple(entry.weight.shape), accumulated_kind=state.get("accumulated_kind")),
+            self._keys(entry),
+        )
+        for name, value in state.items():
+            what = f"{name!r} of weight {entry.name!r}"
+            if known is not None and name not in known:
+                raise InvalidValueError(
+                    f"{type(self.optimizer).__name__} with these options keeps no {what}; "
+                    "to go on from a framework's own optimizer, use uo.from_native"
+                )
+            if name == "step":
+                saved.count = int(COUNT(what, int(value) if float(value).is_integer() else float(value)))
+            elif known and known[name] is float:
+                saved.products[name] = NON_NEGATIVE(what, float(value))
+            elif isinstance(value, self.backend.tensor_types):
+                saved.slots[name] = value
+            elif name != "accumulated_kind":
+                raise InvalidValueError(f"{what} must be a tensor, got {type(value).__name__}")
+        return saved
+
+    def _keys(self, entry: Entry) -> dict[str, Any] | None:
+        """What a weight's dict can hold, with `float` for each product. None for a frozen one, which keeps all."""
+        if recipe := self.stepper.recipes.of(entry.name):
+            slots = recipe.slots(*self.backend.describe(entry.weight)[:2])
+            return dict.fromkeys(("step", "accumulated_kind", MASTER, *slots)) | dict.fromkeys(recipe.products, float)
+        return None

@@ -1,0 +1,163 @@
+"""The arithmetic around a rule, written once for every engine.
+
+The order is: accumulate, scale, clip by value, clip by norm, clip by global norm, decay, the rule, average.
+
+A *stage* takes a namespace, one weight's arrays by name and the hyperparameters, and returns the arrays that
+it changes. Beside the rule's slots these are "weight", "gradient", "global_norm", "present" (which rows have
+a gradient), and the stages' own slots: the float32 value of a half-precision weight, its moving average, and the
+mean of its gradients so far.
+"""
+
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import TypeAlias
+
+from unifiedopt.adapters.math import Namespace, Tensor
+from unifiedopt.errors import InvalidValueError
+from unifiedopt.program.slots import ACCUMULATED, AVERAGE, MASTER
+
+Arrays: TypeAlias = Mapping[str, Tensor]
+Stage: TypeAlias = Callable[[Namespace, Arrays, "Hyper"], dict[str, Tensor]]
+
+
+class Hyper(SimpleNamespace):
+    """The `h` of a rule: every option by name, as it applies to this weight, and the following.
+
+    lr, t                  the rate, and the number of this update, from 1
+    shape, dtype           the weight's shape (if the rule `uses_shape`), and the dtype of the arithmetic
+    adapts                 whether the weight gets a trust ratio
+    weight_before_decay, gradient_before_decay
+    decaying_weight        the weight, with 0 in the rows that a lazy decay spares
+
+    A rule may branch on words, flags, integers, options declared `static`, and on whether a number is 0.
+    Stages also read: rule, step (updates done), stored_dtype, form and averages. Under a trace, tensors say whether
+    the update `applies` (otherwise None), whether the gradient `is_valid`, and whether it `closes` its window.
+    """
+
+
+def accumulate(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
+    """All that a call does before the last of its window."""
+    return {ACCUMULATED: _accumulated(xp, arrays, h)}
+
+
+def measure(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
+    """This weight's part of the global norm."""
+    return {"norm": xp.norm(_clipped_alone(xp, arrays, h))}
+
+
+def update(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
+    """The whole step."""
+    slots = h.rule.slots(h)
+    old = {"weight": _full_precision(xp, arrays, h)} | {name: arrays[name] for name in slots}
+    shapes = {"weight": None} | {name: slot.shape for name, slot in slots.items()}
+    by_row = [name for name, shape in shapes.items() if shape is None or (h.shape and shape[:1] == h.shape[:1])]
+    seen = old
+    if h.form == "masked" and not h.rule.uses_shape:  # so that norms span the present rows alone
+        seen = old | {name: xp.where(arrays["present"], old[name], 0.0) for name in by_row}
+
+    state = SimpleNamespace(**{name: seen[name] for name in slots})
+    h.weight_before_decay, h.gradient_before_decay = seen["weight"], _clipped(xp, arrays, h)
+    weight, gradient = _decayed(xp, h.weight_before_decay, h.gradient_before_decay, arrays, h)
+    h.decaying_weight = _decaying(xp, h.weight_before_decay, arrays, h)
+    new = {"weight": h.rule.update(xp, weight, gradient, state, h)} | vars(state)
+    if undeclared := sorted(vars(state).keys() - slots.keys()):
+        raise InvalidValueError(f"{h.rule.__name__}.update sets s.{undeclared[0]}, which its slots() does not declare")
+
+    if h.form == "masked":
+        new |= {name: xp.where(arrays["present"], new[name], old[name]) for name in by_row}
+    if h.averages:
+        new[AVERAGE] = _averaged(xp, arrays[AVERAGE], new["weight"], h)
+    if h.stored_dtype != h.dtype:
+        new |= {MASTER: new["weight"], "weight": xp.cast(new["weight"], h.stored_dtype)}
+    return _if_applied(xp, new, arrays, h) | _left_accumulated(xp, arrays, h)
+
+
+def prepare(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
+    """What comes before the rule, for a native kernel that does the rule itself."""
+    weight, gradient = _decayed(xp, arrays["weight"], _clipped(xp, arrays, h), arrays, h)
+    return {n: value for n, value in (("weight", weight), ("gradient", gradient)) if value is not arrays[n]}
+
+
+def average(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
+    """The moving average alone, after a native kernel or an update of some rows."""
+    return _if_applied(xp, {AVERAGE: _averaged(xp, arrays[AVERAGE], _full_precision(xp, arrays, h), h)}, arrays, h)
+
+
+def filled_like(xp: Namespace, array: Tensor, value: Tensor) -> Tensor:
+    """`value` in the shape of `array`. Nothing is less than itself, so every engine has this operation already."""
+    return xp.where(array < array, array, value)
+
+
+def _full_precision(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
+    weight = arrays["weight"]
+    if h.stored_dtype == h.dtype:
+        return weight
+    # Where the master no longer rounds to the weight, the user has edited the weight, and that holds.
+    unedited = xp.identical(xp.cast(arrays[MASTER], h.stored_dtype), weight)
+    return xp.where(unedited, arrays[MASTER], xp.cast(weight, h.dtype))
+
+
+def _accumulated(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
+    g = arrays["gradient"] if h.stored_dtype == h.dtype else xp.cast(arrays["gradient"], h.dtype)
+    return arrays[ACCUMULATED] + 1 / h.accumulate_steps * g if h.accumulate_steps > 1 else g
+
+
+def _left_accumulated(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
+    """An update empties the accumulator. A traced step serves every call of a window, so there it may not."""
+    if h.accumulate_steps == 1:
+        return {}
+    old = arrays[ACCUMULATED]
+    if h.applies is None:
+        return {ACCUMULATED: filled_like(xp, old, 0.0)}
+    return {ACCUMULATED: xp.where(h.is_valid, xp.where(h.closes, 0.0, _accumulated(xp, arrays, h)), old)}
+
+
+def _clipped_alone(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
+    g = _accumulated(xp, arrays, h)
+    if h.gradient_scale is not None:
+        g = h.gradient_scale * g
+    if h.clip_value is not None:
+        limited = xp.minimum(xp.maximum(g, -h.clip_value), h.clip_value)
+        # Clipping must not hide an overflow from the test that is there to catch it.
+        g = xp.where(xp.abs(g) < float("inf"), limited, g) if h.skip_nonfinite else limited
+    if h.clip_norm is not None:
+        g = h.clip_norm / xp.maximum(xp.norm(g), h.clip_norm) * g
+    return g
+
+
+def _clipped(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
+    g = _clipped_alone(xp, arrays, h)
+    if h.global_clip_norm is None:
+        return g
+    return h.global_clip_norm / xp.maximum(arrays["global_norm"], h.global_clip_norm) * g
+
+
+def _decaying(xp: Namespace, w: Tensor, arrays: Arrays, h: Hyper) -> Tensor:
+    return xp.where(arrays["present"], w, 0.0) if h.form == "masked_decay" else w
+
+
+def _decayed(xp: Namespace, w: Tensor, g: Tensor, arrays: Arrays, h: Hyper) -> tuple[Tensor, Tensor]:
+    strength = h.rule.decay_strength(h)
+    if not strength or h.weight_decay_mode == "direction":
+        return w, g
+    decaying = _decaying(xp, w, arrays, h)
+    if h.weight_decay_mode == "l2":
+        return w, g + strength * decaying
+    # Not (1 − ηλ)w: float32 rounds that factor so coarsely that a weak decay would be lost.
+    return w - (h.lr * strength if h.weight_decay_mode == "decoupled" else strength) * decaying, g
+
+
+def _averaged(xp: Namespace, old: Tensor, weight: Tensor, h: Hyper) -> Tensor:
+    k = h.step + 1 - h.ema_start_step
+    decay = h.ema_decay
+    if h.ema_warmup:
+        decay = xp.minimum(decay, (1 + k) / (10 + xp.maximum(k, 0.0)))
+    if h.ema_start_step:
+        decay = xp.where(k < 0, 0.0, decay)
+    return old + (1 - decay) * (weight - old)
+
+
+def _if_applied(xp: Namespace, new: dict[str, Tensor], arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
+    if h.applies is None:
+        return new
+    return {name: xp.where(h.applies, value, arrays[name]) for name, value in new.items()}

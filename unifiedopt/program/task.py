@@ -1,0 +1,59 @@
+"""What identifies a program."""
+
+import enum
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from unifiedopt.adapters.math import Tensor
+from unifiedopt.program.slots import Slot, rule_slots
+from unifiedopt.program.stages import Hyper, Stage
+from unifiedopt.weights.checks import WORKING_DTYPES
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Live(enum.Enum):
+    """Stands for a number that can change without a new kernel, as long as it stays on its side of zero."""
+
+    ZERO = False
+    NONZERO = True
+
+
+class Task(NamedTuple):
+    """Everything that decides which operations a batch runs, and none of the numbers that they run on."""
+
+    stage: Stage
+    rule: Any
+    structure: tuple[tuple[str, Any], ...]
+    """The options, with `Live` in place of each number that is passed in at run time."""
+    stored_dtype: str
+    gradient_dtype: str | None
+    """None if it can differ from step to step."""
+    shape: tuple[int, ...] | None
+    """None unless the rule `uses_shape`."""
+    form: str
+    """How the gradient comes: see `step.rows`."""
+    averages: bool
+    conditional: bool
+    """Under a trace: a tensor says whether the update applies."""
+    weight_output: str = "weight"
+    """Another name makes the program write the weight to an array of its own."""
+
+    @property
+    def dtype(self) -> str:
+        return WORKING_DTYPES[self.stored_dtype]
+
+    def hyper(self, values: dict[str, Any], lr: Tensor, t: Tensor, step: Tensor, applies: Tensor) -> Hyper:
+        fixed = {name: getattr(self, name) for name in ("rule", "stored_dtype", "dtype", "shape", "form", "averages")}
+        return Hyper(**values, **fixed, lr=lr, t=t, step=step, applies=applies if self.conditional else None)
+
+
+def cached_by_task(function: Function) -> Function:
+    return functools.lru_cache(maxsize=1024)(function)  # type: ignore[return-value]
+
+
+@cached_by_task
+def slots_with_own_shape(task: Task) -> dict[str, Slot]:
+    h = task.hyper({name: getattr(value, "value", value) for name, value in task.structure}, 0, 0, 0, None)
+    return {name: slot for name, slot in rule_slots(task.rule, h).items() if slot.shape not in (None, task.shape)}

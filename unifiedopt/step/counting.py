@@ -1,0 +1,89 @@
+"""A batch's numbers, read from its weights' counts, and those counts moving on: on the host or under a trace."""
+
+from typing import Any
+
+import numpy as np
+
+from unifiedopt.adapters.math import HOST, Tensor
+from unifiedopt.engines.batch import Numbers
+from unifiedopt.step.plan import Cohort
+from unifiedopt.step.recipes import PRODUCT_ROUNDING, Recipe
+from unifiedopt.step.state import COUNT, Row, State
+
+
+def incremented(state: State, count: Tensor, condition: Tensor) -> Tensor:
+    """One more, if `condition` holds."""
+    if not (state.traced and state.backend):
+        return count + bool(condition)
+    room = count < state.backend.execution.largest_count
+    return state.xp.where(state.xp.logical_and(condition, room), count + 1, count)
+
+
+def read_numbers(state: State, batch: Cohort, rate: Tensor, step: Tensor, gradients: list[Any]) -> None:
+    recipe, first = batch.recipe, batch.entries[0]
+    if batch.each is not None:
+        made: dict[Any, Numbers] = {}
+        batch.each[:] = [
+            None
+            if gradients[position] is None
+            else made.get(key := (entry.count, *entry.products.values()))
+            or made.setdefault(key, _numbers(HOST, recipe, rate, step, entry.count, entry.products))
+            for position, entry in zip(batch.positions, batch.entries)
+        ]
+    elif first.row is None or state.backend is None:
+        batch.numbers[:] = _numbers(HOST, recipe, rate, step, first.count, first.products)
+    else:
+        places, backend = _places(batch), state.backend
+        own = places[0] if len(set(places)) == 1 else np.array(places, np.int32)
+        columns = {name: backend.math.take(backend.read(cell), own) for name, cell in first.row.vectors.items()}
+        batch.numbers[:] = _numbers(state.xp, recipe, rate, step, columns.pop(COUNT), columns)
+
+
+def _numbers(xp: Any, recipe: Recipe, rate: Tensor, step: Tensor, count: Tensor, products: dict[str, Any]) -> Numbers:
+    values = recipe.values
+    t = (step if values["step_counting"] == "shared" else count) + 1.0
+    if recipe.products:
+        # A product is of no use if it is not known yet (NaN), or if the weight has missed an update that t counts.
+        values = values | recipe.steady_products(xp, t)
+        for name in products.keys() & recipe.products.keys():
+            has_departed = xp.abs(products[name] - values[name]) > PRODUCT_ROUNDING
+            values[name] = xp.where(xp.logical_and(has_departed, count + 1.0 == t), products[name], values[name])
+    return [values, rate, t, step * 1.0, True]
+
+
+def advance(state: State, batch: Cohort, applied: Tensor) -> None:
+    """Count the update that `read_numbers` was for, if it was `applied`."""
+    first = batch.entries[0]
+    if batch.each is not None:
+        for entry, numbers in zip(batch.entries, batch.each):
+            if numbers:
+                entry.count += 1
+                if batch.recipe.products or entry.products:
+                    entry.products = batch.recipe.next_products(HOST, numbers)
+    elif first.row is not None:
+        _advance_rows(state, batch, first.row, applied)
+    elif applied:
+        count = first.count + 1
+        for entry in batch.entries:
+            entry.count = count
+        if batch.recipe.products or first.products:
+            products = batch.recipe.next_products(HOST, batch.numbers)
+            for entry in batch.entries:
+                entry.products = products
+
+
+def _advance_rows(state: State, batch: Cohort, first: Row, applied: Tensor) -> None:
+    backend, xp, vectors, places = state.backend, state.xp, first.vectors, _places(batch)
+    assert backend
+    source = np.full(vectors[COUNT].shape[0], -1, np.int32)
+    source[places] = range(len(places))
+    moves = xp.logical_and(applied, source >= 0)
+    for name, value in batch.recipe.next_products(xp, batch.numbers).items():
+        if name in vectors:
+            value = backend.math.take(value, np.maximum(source, 0)) if value.shape else value
+            vectors[name] = backend.write(vectors[name], xp.where(moves, value, backend.read(vectors[name])))
+    vectors[COUNT] = backend.write(vectors[COUNT], incremented(state, backend.read(vectors[COUNT]), moves))
+
+
+def _places(batch: Cohort) -> list[int]:
+    return [entry.row.place for entry in batch.entries if entry.row]

@@ -1,0 +1,91 @@
+"""The plans that an optimizer has made, and one call's way through them."""
+
+from typing import Any
+
+from unifiedopt.adapters.math import Tensor
+from unifiedopt.errors import UnsupportedError
+from unifiedopt.program import stages
+from unifiedopt.step import interrupts, replacement
+from unifiedopt.step.accumulation import closing_call
+from unifiedopt.step.plan import Plan, identity
+from unifiedopt.step.recipes import check_engine
+from unifiedopt.step.stepper import Stepper
+from unifiedopt.step.update import read_rates, update
+from unifiedopt.weights.tree import Tree
+
+PLANS_KEPT = 8
+PATTERNS_KEPT = 3
+"""Once the same weights have had more sets of None gradients than this, one plan serves every set."""
+
+
+def step(stepper: Stepper, tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
+    """`Stepper.step`, once it holds the lock and the signals. All that can refuse comes before `_switch_to`."""
+    state, recipes, stage, plans = stepper.state, stepper.recipes, stepper.stage, stepper.plans
+    if recipes.window > 1 and (state.traced or state.counters.pending + 1 >= recipes.window):
+        key = identity(tree)
+        entries = next((plan.entries for plan in plans if plan.identity == key), None) or stepper.find(tree)
+        if state.traced:
+            _check_same_weights(stepper, {e.name for e, g in zip(entries, gradients) if g is not None})
+        tree, gradients = closing_call(state, tree, entries, gradients)
+    elif recipes.window > 1:
+        stage = stages.accumulate
+
+    latest = stepper.plans[0] if stepper.plans else None
+    plan: Any = latest
+    if plan is None or plan.stage is not stage or not plan.matches(tree, gradients):
+        plan = _plan_for(stepper, tree, gradients, stage)
+    in_place = plan.backend.in_place
+    if not (in_place or state.traced):
+        state.history.check(tree, plan.names, plan.entries)
+    weights = tree.leaves if in_place else list(tree.leaves)
+    converted, rates = plan.convert(weights, gradients), read_rates(plan, state)
+    if plan is not latest:
+        _switch_to(stepper, plan, tree, gradients)
+        if state.traced and recipes.window > 1:  # a trace must read the accumulator even if that is new
+            converted = plan.convert(weights, gradients)
+    if recipes.calls_functions:
+        interrupts.hold()  # one of them may have stepped another optimizer, which released the signals
+    update(plan, recipes, state, weights, converted, rates)
+    if stage is not stages.accumulate:
+        stepper.plan = plan
+    if not (in_place or state.traced):
+        state.history.note(plan.names, tree.leaves, weights)
+    return None if in_place else weights
+
+
+def _plan_for(stepper: Stepper, tree: Tree, gradients: list[Any], stage: stages.Stage) -> Plan:
+    key = identity(tree)
+    alike = [plan for plan in stepper.plans if plan.stage is stage and plan.identity == key]
+    for plan in alike:
+        if plan is not stepper.plans[0] and plan.matches(tree, gradients) and plan.counts_agree():
+            return plan  # type: ignore[no-any-return]
+    varies = any(plan.varies for plan in alike) or len({tuple(plan.kinds) for plan in alike}) >= PATTERNS_KEPT
+    entries = stepper.find(tree)
+    replacement.check_claimed(stepper.state, entries)
+    if stepper.state.traced:
+        check_engine(stepper.recipes)
+    has_ties = len(set(entries)) < len(entries)
+    plan = Plan(tree, entries, gradients, stepper.recipes, stepper.state, stage, varies and not has_ties)
+    stepper.recipes.check_patterns(plan.names)
+    return plan
+
+
+def _switch_to(stepper: Stepper, plan: Plan, tree: Tree, gradients: list[Any]) -> None:
+    state, others = stepper.state, [other for other in stepper.plans if other is not plan]
+    if len(others) == len(stepper.plans):  # it is new
+        stepper.plans, stepper.continues_elsewhere = [], None
+        has_new_cells = plan.commit(tree.leaves, gradients, state)
+        has_freed = plan.backend.in_place and replacement.free_discarded(state, plan.entries)
+        if has_new_cells or has_freed:
+            others = []
+        elif plan.varies:
+            others = [other for other in others if (other.stage, other.identity) != (plan.stage, plan.identity)]
+    stepper.plans = [] if state.traced else [plan, *others[: PLANS_KEPT - 1]]
+
+
+def _check_same_weights(stepper: Stepper, names: set[str]) -> None:
+    """Any trace may close the window, and it cannot apply the means of weights that it has not seen."""
+    names = set(filter(stepper.recipes.of, names))
+    if stepper.traced_names and names != stepper.traced_names:
+        raise UnsupportedError("once traced, accumulate_steps needs gradients for the same weights in every call")
+    stepper.traced_names |= names
