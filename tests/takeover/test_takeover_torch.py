@@ -63,6 +63,7 @@ CASES = [
     ("RMSprop", {"alpha": 0.8, "eps": 1e-3, "momentum": 0.7, "centered": True}),
     ("Adam", MOMENTS | {"amsgrad": True}),
     ("Adam", MOMENTS | {"decoupled_weight_decay": True, "fused": True}),
+    ("Adam", MOMENTS | {"maximize": True}),
     ("AdamW", {}),
     ("AdamW", MOMENTS | {"amsgrad": True}),
     ("Adamax", MOMENTS),
@@ -245,7 +246,6 @@ def test_half_precision_state_is_widened(torch):
     ("name", "arguments", "message"),
     [
         ("SGD", {"momentum": 0.9, "dampening": 0.1}, "dampening=0.1"),
-        ("Adam", {"maximize": True}, "maximize=True"),
         ("ASGD", {}, "no such rule"),
         ("Rprop", {}, "no such rule"),
     ],

@@ -24,7 +24,8 @@ def _same(*names: str) -> dict[str, str]:
 
 def _torch(name: str, spelled: Mapping[str, str | Argument], slots: Mapping[str, str], **more: Any) -> Native:
     shared = {} if name == "SparseAdam" else _same("weight_decay")
-    only = {"maximize": False, "differentiable": False} | more.pop("only", {})
+    shared |= {} if name == "Muon" else _same("maximize")
+    only = {"differentiable": False} | more.pop("only", {})
     rule = more.pop("rule", name.lower())
     arguments = {"lr": "learning_rate", **spelled, **shared}
     return Native("torch", f"torch.optim.{name}", rule, arguments, slots, only=only, **more)
