@@ -116,7 +116,7 @@ def test_groups_are_compared_weight_by_weight():
     )
     assert [(other.weights, other.agree) for other in result.others] == [(("kernel",), True)]
     with pytest.raises(uo.InvalidValueError, match="do not correspond"):
-        uo.diff(a, stepped(b, extra=3))
+        uo.diff(a, stepped(b, b=2, w=6, extra=3))
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ class Problem:
         return uo.to_numpy(weights)
 
     def error(self, got, expected):
-        """The largest difference in a weight's displacement, relative to that displacement."""
+        """The largest difference in how far a weight has moved, relative to that distance."""
         return np.max(
             [
                 np.abs(got[name] - expected[name]).max() / np.abs(expected[name] - start).max()

@@ -1,1 +1,1 @@
-"""The ways to run an update. All of them take their arithmetic from `unifiedopt.step.update`."""
+"""The ways to run an update. All of them take their arithmetic from `unifiedopt.program.stages`."""

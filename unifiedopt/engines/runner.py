@@ -40,8 +40,8 @@ class Runner(ABC):
     def prepare(self, weights: list[Tensor], gradients: list[Any], norm: Tensor, in_turn: bool) -> Write:
         """Check, allocate and compute, but change nothing. The function that this returns makes the update.
 
-        There a new array replaces its predecessor in `weights`. With `in_turn`, weights may share memory, so each
-        must be read only after the one before it is written.
+        Where arrays are immutable, that function puts the new ones into `weights`. With `in_turn`, weights may
+        share memory, so each must be read only after the one before it is written.
         """
 
 

@@ -33,5 +33,5 @@ def momentum_step(direction: Tensor, rate: Tensor, s: Any, momentum: float, nest
 
 
 def axis_order(h: Any) -> tuple[int, ...]:
-    """The weight's axes, in the order that they had before any checkpoint turned it for another framework."""
+    """The weight's axes, in the order that they had before any checkpoint transposed it for another framework."""
     return getattr(h, "axis_order", None) or tuple(range(len(h.shape)))

@@ -115,8 +115,8 @@ class Picture:
         axes.legend(handles.values(), handles, loc="lower right", ncols=2, handletextpad=0.1, framealpha=0.7)
         axes.set(xlim=contours.window[:2], ylim=contours.window[2:])
         _name_axes(axes, "x", "y")
-        clock = axes.text(0.015, 0.015, "", transform=axes.transAxes, size=12, color=INK, va="bottom")
-        self.moving.append((clock, lambda frame: clock.set_text(f"step {self.steps[frame]}")))
+        label = axes.text(0.015, 0.015, "", transform=axes.transAxes, size=12, color=INK, va="bottom")
+        self.moving.append((label, lambda frame: label.set_text(f"step {self.steps[frame]}")))
 
     def _draw_series(self, axes: Any, name: str, pick: Callable[[Any], Array]) -> None:
         for result, style in zip(self.scene.results, self.scene.styles):
