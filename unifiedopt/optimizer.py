@@ -148,10 +148,16 @@ class Optimizer(SharedOptions):
 
     def __copy__(self) -> "Optimizer":
         """An independent optimizer, with a copy of the state, for the same weights."""
+        if "_copy" in vars(self):  # its arrays may be traced
+            return vars(self)["_copy"](self)  # type: ignore[no-any-return]
         return copy.deepcopy(self, {id(entry.weight): entry.weight for entry in self._stepper.state.entries.values()})
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._given.items())})"
+        try:
+            given = self._given
+        except InvalidValueError as error:  # JAX has rebuilt it around other leaves
+            return f"<{type(self).__name__}: {error}>"
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in given.items())})"
 
     # Training
 

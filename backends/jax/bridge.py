@@ -14,7 +14,7 @@ import optax
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Spec
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from unifiedopt.interop.link import override_all
 from unifiedopt.optimizer import Optimizer, stepper_of
 from unifiedopt.program.change import weight_change
@@ -199,10 +199,14 @@ def bridge(optimizer: Optimizer, learning_rate: Any = None) -> Any:
         source.forget_plans()
         source.continues_elsewhere = "as_optax has made the steps; pass their state, as uo.save(..., state=state)"
         # A checkpoint takes a traced rate for a function, which it asks for when it is loaded.
-        _supplied[optimizer] = float if isinstance(rate, jax.Array) else schedule or rate
+        _supplied[optimizer] = _traced_rate if isinstance(rate, jax.Array) else schedule or rate
         return pure.update(updates, state, params, rate)
 
     return optax.GradientTransformationExtraArgs(functools.partial(pure.init, source), update)
+
+
+def _traced_rate(step: int) -> float:
+    raise UnsupportedError("this rate was a traced value; pass learning_rate=")
 
 
 def holding(optimizer: Optimizer, params: Any, state: Any) -> Optimizer:

@@ -24,7 +24,10 @@ from unifiedopt.step.stepper import Stepper
 USAGE = (
     "pass it in and return it, as in opt, weights = jax.jit(f)(opt, weights), and go on with the one that comes back"
 )
+ON_PURPOSE = "To drop a step on purpose, or to step under jax.grad, use copy.copy(opt) inside the function"
 LEAF = ("leaf",)
+Sources = tuple[tuple[weakref.ref[Optimizer], Any], ...]
+"""The optimizers that one is a copy of, nearest first, each with the trace that it lives in."""
 
 _current_trace = getattr(jax.extend.core, "get_opaque_trace_state", None) or jax.core.get_opaque_trace_state
 with jax.core.eval_context():
@@ -47,7 +50,11 @@ class Static(NamedTuple):
 class Node:
     static: Static | Optimizer
     """An optimizer of another framework's weights has no leaves, and is passed on as it is."""
-    source: weakref.ref[Optimizer] = dataclasses.field(compare=False)
+    sources: Sources = dataclasses.field(compare=False)
+    first_leaf: int = dataclasses.field(compare=False, default=0)
+    """Its id, by which a plain copy is told from a result."""
+    returned: Sources = dataclasses.field(compare=False, default=())
+    """The source that would have missed this optimizer, had it not been flattened."""
 
     def __hash__(self) -> int:
         return 0  # settings may hold objects that cannot be hashed
@@ -82,53 +89,56 @@ def check_is_carried(stepper: Stepper) -> None:
     if not vars(stepper.recipes.optimizer).get("_trace") == _current_trace():
         raise UnsupportedError(
             f"this optimizer comes from outside the function that JAX is tracing, so its state would be lost; {USAGE}. "
-            "opt.as_optax() is the other way"
+            f"{ON_PURPOSE}"
         )
 
 
 def note_step(stepper: Stepper) -> None:
-    optimizer = stepper.recipes.optimizer
-    if (source := _source(optimizer)) is not None:
-        _note_dropped(source, True)
+    _note_dropped(vars(stepper.recipes.optimizer).get("_sources", ()))
+
+
+def _note_dropped(sources: Sources) -> None:
+    for source in _usable(sources):
         stepper_of(source).continues_elsewhere = f"a traced function has stepped a copy of it; {USAGE}"
+        vars(source)["_was_dropped"] = True
 
 
-def _note_dropped(optimizer: Optimizer, dropped: bool) -> None:
-    vars(optimizer)["_was_dropped"] = dropped
-
-
-def _source(optimizer: Optimizer) -> Optimizer | None:
-    """The optimizer that this traced one is a copy of, unless that is a batch, which cannot be used anyway."""
-    source = reference() if (reference := vars(optimizer).get("_source")) else None
-    return None if source is None or _is_batch(source) else source
+def _usable(sources: Sources) -> list[Optimizer]:
+    """A batch cannot be stepped or saved anyway."""
+    return [source for reference, _ in sources if (source := reference()) is not None and not _is_batch(source)]
 
 
 def _is_batch(optimizer: Optimizer) -> bool:
     return "_packed" in vars(optimizer) and np.shape(vars(optimizer)["_packed"][1][0]) != ()
 
 
-def _note_returned(optimizer: Optimizer) -> None:
+def _note_returned(sources: Sources) -> Sources:
     """The source may still be saved with its own weights, unless it has had no step: that is surely a slip."""
-    if (source := _source(optimizer)) is not None and vars(source).pop("_was_dropped", False):
-        advice, stepper_of(source).continues_elsewhere = stepper_of(source).continues_elsewhere, None
-        while source is not None:
-            if not isinstance(step := stepper_of(source).state.counters.step, jax.core.Tracer) and not step:
-                stepper_of(source).continues_elsewhere = advice
-            source = _source(source)
+    for source in _usable(sources[:1]):
+        if vars(source).pop("_was_dropped", False):
+            stepper = stepper_of(source)
+            if isinstance(step := stepper.state.counters.step, jax.core.Tracer) or step:
+                stepper.continues_elsewhere = None
+            return sources[:1]
+    return ()
 
 
 def _flatten(optimizer: Optimizer) -> tuple[Any, Node]:
     """The leaves are in one child, so that JAX tells two optimizers apart by their nodes, and shows those."""
     own = vars(optimizer)
-    if "_packed" in own:
-        static, leaves = own["_packed"]
-        return (leaves,), Node(static, weakref.ref(optimizer))
     if own.pop("_was_dropped", False):
-        raise UnsupportedError(f"a traced function has stepped this optimizer and not returned it; {USAGE}")
-    _note_returned(optimizer)
+        raise UnsupportedError(
+            f"a traced function has stepped this optimizer and not returned it; {USAGE}. {ON_PURPOSE}"
+        )
+    outer, (static, leaves) = own.get("_sources", ()), own.get("_packed", (None, [LEAF]))
+    first = leaves[0] if isinstance(leaves, list) else None
+    returned = () if first is None else _note_returned(outer)
+    sources = own.get("_copy_of") or ((weakref.ref(optimizer), own.get("_trace", _NO_TRACE)), *outer)
+    if "_packed" in own:
+        return (leaves,), Node(static, sources, id(first), returned)
     stepper, backend = stepper_of(optimizer), registry.load("jax")
     if stepper.state.backend not in (None, backend):
-        return (), Node(optimizer, weakref.ref(optimizer))
+        return (), Node(optimizer, ())
     stepper.check_whole()
     state, recipes = stepper.state if stepper.state.traced else _in_cells(stepper), stepper.recipes
     leaves = list(state.counters)
@@ -147,7 +157,7 @@ def _flatten(optimizer: Optimizer) -> tuple[Any, Node]:
     factors = tuple(rate.overriding(0) for rate in recipes.rates)
     columns = tuple(tuple(columns) for _, columns in vectors.values())
     static = Static(settings, recipes.origins, factors, columns, tuple(described))
-    return (leaves,), Node(static, weakref.ref(optimizer))
+    return (leaves,), Node(static, sources, id(leaves[0]), returned)
 
 
 def _in_cells(stepper: Stepper) -> State:
@@ -170,9 +180,26 @@ def _unflatten(kind: type[Optimizer], node: Node, children: Any) -> Optimizer:
     if isinstance(node.static, Optimizer):
         return node.static
     optimizer, trace = object.__new__(kind), _current_trace()
-    source = None if trace == _NO_TRACE else node.source
-    vars(optimizer).update(_packed=(node.static, *children), _unpack=_unpack, _trace=trace, _source=source)
+    # What a traced function returns takes the place of the optimizer that was passed to it.
+    same = max((place for place, (_, own) in enumerate(node.sources) if own == trace), default=-1)
+    outer = () if trace == _NO_TRACE else node.sources[same + 1 :]
+    vars(optimizer).update(_packed=(node.static, *children), _unpack=_unpack, _trace=trace, _sources=outer, _copy=_copy)
+    first = children[0][0] if same == 0 and isinstance(children[0], list) else LEAF
+    if first is None:  # nnx.jit returns its arguments, but without their leaves
+        _note_dropped(node.returned)
+    elif id(first) == node.first_leaf:
+        vars(optimizer)["_copy_of"] = node.sources  # and it passes such a copy on, in place of the user's own
     return optimizer
+
+
+def _copy(optimizer: Optimizer) -> Optimizer:
+    """One that nothing misses if it is not returned."""
+    sources = vars(optimizer).pop("_sources")
+    try:
+        children, node = _flatten(optimizer)
+    finally:
+        vars(optimizer)["_sources"] = sources
+    return _unflatten(type(optimizer), Node(node.static, ()), children)
 
 
 def _unpack(optimizer: Optimizer) -> None:
@@ -182,6 +209,8 @@ def _unpack(optimizer: Optimizer) -> None:
             f"this is a batch of {len(packed[0])} optimizers; take one with jax.tree.map(lambda x: x[i], opt), "
             "or pass it to a function under jax.vmap"
         )
+    if not all(hasattr(leaf, "__float__") for leaf in packed):
+        raise InvalidValueError("the leaves of this optimizer are no arrays, as after jax.eval_shape")
     leaves, state, backend = iter(packed), State(), registry.load("jax")
     state.counters = Progress(*(next(leaves) for _ in Progress._fields))
     state.backend, state.traced, state.xp = backend, True, backend.execution.xp
@@ -191,11 +220,12 @@ def _unpack(optimizer: Optimizer) -> None:
         state.entries[name] = Entry(name, None, spec, own, row=Row(vectors[index], place))
     optimizer._start(optimizer.checked((), _joined(static.settings[1], leaves)))
     del vars(optimizer)["_packed"]
+    vars(optimizer).pop("_copy_of", None)
     stepper = stepper_of(optimizer)
     stepper.state, stepper.recipes.origins = state, static.origins
     for rate, factor in zip(stepper.recipes.rates, static.factors):
         rate.override = None if factor == 1 else Override(factor, True)
-    if (source := _source(optimizer)) is not None and "_packed" not in vars(source):
+    for source in (source for source in _usable(vars(optimizer)["_sources"][:1]) if "_packed" not in vars(source)):
         state.is_unclaimed = stepper_of(source).state.is_unclaimed or bool(stepper_of(source).state.waiting)
         stepper.traced_names = stepper_of(source).traced_names
 

@@ -172,6 +172,37 @@ def test_state_that_would_be_lost_is_an_error(tmp_path):
             uo.save(tmp_path / "run", opt, weights)
 
 
+@pytest.mark.parametrize("way", ["nnx.jit", "scan in jit"])
+def test_a_dropped_optimizer_is_noticed_through_other_wrappers(way):
+    from flax import nnx
+
+    forgets = nnx.jit(lambda *a: step(*a)[1]) if way == "nnx.jit" else jax.jit(lambda o, w, x: scan(o, w, x[None])[1])
+    opt, weights = jax.jit(step)(uo.Adam(), start(), DATA[0])
+    weights = forgets(opt, weights, DATA[1])
+    with refused(RuntimeError, "not returned it"):
+        forgets(opt, weights, DATA[2])
+
+
+def test_a_copy_may_be_dropped_and_may_step_under_grad():
+    def look_ahead(weights, opt):
+        return loss(step(copy.copy(opt), weights, DATA[1])[1], DATA[0])
+
+    opt, weights = jax.jit(step)(uo.Momentum(0.1), start(), DATA[0])
+    eager, jitted = (function(weights, opt) for function in (jax.grad(look_ahead), jax.jit(jax.grad(look_ahead))))
+    assert_close(jitted, uo.to_numpy(eager))
+    assert_close(run(opt, weights, DATA[1:], jax.jit(step))[1], reference(uo.Momentum(0.1))[1])
+    assert "no arrays" in repr(jax.eval_shape(lambda: opt))
+
+
+def test_a_run_with_an_injected_rate_is_saved(tmp_path):
+    import optax
+
+    tx = optax.inject_hyperparams((opt := uo.Adam()).as_optax)(learning_rate=0.1)
+    updates, state = tx.update(jax.grad(loss)(start(), DATA[0]), tx.init(start()), start())
+    uo.save(tmp_path / "run", opt, optax.apply_updates(start(), updates), state=state.inner_state)
+    assert_close(run(*uo.load(tmp_path / "run", learning_rate=0.1), DATA[1:])[1], reference(uo.Adam(0.1))[1])
+
+
 def test_a_loop_says_that_it_needs_init():
     with pytest.raises(TypeError, match=r"opt\.init\(weights\)"):
         jax.lax.scan(lambda carry, x: (step(*carry, x), None), (uo.Adam(), start()), DATA)
