@@ -16,6 +16,7 @@ from unifiedopt.optimizer import Optimizer
 from unifiedopt.options import NON_NEGATIVE
 from unifiedopt.patterns import Names
 from unifiedopt.rates import check_rate_value
+from unifiedopt.step.recipes import NO_ORIGIN
 from unifiedopt.weights.tree import flatten, without_wrappers
 
 from .adapter import PRIVATE, WRAPPERS
@@ -224,6 +225,9 @@ def _options(link: Link, place: int, name: str, weight: Tensor, given: Mapping[s
     own = (getattr(weight, "optimize_attr", None) or {}).get("learning_rate", 1.0)
     multiplier = NON_NEGATIVE("a group's learning_rate", options.pop("learning_rate", own))
     ours = options.get("learning_rate_multiplier", group.learning_rate_multiplier)
+    loaded = link.stepper.recipes.origins.get(name, NO_ORIGIN).multiplier
+    if multiplier != 1 and loaded and "learning_rate_multiplier" not in options:
+        multiplier /= loaded  # the settings of a resumed run hold it already
     options["learning_rate_multiplier"] = multiplier * NON_NEGATIVE("learning_rate_multiplier", ours)
 
     regularizer = getattr(weight, "regularizer", None)

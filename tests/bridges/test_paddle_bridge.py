@@ -233,3 +233,18 @@ def test_lazy_mode_leaves_dense_gradients_alone_and_a_groups_multiplier_counts()
 
     ours = run(uo.Adam(0.1).as_paddle, learning_rate_multiplier=0.5)
     np.testing.assert_allclose(ours, run(lambda g: paddle.optimizer.Adam(0.1, parameters=g), learning_rate=0.5), 1e-4)
+
+
+@pytest.mark.parametrize("where", ["ParamAttr", "group"])
+def test_a_multiplier_is_applied_once_however_often_the_run_is_resumed(where, tmp_path):
+    attribute = paddle.ParamAttr(learning_rate=0.25 if where == "ParamAttr" else 1.0)
+    layer, opt = paddle.nn.Linear(1, 1, attribute, bias_attr=False), uo.SGD(1.0)
+    for _ in range(3):
+        bridge = opt.as_paddle(layer if where == "ParamAttr" else [{"params": layer, "learning_rate": 0.25}])
+        before = layer.weight.item()
+        bridge.clear_grad()
+        layer.weight.sum().backward()
+        bridge.step()
+        assert before - layer.weight.item() == pytest.approx(0.25, 1e-5)
+        uo.save(tmp_path / "run", bridge.unified, layer)
+        opt = uo.load(tmp_path / "run", into=layer)[0]

@@ -251,6 +251,14 @@ def test_a_schedulers_rate_is_not_applied_twice_by_both_checkpoints(rate, tmp_pa
     assert uo.load(tmp_path / "run", learning_rate=0.5)[0].learning_rate_at(3, "0.weight") == 0.5
 
 
+def test_a_new_rate_at_load_reaches_every_param_group_in_proportion(tmp_path):
+    model = network()
+    bridge = uo.SGD(0.5).as_torch([{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0.05}])
+    uo.save(tmp_path / "run", bridge.unified, list(train(model, bridge, range(1)).parameters()))
+    loaded = uo.load(tmp_path / "run", learning_rate=0.01)[0]
+    assert [loaded.learning_rate_at(1, name) for name in "02"] == pytest.approx([0.01, 0.001])
+
+
 @pytest.mark.parametrize("way", ["unbroken", "state_dict", "uo.save", "from_native"])
 def test_nadam_under_a_cycled_momentum(way, tmp_path, request):
     request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))

@@ -80,7 +80,8 @@ def _with_weights(stepper: Stepper, contents: Contents, copies: bool) -> dict[st
 def _origin(stepper: Stepper, name: str) -> Origin:
     origin = stepper.recipes.origins.get(name, NO_ORIGIN)
     layout = origin.layout and origin.layout._replace(carried=True)
-    return origin._replace(name=stepper.recipes.known_as(name), layout=layout)
+    recipes = stepper.recipes
+    return origin._replace(name=recipes.known_as(name), layout=layout, multiplier=recipes.trainer_multiplier(name))
 
 
 def _saved(stepper: Stepper, backend: Backend, entry: Entry, shape: Any, origin: Origin, copies: bool) -> Saved:

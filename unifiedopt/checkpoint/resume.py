@@ -30,6 +30,8 @@ class Resumption:
         self.optimizer = receiver or self._saved
         self._stepper = stepper_of(self.optimizer)
         self._factors = None if "learning_rate" in options else snapshot.rate_factors
+        for record in snapshot.records.values() if "groups" in options else ():
+            record.origin = record.origin._replace(multiplier=1.0)
 
     def state_alone(self) -> None:
         """The state goes to the weights that the optimizer holds, or waits for the first that it gets."""

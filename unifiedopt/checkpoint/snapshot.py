@@ -70,6 +70,7 @@ def _record_data(record: WeightRecord) -> dict[str, Any]:
         "known_as": origin.name,
         "axis_order": origin.axis_order and list(origin.axis_order),
         "frozen": origin.frozen,
+        "trainer_multiplier": origin.multiplier,
         "layout": layout and layout._asdict() | {"axes": None if layout.axes is None else list(layout.axes)},
     }
 
@@ -131,10 +132,11 @@ def _record(name: str, data: Mapping[str, Any]) -> WeightRecord:
     slots = {_text("a slot's name", slot): _array(f"{slot} of {name!r}", a) for slot, a in data["slots"].items()}
     kind = field("accumulated_kind", optional(one_of("dense", "sparse")))
     products = {key: NON_NEGATIVE(f"{key} of {name!r}", one) for key, one in data.get("products", {}).items()}
+    multiplier = NON_NEGATIVE(f"the multiplier of {name!r}", data.get("trainer_multiplier", 1.0))
     return WeightRecord(
         value,
         Saved(shape, field("count", COUNT), slots, kind, field("framework", optional(_text)), products),
-        Origin(field("known_as", optional(_text)), order, field("frozen", flag), layout),
+        Origin(field("known_as", optional(_text)), order, field("frozen", flag), layout, multiplier),
         field("step_name", _text),
     )
 

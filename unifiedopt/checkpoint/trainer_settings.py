@@ -38,9 +38,9 @@ def in_force(optimizer: Optimizer) -> tuple[Optimizer, list[float] | None]:
     for group, rate in zip(recipes.overlay, recipes.rates):
         if names := sorted(group.match[0]):  # type: ignore[arg-type]
             laid_over[first_match(optimizer.groups, names[0])].append((exactly(names), settings(group, rate)))
-    # The last of the trainer's groups within each of ours takes the place of that.
+    # The first of the trainer's groups within each of ours takes the place of that.
     defaults = [
-        next((one for _, one in reversed(parts) if one.multiplier == 1 or group is not own[-1]), settings(group, rate))
+        next((one for _, one in parts if one.multiplier == 1 or group is not own[-1]), settings(group, rate))
         for group, parts, rate in zip(own, laid_over, recipes.rates[len(recipes.overlay) :])
     ]
     base = type(optimizer)(**optimizer.given | _changes(defaults[-1].values, optimizer.settings()))
@@ -49,15 +49,14 @@ def in_force(optimizer: Optimizer) -> tuple[Optimizer, list[float] | None]:
         if group.frozen:
             return group, 1.0
         inherited, multiplier = group.resolve(base)[1], wanted.multiplier
-        changes, rates = (
-            _changes(wanted.values, inherited),
-            (wanted.values["learning_rate"], inherited["learning_rate"]),
-        )
-        if not any(map(callable, rates)) and math.isclose(
-            rates[0] * multiplier, rates[1] * group.learning_rate_multiplier, rel_tol=1e-14
-        ):  # it goes on following the optimizer's rate
+        changes = _changes(wanted.values, inherited)
+        rate, followed = wanted.values["learning_rate"], inherited["learning_rate"]
+        if followed and not (callable(rate) or callable(followed)):
+            # As a multiplier, it still follows a rate that is passed to `uo.load`, or set later.
             changes.pop("learning_rate", None)
-            multiplier = group.learning_rate_multiplier
+            ratio = rate * multiplier / followed
+            near = group.learning_rate_multiplier, multiplier, ratio, *(math.nextafter(ratio, x) for x in (0, math.inf))
+            multiplier = next((x for x in near if followed * x == rate * multiplier), ratio)
         return group.replace(match=match, learning_rate_multiplier=multiplier, **changes), wanted.factor
 
     groups = []

@@ -38,6 +38,8 @@ class Origin(NamedTuple):
     frozen: bool = False
     layout: Layout | None = None
     """Kept for the next checkpoint while the weight is not part of a model."""
+    multiplier: float = 1.0
+    """A trainer's factor on its rate, which the loaded settings hold already."""
 
 
 NO_ORIGIN = Origin()
@@ -222,6 +224,14 @@ class Recipes:
         if choice not in self._recipes:
             self._recipes[choice] = self._make(choice)
         return self._recipes[choice]
+
+    def trainer_multiplier(self, name: str) -> float:
+        """All that trainers, now and before a save, have multiplied this weight's rate by."""
+        known, earlier = self.known_as(name), self.origins.get(name, NO_ORIGIN).multiplier
+        laid, own = first_match(self.overlay, known), first_match(self.optimizer.groups, known)
+        if laid == len(self.overlay) or not (base := self.rates[len(self.overlay) + own].multiplier):
+            return earlier
+        return earlier * self.rates[laid].multiplier / base
 
     def known_as(self, name: str) -> str:
         return self.origins.get(name, NO_ORIGIN).name or name
