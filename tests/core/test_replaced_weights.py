@@ -56,7 +56,46 @@ def test_an_edit_whose_old_weight_is_still_held_is_followed_or_refused():
     with pytest.raises(uo.InvalidValueError, match="not clear whose state"):
         for gradient in GRADIENTS:
             held = opt.apply_gradients(gradient["a"], weight)
-            weight = 0.9 * held
+            weight = np.tanh(held)
+
+
+def test_state_follows_a_normalised_weight_whose_old_one_is_still_held():
+    opt, twin, weight, expected, history = uo.Adam(0.1), uo.Adam(0.1), START["a"].copy(), START["a"].copy(), []
+    for gradient in GRADIENTS:
+        history.append(opt.apply_gradients(gradient["a"], weight))
+        weight = weight / np.linalg.norm(weight)
+        expected /= np.linalg.norm(twin.apply_gradients(gradient["a"], expected))
+    assert_close(weight, expected)
+
+
+@in_place
+@pytest.mark.parametrize("keeps_first", [False, True])
+def test_each_fold_of_a_cross_validation_starts_afresh(backend, keeps_first):
+    opt, kept = uo.Adam(0.01), []
+    for fold in range(3):
+        start = arrays(10 + fold, kernel=(8, 8), bias=8)
+        weights = advance(opt, uo.variables(start), gradients := gradients_like(start, 2))
+        assert_close(weights, adam_each(start, gradients, 0.01))
+        kept += [weights] * (keeps_first and not fold)
+        del weights
+
+
+def test_copies_of_weights_that_have_no_slots_are_never_refused():
+    opt, shared = uo.SGD(1.0), np.zeros(3)
+    for _ in range(3):
+        clients = [opt.apply_gradients(np.arange(3.0) + k, shared.copy()) for k in range(3)]
+        shared = np.mean(clients, 0)
+    assert shared.tolist() == [-3, -6, -9]
+
+
+def test_a_replacement_that_comes_after_the_state_was_freed_is_refused():
+    opt, weights = uo.Adam(0.1), uo.variables(START)
+    advance(opt, weights, GRADIENTS[:1])
+    for _ in range(40):
+        weights = {name: 0.99 * weight for name, weight in weights.items()}
+        opt.apply_gradients({"a": GRADIENTS[0]["a"]}, {"a": weights["a"]})
+    with refused(ValueError, "whose state is freed"):
+        advance(opt, weights, GRADIENTS[:1])
 
 
 @in_place
@@ -137,6 +176,14 @@ class TestTorchModels:
         (twin := self.network()).load_state_dict(weights)
         loaded = loaded.as_torch(twin).unified if bridged else loaded
         assert_close(uo.to_numpy(self.run(loaded, twin, range(3, 5))), uo.to_numpy(self.run(opt, model, range(3, 5))))
+
+    def test_a_new_model_and_a_bridge_over_a_copy_start_afresh(self):
+        opt = uo.Adam(0.1)
+        self.run(opt, torch.nn.Sequential(torch.nn.Linear(4, 1), torch.nn.Linear(1, 2)), range(2))
+        model = self.run(opt, self.network(), range(2))
+        assert_close(uo.to_numpy(model), uo.to_numpy(self.run(uo.Adam(0.1), self.network(), range(2))), 0)
+        with pytest.warns(uo.UnifiedOptWarning, match="starts afresh"):
+            assert opt.as_torch(copy.deepcopy(model)).unified.step_count == 0
 
     @pytest.mark.parametrize("steps_after", [0, 2])
     def test_a_discarded_layer_does_not_block_a_save(self, steps_after, tmp_path):

@@ -29,6 +29,7 @@ def init(stepper: Stepper, tree: Tree, afresh: bool) -> None:
                 [(entry, entry.name, weight, None) for entry, weight in weights.items()],
             )()
             state.history.forget(tree.names)
+            state.expired.clear()
             state.is_torn = state.is_unclaimed = False
             stepper.continues_elsewhere = None
         replacement.check_claimed(state, entries)

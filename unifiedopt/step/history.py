@@ -9,13 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from unifiedopt.adapters.base import Array
+from unifiedopt.adapters.base import Array, Backend
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.weights.tree import Tree
 
 SAMPLED_WEIGHTS, SAMPLED_VALUES = 4, 64
 MODELS_TOLD_APART = 8
+
+
+def sample(backend: Backend, weight: Tensor) -> Array:
+    """Some of a weight's values, evenly spread."""
+    is_on_host = backend.is_on_host(weight)
+    flat = backend.peek(weight).reshape(-1) if is_on_host else backend.math.reshape(backend.read(weight), (-1,))
+    some = flat[:: max(1, flat.shape[0] // SAMPLED_VALUES)][:SAMPLED_VALUES]
+    return np.asarray((some if is_on_host else backend.to_numpy(some)).real, np.float64)
 
 
 class History:
@@ -84,12 +92,8 @@ class History:
         if not pairs or any(old is new or old.shape != new.shape or backend.is_deleted(old) for old, new in pairs):
             return
 
-        def sample(array: Tensor) -> Array:
-            flat = (backend.peek(array) if backend.is_on_host(array) else array).reshape(-1)
-            return np.asarray(flat[:: max(1, len(flat) // SAMPLED_VALUES)][:SAMPLED_VALUES], np.float64)
-
         largest = sorted(pairs, key=lambda pair: -math.prod(pair[0].shape))[:SAMPLED_WEIGHTS]
-        last, given = (np.concatenate(list(map(sample, side))) for side in zip(*largest))
+        last, given = (np.concatenate([sample(backend, array) for array in side]) for side in zip(*largest))
         size = np.linalg.norm
         with np.errstate(all="ignore"):
             is_unrelated = has_slots and len(given) >= SAMPLED_VALUES and abs(np.corrcoef(last, given)[0, 1]) < 0.5

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -94,6 +95,8 @@ class State:
         """A step is being written, or failed while it was."""
         self.orphans: dict[Entry, int] = {}
         """The state of discarded weights, with the step at which that was seen. A replacement may yet come."""
+        self.expired: deque[tuple[str, tuple[int, ...]]] = deque(maxlen=4096)
+        """The names and shapes of the latest orphans that waited in vain."""
         self.superseded: list[Entry] = []
         """Weights whose state has gone to a replacement."""
         self.history = History()
