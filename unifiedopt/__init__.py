@@ -20,6 +20,7 @@ from unifiedopt.errors import (
 from unifiedopt.groups import Group
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.rules import (
+    ASGD,
     LARS,
     SGD,
     Adadelta,
@@ -36,6 +37,7 @@ from unifiedopt.rules import (
     Nadam,
     RAdam,
     RMSprop,
+    Rprop,
 )
 from unifiedopt.weights.pairs import Pairs
 from unifiedopt.weights.sparse import SparseRows
@@ -61,7 +63,7 @@ __all__ = [
     "Adamax", "FileAccessError", "Ftrl", "Group", "InvalidTypeError", "InvalidValueError", "LAMBConfig", "Lamb",
     "Lion", "MissingDependencyError", "MissingFileError", "Momentum", "Muon", "Nadam", "Optimizer", "Pairs", "RAdam",
     "RMSPropConfig", "RMSprop", "RowIndexError", "SGDConfig", "SparseRows", "UnifiedOptError", "UnifiedOptWarning",
-    "UnsupportedError",
+    "UnsupportedError", "ASGD", "Rprop",
     "backend", "compare", "diff", "from_config", "from_native", "load", "ops", "save", "schedules", "set_backend",
     "tensor", "to_numpy", "use_backend", "variables",
 ]  # fmt: skip

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from unifiedopt.adapters import registry
+from unifiedopt.adapters.compilers import uncompiled
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptError, UnsupportedError
 from unifiedopt.groups import edit_in_place
 from unifiedopt.options import COUNT, flag
 from unifiedopt.program.slots import Product, Slot
 from unifiedopt.shared_options import SharedOptions
-from unifiedopt.step import averaging, editing
+from unifiedopt.step import averaging, editing, norms
 from unifiedopt.step.recipes import Recipes
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.gradient import Differentiator
@@ -161,13 +162,25 @@ class Optimizer(SharedOptions):
 
     # Training
 
-    def gradient(self, loss: Callable[..., Any] | Tensor, weights: Any, *args: Any, has_aux: bool = False) -> Pairs:
+    @uncompiled
+    def gradient(
+        self,
+        loss: Callable[..., Any] | Tensor,
+        weights: Any,
+        *args: Any,
+        has_aux: bool = False,
+        retain_graph: bool = False,
+    ) -> Pairs:
         """The (weight, gradient) pairs of `loss(weights, *args)`, or of a loss that is already computed.
 
-        With `has_aux`, the callable returns `(loss, aux)`, and `aux` is kept as `pairs.aux`.
+        With `has_aux`, the callable returns `(loss, aux)`, and `aux` is kept as `pairs.aux`. With `retain_graph`,
+        another loss of the same forward pass can follow.
         """
-        return self._differentiate(loss, flatten(weights), args, flag("has_aux", has_aux))
+        return self._differentiate(
+            loss, flatten(weights), args, flag("has_aux", has_aux), flag("retain_graph", retain_graph)
+        )
 
+    @uncompiled
     def apply_gradients(self, gradients: Any, weights: Any = None) -> Any:
         """Apply pairs, or `gradients` to `weights`, and return the weights in the structure they came in."""
         stepper, differentiate = self._stepper, self._differentiate
@@ -231,6 +244,10 @@ class Optimizer(SharedOptions):
         """A copy of each weight's state, by weight name and slot name. It is the same for every engine."""
         with self._stepper.turns.taken():
             return self._stepper.state.to_numpy()
+
+    def norms(self) -> dict[str, norms.Norms]:
+        """What `track_norms` measured in each weight's last update, by name. Only this call waits for a device."""
+        return norms.read(self._stepper)
 
     def averages(self) -> dict[str, Tensor]:
         """A copy of the moving averages, by weight name."""

@@ -4,7 +4,7 @@ import ast
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, dataclass_transform
 
@@ -15,6 +15,10 @@ from unifiedopt.errors import InvalidTypeError, InvalidValueError, nearest
 Check = Callable[[str, Any], Any]
 """Takes an option's name and a value. Returns the value in its plain form, or raises."""
 
+NO_WEIGHTS = (
+    "pass the weights to gradient() and apply_gradients() instead. For torch's signature, as in "
+    "AdamW(params, lr=...), use unifiedopt.dropin.torch"
+)
 OTHER_SPELLINGS = {
     "lr": "learning_rate",
     "eps": "epsilon",
@@ -43,6 +47,8 @@ OTHER_SPELLINGS = {
     "gradient_accumulation_steps": "accumulate_steps",
     "ema_momentum": "ema_decay",
     "use_ema": "ema_decay",
+    "etas": "eta_minus eta_plus",
+    "step_sizes": "min_step_size max_step_size",
     "lazy_mode": "sparse_update",
     "fused": "engine",
     "foreach": "engine",
@@ -131,6 +137,8 @@ class Option:
     """The rule branches on the value itself, so each value gets its own kernel."""
     spans_groups: bool = False
     """There is one value for the whole optimizer, which a group cannot override."""
+    native: bool = True
+    """False: the frameworks' kernels are not told of it, so none runs unless it has its default."""
     name: str = ""
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -143,11 +151,9 @@ class Option:
         instance._set_option(self.name, self.check(self.name, value))
 
 
-def option(
-    check: Check, doc: str, *, default: Any, kw_only: bool = False, static: bool = False, spans_groups: bool = False
-) -> Any:
-    """Declare an option in a class body."""
-    return Option(default, check, doc, kw_only, static, spans_groups)
+def option(check: Check, doc: str, *, default: Any, kw_only: bool = False, **traits: bool) -> Any:
+    """Declare an option in a class body. `traits` are the other flags of `Option`."""
+    return Option(default, check, doc, kw_only, **traits)  # type: ignore[arg-type]
 
 
 def same_as(owner: "type[Configurable]", name: str, *, default: Any, kw_only: bool = False) -> Any:
@@ -192,6 +198,8 @@ class Configurable:
     def checked(cls, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments of a call by name, each in its plain form."""
         positional = positional_options(cls)
+        if args and (hasattr(args[0], "parameters") or isinstance(args[0], Iterator | list | tuple | dict)):
+            raise InvalidTypeError(f"{cls.__name__} takes learning_rate first, not a model or weights; {NO_WEIGHTS}")
         if len(args) > len(positional):
             raise InvalidTypeError(
                 f"{cls.__name__} takes at most {len(positional)} positional arguments "
@@ -212,7 +220,7 @@ class Configurable:
         """The message for a name that is not an option, with our spelling of it."""
         problem = f"{cls.__name__} has no option {name!r}"
         if name in ("params", "parameters"):
-            return f"{problem}: pass the weights to gradient() and apply_gradients() instead"
+            return f"{problem}: {NO_WEIGHTS}"
         ours = [word for word in OTHER_SPELLINGS.get(name, "").split() if word in cls.options]
         if advice := " and ".join(ours) or nearest(name, cls.options):
             return f"{problem}; use {advice}"

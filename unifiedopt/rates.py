@@ -1,14 +1,18 @@
 """The forms that `learning_rate` can take, and the rate that is in force."""
 
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
+from unifiedopt.adapters import registry
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.errors import InvalidTypeError, UnsupportedError
-from unifiedopt.options import NON_NEGATIVE, Number
-from unifiedopt.schedules import Schedule
+from unifiedopt.options import NO_WEIGHTS, NON_NEGATIVE, Number
+from unifiedopt.schedules import Constant, Schedule
 
 LearningRate: TypeAlias = float | Schedule | Callable[[int], float] | Callable[[str, int], float]
 
@@ -77,11 +81,36 @@ class Rate:
         return value(step + self.origin) if callable(value) else value
 
 
+class TensorRate(Schedule):
+    """A tensor that the user changes in place. It is read in every step, and stored as its present value."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def rate(self, xp: Namespace, step: Tensor) -> Tensor:
+        backend = registry.owners[type(self.tensor)]
+        if xp is HOST or xp is np or not backend.execution.is_tracing():
+            return NON_NEGATIVE("the tensor learning_rate", backend.peek(self.tensor).item())
+        return backend.math.reshape(backend.scalar(backend.read(self.tensor), "float64", step), ())
+
+    def __repr__(self) -> str:
+        return f"<tensor of {self(0)}>"
+
+    def to_config(self) -> dict[str, Any]:
+        return Constant(self(0)).to_config()
+
+
 def check_learning_rate(name: str, value: Any) -> Any:
+    if hasattr(value, "shape") and not isinstance(value, np.generic) and (backend := registry.owner(value)):
+        if math.prod(value.shape) != 1:
+            raise InvalidTypeError(f"{name} must be a single number, got shape {tuple(value.shape)}; {NO_WEIGHTS}")
+        if backend.in_place:
+            (rate := TensorRate(value))(0)
+            return rate
     if not callable(value):
         return _check_constant(name, value)
     if hasattr(value, "parameters") or hasattr(value, "trainable_variables"):
-        raise InvalidTypeError(f"{name} got a model; pass the weights to gradient() and apply_gradients() instead")
+        raise InvalidTypeError(f"{name} got a model; {NO_WEIGHTS}")
     if isinstance(value, type):
         raise InvalidTypeError(f"{name} got the class {value.__name__}; call it to make a schedule")
     if not isinstance(value, Schedule) and not (_accepts(value, 1) or _accepts(value, 2)):

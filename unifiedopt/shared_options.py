@@ -25,7 +25,7 @@ from unifiedopt.rates import LearningRate, check_learning_rate
 ENGINES = ("auto", "fused", "native", "ops", "reference")
 DECAY_MODES = ("l2", "decoupled", "unscaled")
 SPARSE_UPDATES = ("dense", "lazy", "lazy_decay")
-AVERAGE_DETAILS = ("ema_warmup", "ema_start_step", "ema_init")
+AVERAGE_DETAILS = ("ema_warmup", "ema_start_step", "ema_init", "ema_covers")
 
 FRAMEWORK_CONVENTIONS: dict[str, dict[str, Any]] = {
     "torch": {},
@@ -92,6 +92,10 @@ class SharedOptions(Configurable):
         flag, "Measure `global_norm` even when no other option needs it.",
         default=False, kw_only=True, spans_groups=True,
     )  # fmt: skip
+    track_norms: bool = option(
+        flag, "Measure each weight's gradient, update, value and trust ratio, for `norms()`.",
+        default=False, kw_only=True, spans_groups=True, native=False,
+    )  # fmt: skip
     accumulate_steps: int = option(
         POSITIVE_COUNT, "Update once in this many calls, with the mean of their gradients.",
         default=1, kw_only=True, spans_groups=True,
@@ -115,6 +119,12 @@ class SharedOptions(Configurable):
     ema_init: str = option(
         one_of("weights", "zero"), "What the average starts from.",
         default="weights", kw_only=True, spans_groups=True,
+    )  # fmt: skip
+    ema_covers: str | None = option(
+        optional(one_of("model", "weights", "updated")),
+        "What is averaged in an update: the weights and a model's running statistics, the weights, or those that have "
+        "a gradient. None: the first or, under `like`, what that framework averages.",
+        default=None, kw_only=True, spans_groups=True,
     )  # fmt: skip
     lazy: bool | Patterns = option(
         _check_lazy, "Weights (True: all) of which only the rows that have a gradient are updated.",

@@ -141,6 +141,8 @@ class JaxBackend(Backend):
             return loss.reshape(()), aux
 
         (loss, aux), gradients = jax.value_and_grad(scalar_objective, has_aux=True)(list(weights))
+        # Only the conjugate points uphill, and the other frameworks give that.
+        gradients = [g.conj() if g.dtype.kind == "c" else g for g in gradients]
         return loss, aux, [None if place in unused else gradient for place, gradient in enumerate(gradients)]
 
     def native(self, h: Any, weights: list[Tensor]) -> Any:

@@ -8,6 +8,7 @@ from unifiedopt.adapters.math import Math, Tensor
 
 class JaxMath(Math):
     stop_gradient = staticmethod(jax.lax.stop_gradient)
+    complex = staticmethod(jax.lax.complex)
     log_softmax = staticmethod(jax.nn.log_softmax)
 
     def identical(self, a: Tensor, b: Tensor) -> Tensor:

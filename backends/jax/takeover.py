@@ -204,7 +204,10 @@ class _Recogniser:
     def _state(self, stage: Stage) -> None:
         for theirs, ours in self._item.native.slots.items():
             if theirs in stage.state._fields:
-                self._item.slots[ours] = self._by_position(getattr(stage.state, theirs))[self._position]
+                slot = self._item.slots[ours] = self._by_position(getattr(stage.state, theirs))[self._position]
+                if theirs in ("mu", "trace") and slot.dtype.itemsize < self._item.weight.dtype.itemsize:
+                    why = "unifiedopt keeps state in the weight's precision, so the run would differ"
+                    raise cannot_carry(f"a mu_dtype or accumulator_dtype of {slot.dtype}", why)
 
     def _after_the_rule(self) -> None:
         name = self._item.native.name

@@ -110,6 +110,7 @@ class NumpyBackend(Backend):
         backward, value = make_vjp(traced, 0.0)
         backward(np.ones_like(value))
         _separate(gradients)
+        gradients |= {key: np.array(g.conj()) for key, g in gradients.items() if g.dtype.kind == "c"}  # as torch's are
         return np.asarray(getval(results[0])), _unboxed(results[1]), [gradients.get(id(w)) for w in weights]
 
 

@@ -66,6 +66,14 @@ class PaddleModels(Models):
     def parts(self, model: Any) -> list[Part]:
         return layouts.parts(model, WRAPPERS)
 
+    def statistics(self, model: Any) -> list[Tensor]:
+        return [
+            buffer
+            for layer in model.sublayers(include_self=True)
+            for name, buffer in layer._buffers.items()
+            if buffer is not None and name not in layer._non_persistable_buffer_names_set and buffer.is_floating_point()
+        ]
+
     def is_layer_weight(self, tensor: Tensor) -> bool:
         return bool(tensor.name.startswith(("linear_", "conv")))
 
@@ -74,18 +82,28 @@ class PaddleModels(Models):
             distributed.keep_gradients_reducible(weights)
 
 
+def main_gradient(weight: Tensor) -> Tensor | None:
+    """Fleet's mixed-precision wrapper moves each gradient here, in float32."""
+    return getattr(weight, "__dict__", {}).get("main_grad")
+
+
 class PaddleAutodiff(Autodiff):
+    frees_graph = True
+
     def clear(self, weights: list[Tensor]) -> None:
         for weight in weights:
             weight.clear_gradient(False)
+            if main_gradient(weight) is not None:
+                weight.main_grad = None
 
-    def of_value(self, loss: Tensor, weights: list[Tensor]) -> list[Tensor | None]:
+    def of_value(self, loss: Tensor, weights: list[Tensor], retain_graph: bool = False) -> list[Tensor | None]:
         if not loss.stop_gradient:
-            loss.backward()  # unlike paddle.grad, this runs the all-reduce of data-parallel training
+            # Unlike paddle.grad, this runs the all-reduce of data-parallel training.
+            loss.backward(retain_graph=retain_graph)
         kept = {
             id(w): _own_handle(g) if g.is_dense() else _sparse_rows(g) for w in weights if (g := w.grad) is not None
         }
-        return [kept.get(id(weight)) for weight in weights]
+        return [kept[id(weight)] if id(weight) in kept else main_gradient(weight) for weight in weights]
 
 
 class PaddleExecution(Execution):
@@ -199,10 +217,10 @@ class PaddleBackend(Backend):
         _note_change(cell)
         return cell
 
-    def differentiate(self, objective: Objective, weights: list[Tensor]) -> Derivative:
+    def differentiate(self, objective: Objective, weights: list[Tensor], retain_graph: bool = False) -> Derivative:
         with paddle.enable_grad():
             loss, aux = objective(weights)
-            return loss, aux, self.autodiff.of_value(loss, weights)
+            return loss, aux, self.autodiff.of_value(loss, weights, retain_graph)
 
     def native(self, h: Any, weights: list[Tensor]) -> Any:
         module = attempt("Paddle's own kernels", lambda: importlib.import_module(".native", __package__))

@@ -19,13 +19,15 @@ from unifiedopt.rates import check_rate_value
 from unifiedopt.step.recipes import NO_ORIGIN
 from unifiedopt.weights.tree import flatten, without_wrappers
 
-from .adapter import PRIVATE, WRAPPERS
+from .adapter import PRIVATE, WRAPPERS, main_gradient
 
 SPELLINGS = {"beta1": "beta_1", "beta2": "beta_2", "use_nesterov": "nesterov"}
 PLAIN = "unifiedopt"
 """The key of all that is no tensor in a state dict."""
 RATE_KEYS = ("rate", "factor_on_schedule")
 """The key in it for what `set_lr` has set, beside a constant rate and beside a schedule."""
+STATISTIC = "statistic."
+"""The start of the key of a running statistic's moving average."""
 _gradients_of = attempt(PRIVATE, lambda: paddle.base.core.eager.get_all_grads) or (lambda ws: [w.grad for w in ws])
 
 
@@ -34,6 +36,7 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
         weights, self._names, self._group_options = _read(params)
         self._link = Link(optimizer, registry.load("paddle"))
         registry.load("paddle").models.resolve(weights)
+        self._link.models += flatten(params).owners if isinstance(params, paddle.nn.Layer) else []
         self._source: Any = None
         self._rate: Any = None
         """What Paddle sets: a scheduler, a rate or, under one of our schedules, a factor on it."""
@@ -56,7 +59,8 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
     def step(self) -> None:
         if not paddle.in_dynamic_mode():
             raise UnsupportedError("the step cannot be part of a static Paddle graph; call it outside to_static")
-        self._apply(_gradients_of(self._weights))
+        gradients = _gradients_of(self._weights)
+        self._apply([main_gradient(weight) if g is None else g for weight, g in zip(self._weights, gradients)])
 
     def apply_gradients(self, params_grads: list[tuple[Tensor, Tensor]]) -> None:
         """`minimize`, and through it `paddle.Model.fit`, arrive here."""
@@ -147,6 +151,7 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
         for position, entry in enumerate(link.enrol(self._weights, self._names)):
             for name, value in link.as_dict(entry).items():
                 (state if isinstance(value, paddle.Tensor) else plain)[f"{position}.{name}"] = value
+        state |= {STATISTIC + name: average for name, average in link.statistics(self._tree).items()}
         if isinstance(scheduler := self._learning_rate, LRScheduler):
             state["LR_Scheduler"] = scheduler.state_dict()
         elif self._rate != (1.0 if callable(self._source) else self._source):
@@ -176,7 +181,8 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
             tensor = link.backend.tensor(value) if isinstance(value, np.ndarray) else value
             states.setdefault(position, {})[name] = tensor
         entries = link.enrol(self._weights, self._names)
-        link.restore({entry: states.get(str(position), {}) for position, entry in enumerate(entries)}, counters)
+        own = {entry: states.get(str(position), {}) for position, entry in enumerate(entries)}
+        link.restore(own | link.statistics_states(self._tree, states.get(STATISTIC[:-1], {})), counters)
         self._rate = rate
         if isinstance(scheduler, LRScheduler):
             scheduler.set_state_dict(state_dict["LR_Scheduler"])

@@ -160,7 +160,12 @@ def _scheduled(scheduler: Any) -> LearningRate:
     twin = copy.deepcopy(scheduler)
     twin.verbose = False
     replay = Replay(name, scheduler.last_epoch, [float(scheduler())], functools.partial(_advance, twin))
-    return portable_rate(replay, 0, functools.partial(_translate, scheduler))
+    return portable_rate(replay, 0, functools.partial(_translate, scheduler), last_phase=_last_phase(scheduler))
+
+
+def _last_phase(scheduler: Any) -> int:
+    is_warmup = isinstance(scheduler, lr.LinearWarmup)
+    return scheduler.warmup_steps + _last_phase(scheduler.learning_rate) if is_warmup else 0
 
 
 def _advance(scheduler: Any) -> list[float]:

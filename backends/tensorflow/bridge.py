@@ -136,6 +136,7 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             self._learning_rate.assign(unchanged_rate(optimizer))
 
         state.keep(backend, entries)
+        stepper.bridged = set(entries)
         start_tracing(stepper, tree)
         self._rate = KerasRate(optimizer, self._learning_rate.value)
         self._rate.put_in_force()

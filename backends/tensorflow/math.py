@@ -28,6 +28,7 @@ class TensorFlowMath(Math):
     log_softmax = staticmethod(tf.nn.log_softmax)
     stop_gradient = staticmethod(tf.stop_gradient)
     log, log1p, expm1 = map(staticmethod, (tf.math.log, tf.math.log1p, tf.math.expm1))
+    real, imag = map(staticmethod, (tf.math.real, tf.math.imag))
     ceil, isfinite = map(staticmethod, (tf.math.ceil, tf.math.is_finite))
 
     def constant(self, value: float, like: Tensor) -> Tensor:

@@ -39,6 +39,11 @@ class KerasModels(Models):
             Part(name, v, id(v) in trained, meanings.get(id(v))) for name, v in zip(self._names(variables), variables)
         ]
 
+    def statistics(self, model: Any) -> list[Tensor]:
+        variables = model.weights if isinstance(model, keras.Layer) else model.variables
+        trained = set(map(id, model.trainable_variables))
+        return [v for v in variables if id(v) not in trained and "float" in str(v.dtype)]
+
     def is_layer_weight(self, tensor: Tensor) -> bool:
         return isinstance(tensor, keras.Variable) and "/" in tensor.path and tensor.name.endswith("kernel")
 

@@ -61,7 +61,9 @@ def snapshot(handover: Handover) -> Snapshot | None:
         if native.name == "SGD" and "b" in item.slots:
             item.slots["b"] = -unwrapped(item.slots["b"])  # Keras adds its buffer to the weight
         if pending:
-            item.slots[ACCUMULATED] = unwrapped(optimizer._accumulated_gradients[index]) / window
+            # Keras unscales each gradient as it comes, and we unscale their mean.
+            share = (optimizer.loss_scale_factor or 1.0) / window
+            item.slots[ACCUMULATED] = unwrapped(optimizer._accumulated_gradients[index]) * share
         if native.name == "Nadam" and optimizer.built:
             item.products["mu_product"] = float(optimizer._u_product.numpy())
         trained.append(item)

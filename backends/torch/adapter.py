@@ -110,7 +110,7 @@ class TorchBackend(Backend):
                 slot = shards.empty_slot(weight, kind, shape)
             else:
                 slot = empty_like(weight, dtype) if weight.shape == shape else weight.new_empty(shape, dtype=kind)
-            if isinstance(initial, float):
+            if isinstance(initial, float | complex):
                 return slot.fill_(initial)
             return slot.copy_(weight) if initial is None else self.assign(slot, initial)
 
@@ -146,10 +146,10 @@ class TorchBackend(Backend):
         self.read(cell).index_copy_(0, self.tensor(indices, cell), rows)
         return cell
 
-    def differentiate(self, objective: Objective, weights: list[Tensor]) -> Derivative:
+    def differentiate(self, objective: Objective, weights: list[Tensor], retain_graph: bool = False) -> Derivative:
         with torch.enable_grad():
             loss, aux = objective(weights)
-            return loss, aux, self.autodiff.of_value(loss, weights)
+            return loss, aux, self.autodiff.of_value(loss, weights, retain_graph)
 
     def native(self, h: Any, weights: list[Tensor]) -> Any:
         module = attempt("torch's own optimizers", lambda: importlib.import_module(".native", __package__))
@@ -172,4 +172,4 @@ def _guards(tensors: Sequence[Tensor]) -> Watch | None:
 
 def _layout(tensor: Tensor) -> Any:
     strides = tensor.stride() if tensor.layout is torch.strided else None
-    return tensor.shape, strides, tensor.dtype, tensor.device, tensor.is_neg(), tensor.requires_grad
+    return tensor.shape, strides, tensor.dtype, tensor.device, tensor.is_neg(), tensor.is_conj(), tensor.requires_grad

@@ -12,16 +12,22 @@ from unifiedopt.adapters.fallback import attempt
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.interop.link import Link
 from unifiedopt.optimizer import Optimizer
+from unifiedopt.step import editing
 from unifiedopt.weights.tree import flatten, without_wrappers
 
-from .bridge_groups import REFERENCE, ParamGroup, ParamGroups
+from . import shards
+from .bridge_groups import REFERENCE, ParamGroups
 from .bridge_state import LentState
 from .memory import PRIVATE
 from .models import GRADIENT, WRAPPERS
+from .spelling import DropIn, ParamGroup, main_arguments, native_of
+
+__all__ = ["DropIn", "UnifiedOptimizer", "bridge", "main_arguments", "native_of"]
 
 COUNTERS = "saved_counters"
 """The key under which a param group carries the optimizer's counters into a checkpoint. Distributed checkpoints
-keep only the keys of live groups and weights, so it cannot be anywhere else."""
+keep only the keys of live groups and weights, so it cannot be anywhere else. They take a tuple whole, so in a state
+dict a fourth item holds whatever else comes and goes."""
 _is_compiling = torch.compiler.is_compiling
 
 
@@ -39,12 +45,13 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     state: Any
     param_groups: list[ParamGroup]
 
-    def __init__(self, params: Any, optimizer: Optimizer) -> None:
+    def __init__(self, params: Any, optimizer: Optimizer, drop_in: DropIn | None = None) -> None:
         self._link = Link(optimizer, registry.load("torch"))
-        self._groups = ParamGroups(self._link)
+        self._groups = ParamGroups(self._link, drop_in)
         self._state = self._groups.state = LentState(self._link, self._groups)
         self._names: dict[int, str] = {}
-        super().__init__([{"params": params}] if isinstance(params, torch.nn.Module | Mapping) else params, {})
+        params = [{"params": params}] if isinstance(params, torch.nn.Module | Mapping) else params
+        torch.optim.Optimizer.__init__(self, params, {})
         self.state = self._state
         self._take_groups(0)
         first = self._groups.tree.names[0] if self._groups.tree else ""
@@ -73,9 +80,19 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 loss = closure()
         self._sync()
         if (tree := self._groups.tree) is not None:
-            self._link.stepper.apply(tree, list(map(GRADIENT, tree.leaves)))
-            self._groups.show_schedules()
+            gradients = list(map(GRADIENT, tree.leaves))
+            if self._groups.are_halted() and not self.state and _are_zeros(gradients):
+                self.make_state()  # this is how torch.distributed.checkpoint and others ask for it, and no update
+            else:
+                self._link.stepper.apply(tree, gradients)
+                self._groups.show_schedules()
         return loss
+
+    def make_state(self) -> None:
+        """Give every trainable weight its state, which otherwise its first gradient does."""
+        self._sync()
+        if self._groups.tree:
+            editing.init(self._link.stepper, self._groups.tree, afresh=False)
 
     _hooked_step = torch.optim.Optimizer.profile_hook_step(_step)
 
@@ -95,6 +112,7 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         names: Sequence[str] = ()
         if isinstance(param_group, dict) and isinstance(param_group.get("params"), torch.nn.Module | Mapping):
             tree = flatten(param_group["params"])
+            self._link.models += tree.owners
             param_group, names = param_group | {"params": tree.leaves}, tree.names
         defaults = dict(self.defaults)
         self.defaults.clear()  # they depend on the optimizer's group that the weights are in
@@ -126,7 +144,8 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         positions: dict[int, list[int]] = {}
         for position, entry in enumerate(link.enrol(group["params"])):
             positions.setdefault(link.place(entry), []).append(position)
-        group[COUNTERS] = link.counters()
+        if self._groups.needs_counters():
+            group[COUNTERS] = link.counters()
         if len(positions) < 2:
             return [group]
         listed = group.keys() & {"params", "param_names"}
@@ -137,13 +156,21 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         self._sync()
-        self._link.stepper.check_whole()
-        for group in self.param_groups:
-            group[COUNTERS] = self._link.counters()
-        return super().state_dict()  # type: ignore[no-any-return]
+        link, groups = self._link, self.param_groups if self._groups.needs_counters() else []
+        link.stepper.check_whole()
+        for group in groups:
+            unlisted = dict(enumerate(map(self._state.unlisted, link.enrol(group["params"]))))
+            more = {"weights": {position: own for position, own in unlisted.items() if own}}
+            more["statistics"] = link.statistics(self._groups.tree) if group is groups[0] and self._groups.tree else {}
+            group[COUNTERS] = link.counters() + ((more,) if any(more.values()) else ())
+        try:
+            return super().state_dict()  # type: ignore[no-any-return]
+        finally:
+            for group in groups:
+                group[COUNTERS] = link.counters()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As in torch, except that float32 state stays float32, and that a refused call changes nothing."""
+        """It may be one of torch's own optimizers'. Float32 state stays float32, and a refused call changes nothing."""
         self._sync()
         saved: dict[str, Any] = {}
         previous = self.param_groups
@@ -173,26 +200,38 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             super().load_state_dict(state_dict)
 
     def _restore(self, saved: dict[str, Any], previous: list[ParamGroup]) -> None:
-        link = self._link
-        for section, group in zip(link.sections, self.param_groups):
-            if COUNTERS not in group:
-                raise InvalidValueError(
-                    "this state dict was not written by as_torch; to go on from one of torch's own optimizers, "
-                    "load it into that, and use uo.from_native"
-                )
-            if missing := self._groups.base(section.place).keys.keys() - group.keys():
+        link, groups, states = self._link, self._groups, {}
+        counters, statistics = self.param_groups[0].get(COUNTERS), {}
+        for section, group, keys in zip(link.sections, self.param_groups, saved["param_groups"]):
+            base, more = groups.base(section.place), dict(*group.get(COUNTERS, ())[3:])
+            needed = main_arguments(base.rule).keys() & base.keys
+            if missing := needed - group.keys() - {"weight_decay"}:  # torch's Rprop has none
                 raise InvalidValueError(f"this state dict is of another optimizer: it lacks {sorted(missing)}")
-        counters = link.progress(self.param_groups[0][COUNTERS])
-        self._groups.follow(self.param_groups)
+            if COUNTERS not in group and not groups.drop_in:
+                group |= base.torchs_formula(link.optimizer.given)
+            for key in groups.strays(group) if COUNTERS in group else ():  # these had no effect on the saved run
+                del group[key]
+            group.pop(COUNTERS, None)
+            group |= {COUNTERS: link.counters()} if groups.needs_counters() else {}
+            statistics |= more.get("statistics", {})
+            for position, (key, entry) in enumerate(zip(keys["params"], link.enrol(group["params"]))):
+                states[entry] = (saved["state"].get(key) or {}) | more.get("weights", {}).get(position, {})
+        groups.follow(self.param_groups)
+        self._state.load(states, counters and counters[:3], statistics)
         keys = [key for group in saved["param_groups"] for key in group["params"]]
-        entries = link.enrol([weight for group in previous for weight in group["params"]])
-        link.restore({entry: saved["state"].get(key, {}) for key, entry in zip(keys, entries)}, counters)
         self._state.others = {key: saved["state"][key] for key in saved["state"].keys() - set(keys)}
+
+    __setstate__ = torch.optim.Optimizer.__setstate__  # that of a drop-in's other base would edit the state
 
     def __getstate__(self) -> dict[str, Any]:
         self._sync()
         helpers = {name: getattr(self, name) for name in ("_link", "_groups", "_state", "_names")}
         return super().__getstate__() | helpers  # type: ignore[no-any-return]
+
+
+def _are_zeros(gradients: list[Any]) -> bool:
+    given = [shards.local(gradient) for gradient in gradients if gradient is not None]
+    return bool(given) and all(gradient.layout is torch.strided and not gradient.any() for gradient in given)
 
 
 def bridge(optimizer: Optimizer, params: Any) -> UnifiedOptimizer:

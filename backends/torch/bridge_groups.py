@@ -1,9 +1,10 @@
 """`param_groups` as torch's schedulers read and write them, kept in step with the optimizer behind the bridge."""
 
 import copy
+import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -11,87 +12,13 @@ from unifiedopt.adapters.math import HOST
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from unifiedopt.interop.link import Link, Section
 from unifiedopt.patterns import Names
-from unifiedopt.rates import Override, Rate, check_rate_value
+from unifiedopt.rates import Override, check_rate_value
 
-ParamGroup = dict[str, Any]
+from .logged_rate import ScheduledGroup
+from .spelling import REFUSED, Base, DropIn, ParamGroup, plain
 
-SPELLINGS = (
-    ("betas", ("beta_1", "beta_2")),
-    ("eps", ("epsilon",)),
-    ("eps", ("epsilon_1", "epsilon_2")),
-    ("alpha", ("rho", "centered")),
-    ("beta2_decay", ("beta_2_decay",)),
-    ("d", ("clip_threshold",)),
-)
-"""torch's key for some of our options, where a rule has them all. Only RMSprop calls rho alpha."""
-REFUSED = {
-    "dampening": "there is no such option",
-    "lr_decay": "use uo.schedules.InverseTime",
-    "adjust_lr_fn": "use step_scale",
-    "ns_coefficients": "there is no such option",
-    "differentiable": "the step is not differentiable",
-    "capturable": "the step cannot be captured in a graph",
-    "frozen": "give the optimizer a frozen uo.Group, or leave these weights out",
-}
-WATCHED = frozenset({*REFUSED, "decoupled_weight_decay"})
 REFERENCE = "schedule_lr"
 """Under one of our schedules, the rate is the schedule's value times `group["lr"] / group[REFERENCE]`."""
-
-
-class Base(NamedTuple):
-    """What the optimizer's own settings give one of its groups."""
-
-    keys: dict[str, tuple[str, ...]]
-    """The options that each key of a param group stands for."""
-    values: dict[str, Any]
-    rate: Rate
-    place: int
-
-    def shown(self) -> ParamGroup:
-        """The keys besides "lr" that every param group has."""
-        values = {key: tuple(self.values[name] for name in names) for key, names in self.keys.items()}
-        return {key: value if len(value) > 1 else value[0] for key, value in values.items()}
-
-    def changes(self, group: ParamGroup) -> dict[str, Any]:
-        """The options that `group` sets differently."""
-        for key, advice in REFUSED.items():
-            if group.get(key):
-                raise UnsupportedError(f"a param group has {key}={group[key]!r}; {advice}")
-        spellings = {name: key for key, names in self.keys.items() for name in names}
-        spellings |= {"learning_rate": "lr", "learning_rate_multiplier": "lr"}
-        options: dict[str, Any] = {}
-        for key, value in group.items():
-            if spellings.get(key, key) != key:
-                raise InvalidTypeError(f"in a param group, {key} is written {spellings[key]}")
-            names = self.keys.get(key, (key,))
-            if names[0] not in self.values:
-                continue  # torch lets a group carry any other key
-            value = _plain(value)
-            if len(names) > 1 and not (isinstance(value, tuple) and len(value) == len(names)):
-                raise InvalidValueError(f"{key} must be ({', '.join(names)}), got {value!r}")
-            options.update(zip(names, value if len(names) > 1 else [value]))
-        if options.get("epsilon_1", 0) is None:
-            options["epsilon_1"] = "machine"
-        if "decoupled_weight_decay" in group:
-            options["weight_decay_mode"] = "decoupled" if group["decoupled_weight_decay"] else "l2"
-        return {name: value for name, value in options.items() if value != self.values[name]}
-
-
-def _base(link: Link, place: int) -> Base:
-    group = link.group(place)
-    rule, values = group.resolve(link.optimizer)
-    names = [name for name, option in rule.options.items() if not option.kw_only or name == "weight_decay"]
-    keys: dict[str, tuple[str, ...]] = {name: (name,) for name in names if name != "learning_rate"}
-    for key, needed in SPELLINGS:
-        if keys.keys() >= set(needed):
-            keys[key] = tuple(keys.pop(name)[0] for name in needed if name != "centered")
-    return Base(keys, values, copy.copy(link.own_rate(place)), place)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return tuple(map(_plain, value))
-    return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
 
 
 def _rate(value: Any) -> float:
@@ -107,16 +34,17 @@ def _rate(value: Any) -> float:
 class Seen:
     """One param group as it was last read."""
 
-    __slots__ = ("base", "group", "keys", "lr", "name", "read", "size", "values", "weights")
+    __slots__ = ("base", "group", "keys", "lr", "name", "rate", "read", "size", "values", "weights")
 
     def __init__(self, group: ParamGroup, base: Base, name: str) -> None:
         self.group, self.base, self.name, self.size = group, base, name, len(group)
-        self.keys = [key for key in group if key in base.keys or key in base.values or key in WATCHED]
+        self.keys = [key for key in group if key in base.arguments or key in REFUSED]
         self.read: Callable[[ParamGroup], Any] = operator.itemgetter(*self.keys, self.keys[0])  # always a tuple
         # Tensors are changed in place, so their values are kept. They compare equal to those.
-        self.values = tuple(list(_plain(v)) if type(v) is list else _plain(v) for v in self.read(group))
+        self.values = tuple(list(plain(v)) if type(v) is list else plain(v) for v in self.read(group))
         self.weights = list(group["params"])
         self.lr: Any = None
+        self.rate = 0.0
 
     def changed_numbers(self, values: tuple[Any, ...]) -> dict[str, float] | None:
         """The options in which the result of `read` differs from the last. None unless all are plain numbers."""
@@ -124,7 +52,7 @@ class Seen:
         for key, old, new in zip(self.keys, self.values, values):
             if new is old:
                 continue
-            names = self.base.keys.get(key, (key,))
+            names = self.base.arguments[key].options if key in self.base.arguments else ()
             numbers = new if type(new) is tuple and len(names) > 1 else (new,)
             if len(numbers) == len(names) and all(isinstance(number, float) for number in numbers):
                 options.update(zip(names, numbers))
@@ -134,8 +62,8 @@ class Seen:
 
 
 class ParamGroups:
-    def __init__(self, link: Link) -> None:
-        self.link = link
+    def __init__(self, link: Link, drop_in: DropIn | None) -> None:
+        self.link, self.drop_in = link, drop_in
         self.tree: Any = None
         self.state: Any = None
         self._groups: list[ParamGroup] = []
@@ -148,8 +76,30 @@ class ParamGroups:
 
     def base(self, place: int) -> Base:
         if place not in self._bases:
-            self._bases[place] = _base(self.link, place)
+            self._bases[place] = self._new_base(place)
         return self._bases[place]
+
+    def _new_base(self, place: int) -> Base:
+        rule, values = self.link.group(place).resolve(self.link.optimizer)
+        return Base(rule, values, copy.copy(self.link.own_rate(place)), place, self.drop_in)
+
+    def needs_counters(self) -> bool:
+        """Whether the optimizer's own counters must be saved. torch's classes have no key for them."""
+        recipes = self.link.stepper.recipes
+        reads_step = (
+            any(callable(rate.source) for rate in recipes.rates) or self.link.optimizer.step_counting == "shared"
+        )
+        return not self.drop_in or reads_step or recipes.window > 1 or recipes.skips or bool(recipes.averages)
+
+    def are_halted(self) -> bool:
+        """Whether every rate is 0."""
+        return not (self._seen[0].rate or any(seen.rate for seen in self._seen))
+
+    def strays(self, group: ParamGroup) -> dict[str, str]:
+        """The keys that look like options and that no rule of this optimizer reads, each with its error."""
+        bases = [self.base(place) for place in range(len(self.link.optimizer.groups) + 1)]
+        problems = {key: [base.stray(key, value) for base in bases] for key, value in group.items()}
+        return {key: own[-1] for key, own in problems.items() if all(own) and own[-1]}
 
     def fill(self, group: ParamGroup, place: int, name: str) -> None:
         """Give a new group the keys that it lacks."""
@@ -160,7 +110,8 @@ class ParamGroups:
                 rate = self.link.rate_now(place, name) or self.link.rate_now(place, name, ahead=1) or 1.0
                 group["lr"] = group.setdefault(REFERENCE, rate) * base.rate.overriding(0)
             else:
-                group["lr"] = base.rate.in_force(HOST, 0)
+                rate, given = base.rate.in_force(HOST, 0), self.drop_in.defaults.get("lr") if self.drop_in else None
+                group["lr"] = given if plain(given) == rate else rate  # it may be a tensor that the user changes
         for key, value in base.shown().items():
             group.setdefault(key, value)
 
@@ -198,16 +149,28 @@ class ParamGroups:
         if not link.is_current:
             self._follow_settings(groups, located)
         sections, seen = [], []
-        for group, (names, place, name) in zip(groups, located):
+        for index, (group, (names, place, name)) in enumerate(zip(groups, located)):
             base = self.base(place)
             self.fill(group, place, name)
+            if problem := next(iter(self.strays(group).values()), None):
+                raise InvalidTypeError(problem)
+            if REFERENCE in group:
+                group = groups[index] = group if isinstance(group, ScheduledGroup) else ScheduledGroup(group)
+                group.real_rate = functools.partial(self._real_rate, group, place, name)
             _rate(group["lr"])
             sections.append(Section(names, place, base.changes(group)))
             seen.append(Seen(group, base, name))
         link.lay_over(sections, self)
+        link.stepper.checks_replicas = (
+            not self.drop_in
+        )  # torch lets replicas differ, and ZeRO gives each its own weights
         self._seen, self._scheduled = seen, [item for item in seen if REFERENCE in item.group]
         if not same_weights:
             self._replace_tree([weight for group in groups for weight in group["params"]])
+
+    def _real_rate(self, group: ParamGroup, place: int, name: str) -> float:
+        rate: float = group["lr"]
+        return rate / group[REFERENCE] * self.link.rate_now(place, name) if REFERENCE in group else rate
 
     def _has_same_weights(self, groups: list[ParamGroup]) -> bool:
         if len(groups) != len(self._seen) or not self.link.is_current:
@@ -232,6 +195,7 @@ class ParamGroups:
 
     def _set_rate(self, index: int, seen: Seen, lr: Any) -> None:
         rate, own = _rate(lr), self.link.stepper.recipes.rates[index]
+        seen.rate = rate
         own.override = (
             Override(rate / seen.group[REFERENCE], True) if REFERENCE in seen.group else Override(rate, False)
         )
@@ -258,14 +222,14 @@ class ParamGroups:
                     group.pop(key, None)
             return
         for place, old in self._bases.items():
-            new = self._bases[place] = _base(self.link, place)
+            new = self._bases[place] = self._new_base(place)
             own = [group for group, (_, its_place, _) in zip(groups, located) if its_place == place]
             shown = new.shown()
             stale = {key: value for key, value in old.shown().items() if shown.get(key) != value}
             if new.rate.settings != old.rate.settings:
                 stale["lr"] = None if callable(old.rate.source) else old.rate.at(HOST, 0)
             for key, value in stale.items():
-                following = [g for g in own if _plain(g.get(key)) == value or (key == "lr" and REFERENCE in g)]
+                following = [g for g in own if plain(g.get(key)) == value or (key == "lr" and REFERENCE in g)]
                 for group in following or own:
                     group.pop(key, None)
                     if key == "lr":

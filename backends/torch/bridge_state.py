@@ -1,40 +1,55 @@
 """`optimizer.state` as torch code reads and writes it, with no work in a step if nobody does."""
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
 
+from unifiedopt.adapters.math import HOST
+from unifiedopt.errors import InvalidValueError
 from unifiedopt.interop.link import Link
+from unifiedopt.program.slots import STAGE_SLOTS
+from unifiedopt.step.state import Entry
 
 from .bridge_groups import ParamGroups
+from .spelling import TORCH_STATE, in_our_names, in_torchs_names
 
 WeightState = dict[str, Any]
+WITHOUT_COUNT = ("SGD", "Muon")
+"""These classes of torch keep no "step"."""
 
 
 class LentState(MutableMapping[Any, Any]):
-    """A weight's state is lent as a plain dict of its live slots. The next step takes over any change to it."""
+    """Each weight has a plain dict, which gets its live slots when it is looked up. The next step takes over any
+    change to those. Other keys, which wrappers keep there, just stay."""
 
     def __init__(self, link: Link, groups: ParamGroups) -> None:
         self._link, self._groups = link, groups
-        self.lent: dict[torch.Tensor, tuple[WeightState, WeightState | None]] = {}
-        """The dict that was handed out and what it held then; None if it came from outside."""
+        self._dicts: dict[torch.Tensor, WeightState] = {}
+        self._filled: dict[torch.Tensor, list[str]] = {}
+        """The keys of each dict that are ours."""
+        self.lent: dict[torch.Tensor, WeightState | None] = {}
+        """What we have put into each dict since the last step; None if the dict came from outside."""
         self.others: dict[Any, Any] = {}
         """torch lets an optimizer's state hold keys that are no parameter."""
 
     def __getitem__(self, key: Any) -> Any:
         if not isinstance(key, torch.Tensor):
             return self.others[key]
+        state = self._dicts.setdefault(key, {})
         if key not in self.lent:
-            entry = self._link.entry(key)
-            numbers = self._link.as_dict(entry) if entry else {}
-            tensors = self._link.as_dict(entry, _as_tensor) if entry else {}
-            self.lent[key] = tensors, numbers
-        return self.lent[key][0]
+            for name in self._filled.get(key, ()):
+                state.pop(name, None)
+            own = self.lent[key] = self._shown(key)
+            self._filled[key] = list(own)
+            counts_in_int = self._groups.drop_in and self._groups.drop_in.name == "SparseAdam"
+            state |= {n: _as_tensor(v) if _is_number(v) and not counts_in_int else v for n, v in own.items()}
+        return state
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if isinstance(key, torch.Tensor):
-            self.lent[key] = value, self.lent.get(key, (None, None))[1]
+            self._dicts[key] = value
+            self.lent.setdefault(key, None)
         else:
             self.others[key] = value
 
@@ -45,16 +60,11 @@ class LentState(MutableMapping[Any, Any]):
             del self.others[key]
 
     def __contains__(self, key: Any) -> bool:
-        if not isinstance(key, torch.Tensor):
-            return key in self.others
-        if key in self.lent:
-            return bool(self.lent[key][0])
-        entry = self._link.entry(key)
-        return entry is not None and entry.spec is not None
+        return bool(self[key]) if isinstance(key, torch.Tensor) else key in self.others
 
     def __iter__(self) -> Iterator[Any]:
         weights = self._groups.tree.leaves if self._groups.tree else ()
-        return iter([*filter(self.__contains__, dict.fromkeys([*weights, *self.lent])), *self.others])
+        return iter([*filter(self.__contains__, dict.fromkeys([*weights, *self._dicts])), *self.others])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -65,28 +75,99 @@ class LentState(MutableMapping[Any, Any]):
     def get(self, key: Any, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401  (indexing never fails)
 
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
     def clear(self) -> None:
         for key in self:
             del self[key]
 
+    def _shown(self, weight: torch.Tensor) -> WeightState:
+        link, groups = self._link, self._groups
+        if not (entry := link.entry(weight)) or not (state := link.as_dict(entry)):
+            return {}
+        state = {name: value for name, value in state.items() if name not in self.unlisted(entry)}
+        if not (groups.drop_in and (recipe := link.stepper.recipes.of(entry.name))):
+            return state
+        state |= recipe.steady_products(HOST, entry.count + 1.0) | entry.products
+        native, rate = groups.base(link.place(entry)).native, 0.0
+        if native.name == "ASGD":
+            rate = link.optimizer.learning_rate_at(link.optimizer.step_count, entry.name)
+        state = in_torchs_names(native, state, recipe.values, rate)
+        if native.name in WITHOUT_COUNT and not groups.needs_counters():
+            del state["step"]
+        return state
+
+    def unlisted(self, entry: Entry) -> WeightState:
+        """What a weight has only at times. A distributed checkpoint needs the same keys at every step."""
+        state, hidden = (
+            self._link.as_dict(entry),
+            ["accumulated_kind", *(() if self._groups.drop_in else entry.products)],
+        )
+        return {name: state[name] for name in hidden if name in state}
+
+    def split(self, entry: Entry, state: Mapping[str, Any]) -> tuple[WeightState, WeightState]:
+        """A weight's dict, in our names or torch's, as our state and that of wrappers."""
+        native, known = self._groups.base(self._link.place(entry)).native, self._link.keys(entry)
+        ours = {"step", "accumulated_kind", *STAGE_SLOTS, *native.slots, *native.slots.values(), *(known or ())}
+        ours |= {"mu"} if native.name == "ASGD" else set(entry.slots) if known is None else set()
+        own = in_our_names(native, {key: value for key, value in state.items() if key in ours}, entry.weight)
+        if own and "step" not in own:
+            own["step"] = entry.count or 1
+        return own, {key: value for key, value in state.items() if key not in ours}
+
     def take_back(self) -> None:
-        changed = {
-            entry: state
-            for weight, (state, original) in self.lent.items()
-            if _differs(state, original) and (entry := self._link.entry(weight))
-        }
+        changed = {}
+        for weight, lent in self.lent.items():
+            state, entry = self._dicts[weight], self._link.entry(weight)
+            if entry and (lent is None or state.keys() != lent.keys() or _differs(state, lent)):
+                own, foreign = self.split(entry, state)
+                if lent is None or state.keys() - foreign.keys() != lent.keys() or _differs(state, lent):
+                    changed[entry] = own and self.unlisted(entry) | own
+                    self._filled[weight] = [key for key in state if key not in foreign]
         if changed:
             self._link.restore(changed)
+        for weight in [weight for weight in self.lent if not self._dicts[weight]]:
+            del self._dicts[weight]
+            self._filled.pop(weight, None)
         self.lent.clear()
+
+    def load(self, states: Mapping[Entry, Mapping[str, Any]], counters: Any, statistics: Mapping[str, Any]) -> None:
+        """Replace all state, or refuse and change nothing. Without `counters`, the largest count is the step."""
+        link, parts = self._link, {entry: self.split(entry, state) for entry, state in states.items()}
+        for entry, (own, foreign) in parts.items():
+            needed = (link.keys(entry) or {}).keys() - {"accumulated_kind", "mu_product", *STAGE_SLOTS}
+            if own and needed - own.keys() and (strange := sorted(TORCH_STATE & foreign.keys())):
+                raise InvalidValueError(f"this state dict is of another optimizer: {entry.name!r} has {strange}")
+        largest = max((int(own["step"]) for own, _ in parts.values() if own), default=0)
+        ours = {entry: own for entry, (own, _) in parts.items()}
+        ours |= link.statistics_states(self._groups.tree, statistics) if self._groups.tree else {}
+        link.restore(ours, link.progress(counters or (largest, 0, 0)))
+        self._dicts = {entry.weight: _copied(foreign, entry.weight) for entry, (_, foreign) in parts.items() if foreign}
+        self._filled, self.lent = {}, {}
+
+
+def _copied(state: WeightState, weight: torch.Tensor) -> WeightState:
+    """As torch loads state: on the weight's device and, if both hold floats, in its dtype."""
+
+    def copied(value: torch.Tensor) -> torch.Tensor:
+        dtype = weight.dtype if value.is_floating_point() and weight.is_floating_point() else value.dtype
+        return value.to(weight.device, dtype, copy=True)
+
+    return {key: copied(value) if isinstance(value, torch.Tensor) else value for key, value in state.items()}
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
 
 
 def _as_tensor(number: float) -> torch.Tensor:
-    return torch.tensor(number, dtype=torch.float64 if type(number) is float else None, device="cpu")
+    """torch's kernels need a count that is a float, and a float32 holds counts only up to 2²⁴."""
+    is_exact = type(number) is int and number <= 1 << 24
+    return torch.tensor(number, dtype=torch.float32 if is_exact else torch.float64, device="cpu")
 
 
-def _differs(state: WeightState, original: WeightState | None) -> bool:
-    if original is None or state.keys() != original.keys():
-        return True
-    return not all(
-        state[key] == old if type(old) in (int, float) else state[key] is old for key, old in original.items()
-    )
+def _differs(state: WeightState, lent: WeightState) -> bool:
+    return not all(state.get(key) == old if _is_number(old) else state.get(key) is old for key, old in lent.items())

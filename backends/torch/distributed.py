@@ -1,5 +1,6 @@
 """What a step needs once there is a process group: refusals, gradients in place, and workers that agree."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import UnsupportedError
-from unifiedopt.interop.replicas import ReplicaCheck, Team
+from unifiedopt.interop.replicas import ReplicaCheck, Team, instances
 from unifiedopt.step.rows import as_sparse
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.tree import Tree
@@ -51,14 +52,29 @@ def prepare(stepper: Stepper, tree: Tree, gradients: list[Any]) -> list[Any]:
     tree.leaves[:] = weights
     if any(map(shards.is_sharded, weights)) and not (stepper.plan and stepper.plan.matches(tree, gradients)):
         _check_sharded_weights(stepper, tree)
-    _CHECK(stepper, tree, gradients)
+    if not stepper.plans and (stepper.recipes.measures or stepper.recipes.averages):
+        _check_not_partitioned(stepper)
+    if stepper.checks_replicas:
+        _CHECK(stepper, tree, gradients)
     return gradients
+
+
+def _check_not_partitioned(stepper: Stepper) -> None:
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    for wrapper in instances([module.ZeroRedundancyOptimizer]) if module else ():
+        if getattr(getattr(wrapper, "optim", None), "unified", None) is stepper.recipes.optimizer:
+            raise UnsupportedError(
+                "ZeroRedundancyOptimizer gives each worker some of the weights, so a global norm or a moving average "
+                "would miss the others; use torch's clip_grad_norm_ and AveragedModel, or shard with fully_shard"
+            )
 
 
 def _check_sharded_weights(stepper: Stepper, tree: Tree) -> None:
     for entry, weight in zip(stepper.find(tree), tree.leaves):
         if shards.is_sharded(weight) and (recipe := stepper.recipes.of(entry.name)):
             _check_placement(entry.name, weight)
+            if weight.is_complex():
+                raise UnsupportedError(f"weight {entry.name!r} is a complex DTensor; keep it as pairs of real numbers")
             if recipe.choice.lazy and weight.ndim:
                 raise _no_rows(entry.name, "lazy")
 

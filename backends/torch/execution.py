@@ -1,4 +1,4 @@
-"""What torch has switched on around a step: its compiler, CUDA graphs, autocast, threads and process groups."""
+"""What torch has switched on around a step: CUDA graphs, autocast, threads and process groups."""
 
 import contextlib
 from typing import Any
@@ -12,13 +12,10 @@ from . import distributed
 from .memory import is_forked, single_threaded
 
 _DEVICES = ["cpu", *(device.type for device in [torch.accelerator.current_accelerator()] if device)]
-_is_compiling = torch.compiler.is_compiling
 
 
 class TorchExecution(Execution):
     def run(self, stepper: Any, tree: Any, gradients: list[Any]) -> Any:
-        if _is_compiling():  # the step is compiled already, and works on addresses
-            return torch.compiler.disable(self.run)(stepper, tree, gradients)
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise UnsupportedError(
                 "a CUDA graph would repeat this step's rate and count for ever; apply the gradients outside it"

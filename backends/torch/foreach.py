@@ -16,6 +16,7 @@ from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.engines.batch import Batch, Masked, Slots
 from unifiedopt.engines.ops import OpsRunner
 from unifiedopt.engines.runner import COMPILING
+from unifiedopt.program.slots import NORMS
 from unifiedopt.program.task import Task, slots_with_own_shape
 from unifiedopt.program.tracing import Node, trace
 
@@ -178,7 +179,7 @@ class ForeachRunner(OpsRunner):
         ranks = {len(slot.shape or ()) for slot in slots_with_own_shape(task).values()}
         can_stack = not ranks or (task.shape is not None and ranks == {len(task.shape)})
         exist = attempt("torch's multi-tensor operations", lambda: [getattr(torch, f"_foreach_{n}") for n in names])
-        return bool(exist) and task.form != "rows" and can_stack
+        return bool(exist) and task.form != "rows" and can_stack and not task.is_complex
 
     def __init__(
         self,
@@ -216,7 +217,7 @@ class ForeachRunner(OpsRunner):
             cells = {"weight": weights[part]} | _by_name(slots[part], self.used(task, slots[part.start]))
             inputs = cells | _of_gradients(gradients[part]) | self.shared(task, norm, weights[part.start])
             for name, values in Evaluation(task, inputs, self._total).run(scalars).items():
-                torch._foreach_copy_(cells[name], values)
+                torch._foreach_copy_(cells[name], values.reshape(-1).unbind() if name in NORMS else values)
         return weights
 
     def _slices(self, tasks: list[Task], numbers: list[Any]) -> Iterator[tuple[Task, slice, Sequence[Any]]]:

@@ -34,7 +34,13 @@ class TorchMemory(Memory):
 
     def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
         plain = type(tensor) in PLAIN_TYPES and self._is_here(tensor) and tensor.layout is torch.strided
-        if not plain or tensor.is_neg() or tensor._is_zerotensor() or not torch._C._has_storage(tensor):
+        if (
+            not plain
+            or tensor.is_neg()
+            or tensor.is_conj()
+            or tensor._is_zerotensor()
+            or not torch._C._has_storage(tensor)
+        ):
             return None
         return tensor.stride()  # type: ignore[no-any-return]
 

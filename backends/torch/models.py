@@ -1,6 +1,7 @@
 """torch modules as weights, and torch's autograd."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -39,21 +40,33 @@ class TorchModels(Models):
             fsdp.drop_gathered(weights)
         return layouts.parts(model, WRAPPERS)
 
+    def statistics(self, model: Any) -> list[Tensor]:
+        return [
+            buffer
+            for module in _modules(model)
+            if module._buffers
+            for name, buffer in module._buffers.items()
+            if buffer is not None and buffer.is_floating_point() and name not in module._non_persistent_buffers_set
+        ]
+
     def resolve(self, weights: list[Tensor]) -> None:
         if has_process_group():
             distributed.resolve(weights)
 
 
 class TorchAutodiff(Autodiff):
+    frees_graph = True
+
     def clear(self, weights: list[Tensor]) -> None:
         for weight in weights:
             weight.grad = None
 
-    def of_value(self, loss: Tensor, weights: list[Tensor]) -> list[Tensor | None]:
+    def of_value(self, loss: Tensor, weights: list[Tensor], retain_graph: bool = False) -> list[Tensor | None]:
         if has_group := has_process_group():
             fsdp.require_reduction(weights)
         if loss.requires_grad:
-            loss.backward()  # unlike torch.autograd.grad, this runs the all-reduce of data-parallel training
+            # Unlike torch.autograd.grad, this runs the all-reduce of data-parallel training.
+            loss.backward(retain_graph=retain_graph)
         gradients = list(map(GRADIENT, weights))
         if has_group:
             # A view is part of a data-parallel bucket, which the next backward pass overwrites.
@@ -63,15 +76,16 @@ class TorchAutodiff(Autodiff):
 
 def _parameters(module: Any) -> list[Tensor]:
     """`list(module.parameters())`, several times faster: this runs in every step."""
-    found: dict[int, Tensor] = {}
-    seen, waiting = set(), [module]
+    found = {id(p): p for one in _modules(module) for p in one._parameters.values() if p is not None}
+    return list(found.values())
+
+
+def _modules(module: Any) -> Iterable[Any]:
+    found, waiting = dict[int, Any](), [module]
     while waiting:
         current = waiting.pop()
-        if current is not None and id(current) not in seen:
-            seen.add(id(current))
-            for parameter in current._parameters.values():
-                if parameter is not None:
-                    found[id(parameter)] = parameter
+        if current is not None and id(current) not in found:
+            found[id(current)] = current
             if current._modules:
                 waiting += reversed(current._modules.values())
-    return list(found.values())
+    return found.values()

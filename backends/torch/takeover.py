@@ -18,9 +18,7 @@ from unifiedopt.schedules import Schedule
 from unifiedopt.weights.tree import flat_tree, without_wrappers
 
 from .models import WRAPPERS
-
-READ_APART = ("lr_decay", "foreach", "fused", "capturable")
-"""The first joins the rate, and the others only choose a kernel."""
+from .spelling import KERNEL_KEYS, in_our_names
 
 
 def snapshot(handover: Handover) -> Snapshot | None:
@@ -49,8 +47,6 @@ def snapshot(handover: Handover) -> Snapshot | None:
 
     trained = []
     for group, rate, multiplier in zip(groups, rates, multipliers):
-        if group.get("lr_decay"):
-            rate = _decayed(rate, group["lr_decay"], counts)
         options = native.read({name: group[name] for name in optimizer.defaults}) | {"learning_rate": rate}
         for weight in group["params"]:
             trained.append(_with_state(Trained(weight, native, options, multiplier), optimizer.state.get(weight, {})))
@@ -61,7 +57,7 @@ def snapshot(handover: Handover) -> Snapshot | None:
 
 def _check_complete(native: Native, optimizer: Any) -> None:
     for name in optimizer.defaults:
-        if name not in (*native.spelled, *native.only, *READ_APART):
+        if name not in (*native.spelled, *native.only, *KERNEL_KEYS):
             raise cannot_carry(f"{native.path}({name}=...)", "unifiedopt does not know this argument")
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         raise cannot_carry("this optimizer's step hooks", "remove them, and call them around apply_gradients")
@@ -70,17 +66,20 @@ def _check_complete(native: Native, optimizer: Any) -> None:
 
 
 def _with_state(item: Trained, state: dict[str, Any]) -> Trained:
-    for name, value in state.items():
+    own = in_our_names(item.native, state, item.weight)
+    for name, value in own.items():
         if name == "step":
             item.count = int(value)
         elif name == "mu_product":
-            item.products["mu_product"] = float(value)
-        elif name not in item.native.slots:
+            item.products[name] = float(value)
+        elif name not in item.native.slots.values():
             raise cannot_carry(f"the state {name!r} of {item.native.path}", "unifiedopt has no place for it")
-        elif value is not None:
-            item.slots[item.native.slots[name]] = value
-    if not state:
+        else:
+            item.slots[name] = value
+    if not own:
         item.count = 0
+    elif item.count is None and item.options.get("dampening"):
+        item.count = 1  # SGD counts nothing, and dampening needs to know only that the first step is past
     return item
 
 
@@ -90,18 +89,6 @@ def _ratios(groups: list[dict[str, Any]]) -> list[float]:
     if not rates[0] and any(rates):
         raise InvalidValueError("learning_rate stands for the first group's rate, which is 0 while another's is not")
     return [rate / rates[0] if rate else float(not rates[0]) for rate in rates]
-
-
-def _decayed(rate: Any, decay: float, counts: list[int]) -> Schedule:
-    if len(set(counts)) > 1:
-        raise cannot_carry(
-            "lr_decay", "its weights have had different numbers of updates, and here a rate has one step"
-        )
-    if isinstance(rate, float):
-        return schedules.InverseTime(rate, 1, decay)
-    if not isinstance(rate, Schedule):
-        raise cannot_carry("lr_decay", "it can only be combined with a number or a uo.schedules object")
-    return schedules.Product([rate, schedules.InverseTime(1.0, 1, decay)])
 
 
 def _scheduled(optimizer: Any, scheduler: Any, updates: int | None) -> tuple[int, list[Any]]:
@@ -122,7 +109,7 @@ def _scheduled(optimizer: Any, scheduler: Any, updates: int | None) -> tuple[int
     replay = Replay(name, step, _rates(optimizer), functools.partial(_advance, twin))
     end = _end(scheduler)
     return step, [
-        portable_rate(replay, index, functools.partial(_translate, scheduler, group), end)
+        portable_rate(replay, index, functools.partial(_translate, scheduler, group), end, _last_phase(scheduler))
         for index, group in enumerate(optimizer.param_groups)
     ]
 
@@ -132,6 +119,12 @@ def _end(scheduler: Any) -> float:
     if isinstance(scheduler, lr_scheduler.SequentialLR):
         return float([0, *scheduler._milestones][-1] + _end(scheduler._schedulers[-1]))
     return getattr(scheduler, "total_steps", math.inf)
+
+
+def _last_phase(scheduler: Any) -> int:
+    if not isinstance(scheduler, lr_scheduler.SequentialLR):
+        return 0
+    return int([0, *scheduler._milestones][-1]) + _last_phase(scheduler._schedulers[-1])
 
 
 def _rates(optimizer: Any) -> list[float]:

@@ -108,9 +108,9 @@ class Job:
 
 @cached_by_task
 def _try_out(task: Task, device: str) -> bool:
-    """Triton needs a recent GPU and a C compiler, so each kernel is first launched on a weight with no values."""
+    """Triton needs a recent GPU and a C compiler, so each kernel is first launched on a weight that sits out."""
     job = Job(task, [0], device, False)
-    job.set_scalars([[1.0] * len(job.program.scalar_nodes)], 1.0, False)
+    job.set_scalars([None], 1.0, False)
     job.run()
     return True
 

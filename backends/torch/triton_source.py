@@ -48,8 +48,8 @@ def source_of(task: Task) -> Source | None:
 class _Writer:
     def __init__(self, task: Task) -> None:
         program = trace(task)
-        names = [*program.inputs, *(name for name, node in program.outputs.items() if node.level == Level.ARRAY)]
-        self.arrays = tuple(name for name in dict.fromkeys(names) if name != "global_norm")
+        names = dict.fromkeys([*program.inputs, *program.outputs])
+        self.arrays = tuple(name for name in names if name not in ("global_norm", "norm"))
         self.sums = [node.index for node in program.nodes if node.op == "norm"]
         self.scalars = [node.index for node in program.scalar_nodes]
         self.real = f"tl.{task.dtype}"
@@ -62,7 +62,7 @@ class _Writer:
     def kernel(self, one: Pass) -> str:
         nodes = one.nodes()
         loads = {n.index: one.stored.get(n.index, n.detail) for n in nodes if self.is_loaded(n, one)}
-        used = list(dict.fromkeys([*loads.values(), *one.stores]))
+        used = list(dict.fromkeys([*loads.values(), *one.stores, *one.numbers]))
         lines = [
             "block = tl.program_id(0).to(tl.int64)",
             "weight = tl.load(owners + block)",
@@ -76,11 +76,14 @@ class _Writer:
         ]
         lines += [f"at_{name} = tl.load(job + {self.arrays.index(name)} * weight_count + weight)" for name in used]
         lines += [f"n{node.index} = {self.value(node)}" for node in nodes if node.level == Level.TENSOR]
-        aligned = f"({' | '.join(f'at_{name}' for name in used)}) % {VECTOR_BYTES} == 0"
-        arrays = [node for node in nodes if node.level == Level.ARRAY]
-        # Only a whole, aligned block can be moved in vectors.
-        lines += [f"if (length >= {BLOCK}) & ({aligned}):", *indented(self.block(one, arrays, loads, used, True))]
-        lines += ["else:", *indented(self.block(one, arrays, loads, used, False))]
+        for name, node in one.numbers.items():
+            is_first = "(start == 0) & (tl.load(scalars) != 0)"
+            lines.append(f"tl.store(at_{name}.to(tl.pointer_type({self.real})), n{node.index}, mask={is_first})")
+        if arrays := [node for node in nodes if node.level == Level.ARRAY]:
+            # Only a whole, aligned block can be moved in vectors.
+            aligned = f"({' | '.join(f'at_{name}' for name in used)}) % {VECTOR_BYTES} == 0"
+            lines += [f"if (length >= {BLOCK}) & ({aligned}):", *indented(self.block(one, arrays, loads, used, True))]
+            lines += ["else:", *indented(self.block(one, arrays, loads, used, False))]
         head = "def kernel(job, owners, bounds, partials, totals, norm, weight_count, block_count):"
         return "\n".join([head, *indented(lines)]) + "\n"
 

@@ -248,3 +248,28 @@ def test_a_multiplier_is_applied_once_however_often_the_run_is_resumed(where, tm
         assert before - layer.weight.item() == pytest.approx(0.25, 1e-5)
         uo.save(tmp_path / "run", bridge.unified, layer)
         opt = uo.load(tmp_path / "run", into=layer)[0]
+
+
+@pytest.mark.parametrize("bridged", [False, True])
+def test_gradients_that_fleet_moves_to_main_grad(bridged):
+    from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
+
+    layer, opt = paddle.nn.Linear(2, 1), uo.SGD(0.5)
+    wrapped, start = MixPrecisionLayer(layer, "float16"), layer.weight.numpy().copy()
+    if bridged:
+        wrapped(paddle.full([1, 2], 2.0)).sum().backward()
+        opt.as_paddle(layer).step()
+    for _ in range(0 if bridged else 2):
+        opt.apply_gradients(opt.gradient(wrapped(paddle.ones([1, 2])).sum(), layer))
+    np.testing.assert_allclose(layer.weight.numpy(), start - 1, atol=1e-6)
+
+
+def test_the_state_dict_has_the_averages_of_running_statistics():
+    layer, twin = paddle.nn.BatchNorm1D(2), paddle.nn.BatchNorm1D(2)
+    bridge, resumed = (uo.SGD(ema_decay=0.5).as_paddle(one) for one in (layer, twin))
+    for scale in 1.0, 2.0:
+        layer(scale * paddle.arange(6.0, dtype="float32").reshape([3, 2])).sum().backward()
+        bridge.step()
+    resumed.set_state_dict(bridge.state_dict())
+    np.testing.assert_equal(*(uo.to_numpy(one.unified.averages()) for one in (resumed, bridge)))
+    assert "_mean" in resumed.unified.averages()

@@ -322,9 +322,11 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
     wrong_shape = copy.deepcopy(bridge.state_dict())
     wrong_shape["state"][3]["m"] = torch.zeros(1)
     wrong_shape["param_groups"][0]["lr"] = 5.0
+    train(other, stepped_adamax := torch.optim.Adamax(other.parameters()), range(1))
+    stepped_adamax.param_groups[0]["amsgrad"] = False
     for state, message in [
         (wrong_shape, "'m' of weight '2.bias' must have shape"),
-        (torch.optim.Adam(other.parameters()).state_dict(), "from_native"),
+        (stepped_adamax.state_dict(), "another optimizer"),
         (uo.SGD().as_torch(other).state_dict(), "another optimizer"),
         (uo.Adam().as_torch(other[0]).state_dict(), "doesn't match the size"),
     ]:
@@ -375,7 +377,9 @@ def test_edits_of_the_state_take_effect(edit):
         ({"betas": (0.9, 1.0)}, "beta_2"),
         ({"betas": 0.9}, "beta_1, beta_2"),
         ({"epsilon": 0.1}, "written eps"),
-        ({"dampening": 0.5}, "no such option"),
+        ({"dampening": 0.5}, "does not read"),
+        ({"use_muon": False}, "does not read"),
+        ({"weight_decy": 0.1}, "use weight_decay"),
         ({"global_clip_norm": 1.0}, "spans all groups"),
     ],
 )

@@ -1,9 +1,10 @@
-"""`as_torch` on the inputs, schedulers and errors that torch tests its own optimizers with.
+"""The drop-in and `as_torch` on the inputs, schedulers and errors that torch tests its own optimizers with.
 
 torch installs those, in `optim_db`, but not the test bodies, so the assertions are ours.
 """
 
 import copy
+import re
 import warnings
 
 import pytest
@@ -13,14 +14,18 @@ from unifiedopt.rules import RULES
 
 pytestmark = pytest.mark.backend("torch")
 
-IN_TORCH = ["Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "AdamW", "Muon", "NAdam", "RAdam", "RMSprop", "SGD"]
-WITHOUT_COUNTERPART = {"dampening", "lr_decay", "adjust_lr_fn", "ns_coefficients"}
+IN_TORCH = ["Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "Muon", "NAdam", "RAdam"]
+IN_TORCH += ["RMSprop", "Rprop", "SGD", "SparseAdam"]
+ACCEPTED = "does not support sparse|does not support dense|capturable|Tensor is not supported"
+"""Errors that torch raises in a step, for what its own kernels cannot do."""
 
 
 @pytest.fixture(autouse=True)
 def _import_torch():
-    global torch
+    global torch, optim
     import torch
+
+    import unifiedopt.dropin.torch as optim
 
 
 def info_of(name):
@@ -30,74 +35,80 @@ def info_of(name):
 
 
 def parameters(dtype="float64"):
-    generator = torch.Generator().manual_seed(0)
-    shapes = (4, 3), (2, 5), (1, 1)
-    return [torch.randn(shape, generator=generator).to(getattr(torch, dtype)).requires_grad_() for shape in shapes]
+    generator, shapes = torch.Generator().manual_seed(0), ((4, 3), (2, 5), (1, 1))
+    drawn = torch.complex128 if "complex" in dtype else torch.float32
+    return [torch.randn(s, generator=generator, dtype=drawn).to(getattr(torch, dtype)).requires_grad_() for s in shapes]
 
 
-def bridged(name, params, options):
+def ours(name, params, **options):
     """The "ops" engine spares a compilation for each of the hundred inputs."""
-    return RULES[name.lower()](like="torch", engine="ops").as_torch([{"params": params, **options}])
+    return getattr(optim, name)(params, **options, engine="ops")
 
 
 def descend(optimizer, steps, schedulers=()):
     params = optimizer.param_groups[0]["params"]
     for _ in range(steps):
         optimizer.zero_grad()
-        (loss := sum((p - 1).square().sum() for p in params)).backward()
+        (loss := sum((p - 1).abs().square().sum() for p in params)).backward()
+        for p in params if type(optimizer).__name__ == "SparseAdam" else ():
+            p.grad = p.grad.to_sparse()
         optimizer.step()
         for scheduler in schedulers:
             scheduler.step(*[loss.item()] * isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau))
-    return [p.detach() - start.detach() for p, start in zip(params, parameters())]
+    return [p.detach() - start.detach() for p, start in zip(params, parameters(str(params[0].dtype)[6:]))]
 
 
 def assert_same_moves(name, ours, theirs):
-    # torch's Muon iterates in bfloat16, and its NAdam keeps a float32 product.
-    bound = {"Muon": 5e-2, "NAdam": 2e-5}.get(name, 1e-10)
+    # torch's Muon iterates in bfloat16, and its NAdam and ASGD keep numbers in float32.
+    bound = {"Muon": 5e-2, "NAdam": 2e-5, "ASGD": 2e-5}.get(name, 1e-10)
     for a, b in zip(ours, theirs, strict=True):
         assert (a - b).abs().max() <= bound * b.abs().max()
 
 
 @pytest.mark.parametrize("name", IN_TORCH)
-def test_torchs_inputs_give_torchs_weights(name):
+def test_torchs_inputs_give_torchs_weights_and_state_dicts(name):
     info = info_of(name)
-    for case in info.optim_inputs_func(device="cpu", dtype=torch.float64):
-        if any(case.kwargs.get(key) for key in WITHOUT_COUNTERPART):
-            with pytest.raises(uo.UnsupportedError):
-                bridged(name, parameters(), case.kwargs)
-            continue
-        # In float64, so that torch does not round what it computes from a tensor option.
-        options = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.double, case.kwargs)
-        ours, theirs = bridged(name, parameters(), options), info.optim_cls(parameters(), **options)
-        assert_same_moves(name, descend(ours, 7), descend(theirs, 7))
+    for dtype in ["float64", "complex128"][: 1 + info.supports_complex]:
+        for case in info.optim_inputs_func(device="cpu", dtype=torch.float64):
+            # In float64, so that torch does not round what it computes from a tensor option.
+            options = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.double, case.kwargs)
+            pair = ours(name, parameters(dtype), **options), info.optim_cls(parameters(dtype), **options)
+            assert_same_moves(name, *(descend(optimizer, 4) for optimizer in pair))
+            saved = [copy.deepcopy(optimizer.state_dict()) for optimizer in pair]
+            assert saved[0]["param_groups"] == saved[1]["param_groups"]
+            assert pair[0].defaults == pair[1].defaults
+            loosely = {"rtol": 0.1, "atol": 0.01} if name == "Muon" else {"rtol": 1e-6, "atol": 1e-7}
+            torch.testing.assert_close(saved[0]["state"], saved[1]["state"], check_dtype=False, **loosely)
+            for optimizer, state in zip(pair, reversed(saved)):
+                optimizer.load_state_dict(state)
+            assert_same_moves(name, *(descend(optimizer, 3) for optimizer in pair))
 
 
 @pytest.mark.parametrize("name", IN_TORCH)
 def test_torchs_schedulers_give_torchs_weights(name):
     info = info_of(name)
     for makers in info.scheduler_inputs:
-        pair = bridged(name, parameters(), {"lr": 0.01}), info.optim_cls(parameters(), lr=0.01)
+        pair = ours(name, parameters(), lr=0.01), info.optim_cls(parameters(), lr=0.01)
         assert_same_moves(name, *(descend(o, 12, [make(o) for make in makers]) for o in pair))
 
 
 @pytest.mark.parametrize("name", IN_TORCH)
-def test_what_torch_refuses_is_refused(name):
+def test_what_torch_refuses_is_refused_in_its_words(name):
     from torch.testing._internal.common_optimizers import OptimizerErrorEnum
 
     for case in info_of(name).optim_error_inputs_func(device="cpu", dtype=torch.float32):
         params, options = case.optimizer_error_input.params, case.optimizer_error_input.kwargs
-        if case.error_on is not OptimizerErrorEnum.CONSTRUCTION_ERROR or options.keys() & {"foreach", "fused"}:
-            continue  # limits of torch's own kernels
-        if "2D" in case.error_regex or "Tensors or both" in case.error_regex or "must be either" in case.error_regex:
-            continue  # our Muon takes any rank, and betas can mix numbers and tensors
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            if params is None:
-                with pytest.raises(uo.UnifiedOptError):
-                    bridged(name, parameters(), options)
-            elif not options:
-                with pytest.raises(case.error_type, match=case.error_regex):
-                    RULES[name.lower()]().as_torch(params)
+        params = parameters("float32") if params is None else params
+        if case.error_on is OptimizerErrorEnum.CONSTRUCTION_ERROR:
+            with warnings.catch_warnings(), pytest.raises(case.error_type, match=case.error_regex):
+                warnings.simplefilter("error")
+                ours(name, params, **options)
+        elif "omplex" in case.error_regex:
+            with pytest.raises(uo.InvalidTypeError, match="complex"):
+                ours(name, params, **options).step()
+        else:
+            assert re.search(ACCEPTED, case.error_regex)
+            ours(name, params, **options).step()
 
 
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)

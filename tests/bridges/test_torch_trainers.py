@@ -64,6 +64,7 @@ def test_hugging_face_trainer(tmp_path):
     config = transformers.GPT2Config(
         vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
     )
+    logs = {}
     texts = torch.randint(16, (12, 6), generator=torch.Generator().manual_seed(0))
 
     def train(make, folder, resume=None, **arguments):
@@ -74,8 +75,10 @@ def test_hugging_face_trainer(tmp_path):
             use_cpu=True, report_to=[], disable_tqdm=True, **arguments,
         )  # fmt: skip
         data = [{"input_ids": text, "labels": text} for text in texts]
-        trainer = transformers.Trainer(model, arguments, train_dataset=data, optimizers=(make(model), None))
+        given = {"optimizer_cls_and_kwargs": make} if type(make) is tuple else {"optimizers": (make(model), None)}
+        trainer = transformers.Trainer(model, arguments, train_dataset=data, **given)
         trainer.train(resume and str(tmp_path / resume / "checkpoint-3"))
+        logs[folder] = [entry["learning_rate"] for entry in trainer.state.log_history if "learning_rate" in entry]
         return model.state_dict()
 
     def ours(rate):
@@ -94,3 +97,30 @@ def test_hugging_face_trainer(tmp_path):
     ]
     for weights in runs:
         torch.testing.assert_close(weights, expected, rtol=1e-7, atol=1e-7)  # the model's loss is float32
+
+    schedule = uo.schedules.Cosine(0.02, 6, warmup_steps=2)
+    train(ours(schedule), "logged", lr_scheduler_type="constant")
+    assert logs["logged"] == pytest.approx(schedule(range(6)))
+
+    import unifiedopt.dropin.torch as optim
+
+    theirs, drop_in = ((module.AdamW, {"lr": 0.02, "eps": 1e-4}) for module in (torch.optim, optim))
+    expected = train(theirs, "torch")
+    for weights in train(drop_in, "resumed", "torch"), train(drop_in, "drop-in"), train(theirs, "back", "drop-in"):
+        torch.testing.assert_close(weights, expected, rtol=1e-7, atol=1e-7)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Lamb"])
+def test_lightnings_command_line_makes_the_drop_in(name):
+    import torch
+    from lightning.pytorch.cli import LightningCLI
+    from lightning.pytorch.demos.boring_classes import BoringModel
+
+    arguments = [f"--optimizer=unifiedopt.dropin.torch.{name}", "--optimizer.lr=0.5", "--optimizer.betas=[0.5,0.75]"]
+    optimizer = LightningCLI(BoringModel, run=False, args=arguments).model.configure_optimizers()
+    assert isinstance(optimizer, torch.optim.Optimizer)
+    assert (type(optimizer.unified).__name__, optimizer.unified.learning_rate, optimizer.unified.beta_2) == (
+        name,
+        0.5,
+        0.75,
+    )

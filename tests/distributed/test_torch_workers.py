@@ -144,3 +144,15 @@ def test_what_shards_cannot_do_is_refused(workers, what, words):
 @pytest.mark.parametrize("use_orig_params", [False, True])
 def test_the_first_fsdp_is_refused(workers, use_orig_params):
     assert all("(FSDP1)" in message for messages in workers["fsdp1", use_orig_params] for message in messages)
+
+
+def test_the_drop_in_under_zero_redundancy(workers):
+    for theirs, ours, error in workers["zero_redundancy"]:
+        for name in theirs:
+            np.testing.assert_allclose(ours[name], theirs[name], atol=1e-12)
+        assert "some of the weights" in error
+
+
+def test_norms_and_idle_averages_span_the_shards(workers):
+    for sharded, whole in zip(*workers["sharded_norms_and_idle_averages"][0]):
+        np.testing.assert_allclose(sharded, whole, atol=1e-12)

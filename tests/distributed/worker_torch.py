@@ -378,6 +378,39 @@ def first_fsdp(use_orig_params):
     ]
 
 
+def zero_redundancy():
+    """The weights under torch's class and the drop-in, and the error for a global norm."""
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    import unifiedopt.dropin.torch as optim
+
+    def run_with(kind, **options):
+        optimizer = ZeroRedundancyOptimizer((model := ddp()).parameters(), kind, lr=0.1, **options)
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            forward(model, step).backward()
+            optimizer.step()
+        return uo.to_numpy(model)
+
+    results = [run_with(torch.optim.AdamW), run_with(optim.AdamW)]
+    try:
+        run_with(optim.AdamW, global_clip_norm=1.0)
+    except uo.UnsupportedError as error:
+        results.append(str(error))
+    return results
+
+
+def sharded_norms_and_idle_averages():
+    """Of shards, and of the same gradients on whole weights."""
+    model, whole = sharded(), Model()
+    pair = [uo.Lamb(0.1, track_norms=True, ema_decay=0.5) for _ in range(2)]
+    for step in range(3):
+        gradients = pair[0].gradient(forward(model, step), model).gradients | ({"table": None} if step else {})
+        pair[1].apply_gradients({name: g if g is None else g.full_tensor() for name, g in gradients.items()}, whole)
+        pair[0].apply_gradients(gradients, model)
+    return [([list(norms) for norms in opt.norms().values()], uo.to_numpy(opt.averages())["table"]) for opt in pair]
+
+
 def grid(shape):
     return functools.partial(sharded, init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")))
 
@@ -430,6 +463,7 @@ serve(
                 unused_on_one_worker,
             ),
             *(shard_sizes, evaluated_with_averages, half_precision, ignored_parameter),
+            *(zero_redundancy, sharded_norms_and_idle_averages),
         )
     }
 )

@@ -134,3 +134,12 @@ def test_a_rule_that_moves_old_values_between_its_cells():
             return new
 
     assert_matches_reference(Lookback, steps=4)
+
+
+@pytest.mark.parametrize("rule", [uo.Adam, uo.Lamb, uo.Adafactor])
+def test_tracked_norms(rule):
+    pair = [rule(0.1, track_norms=True, engine=engine) for engine in ("fused", "reference")]
+    for optimizer in pair:
+        optimizer.apply_gradients(tensors(0), tensors(1))
+    assert pair[0].kernels_in_use == ["foreach"]
+    np.testing.assert_allclose(*(list(one.norms().values()) for one in pair), 1e-10)

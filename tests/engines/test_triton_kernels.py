@@ -163,3 +163,11 @@ def test_the_kernels_compile_for_an_h100_and_move_vectors(tmp_path):
         assert report[case]["kernels"] == ["triton"], done.stderr
         assert all(kernel["cubin"] for kernel in report[case]["compiled"])
         assert [kernel["vectors"] for kernel in report[case]["compiled"]].count(False) == 1  # the one that adds up
+
+
+@pytest.mark.parametrize("rule", [uo.Adam, uo.Lamb])
+def test_tracked_norms(device, rule):
+    optimizer, reference = (rule(0.1, track_norms=True, engine=engine) for engine in ("fused", "reference"))
+    train(optimizer, device, steps=2), train(reference, "cpu", steps=2)
+    assert optimizer.kernels_in_use == ["triton"]
+    np.testing.assert_allclose(*(list(one.norms().values()) for one in (optimizer, reference)), 1e-10)

@@ -40,7 +40,8 @@ def run_torch(name, options, problem):
     kind = getattr(torch.optim, {"Momentum": "SGD", "Nadam": "NAdam"}.get(name, name))
     spelling = {"learning_rate": "lr", "epsilon": "eps", "beta_2_decay": "beta2_decay", "clip_threshold": "d"}
     arguments = spelled(kind, name, options, spelling | ({"rho": "alpha"} if name == "RMSprop" else {}), "lr")
-    for pair, first, second in ("betas", "beta_1", "beta_2"), ("eps", "epsilon_1", "epsilon_2"):
+    pairs = [("betas", "beta_1", "beta_2"), ("eps", "epsilon_1", "epsilon_2"), ("etas", "eta_minus", "eta_plus")]
+    for pair, first, second in *pairs, ("step_sizes", "min_step_size", "max_step_size"):
         if first in arguments:
             arguments[pair] = (
                 arguments.pop(first),

@@ -14,6 +14,8 @@ ADAM = {"beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-8}
 SAME_FORMULA = {
     "SGD": ("torch", 1e-10, {}),
     "Momentum": ("torch", 1e-10, {"momentum": 0.9}),
+    "ASGD": ("torch", 1e-10, {}),
+    "Rprop": ("torch", 1e-10, {}),
     "Adagrad": ("torch", 1e-10, {"initial_accumulator_value": 0.0, "epsilon": 1e-6}),
     "Adadelta": ("torch", 1e-10, {"rho": 0.95, "epsilon": 1e-6}),
     "RMSprop": ("optax", 1e-10, {"rho": 0.95, "epsilon": 1e-6}),
@@ -33,6 +35,7 @@ SAME_FORMULA = {
 
 BRINGS_OUT = {
     "SGD": {"momentum": 0.7, "nesterov": True},
+    "ASGD": {"learning_rate": 0.05, "lambd": 0.3},  # torch follows a change of the rate one step late
     "RMSprop": {"momentum": 0.7, "centered": True},
     "Adam": {"amsgrad": True},
     "AdamW": {"amsgrad": True},
@@ -54,7 +57,7 @@ def test_a_rules_own_formula(name, harsh):
     problem, options = Problem(), {}
     if harsh:
         problem = Problem(1e-6, weight_scale=1e-3)
-        options = {"learning_rate": falling_rate} | ({} if name == "Ftrl" else {"weight_decay": 0.003})
+        options = {"learning_rate": falling_rate} | ({} if name in ("Ftrl", "Rprop") else {"weight_decay": 0.003})
         options |= BRINGS_OUT.get(name, {})
     if name == "Muon":
         problem = replace(problem, shapes=problem.shapes[:2], steps=10)

@@ -10,9 +10,11 @@ from unifiedopt import rules
 
 BETAS = {"beta_1": 0.8, "beta_2": 0.95, "epsilon": 3e-3}
 HARSH = {
-    "SGD": [{}, {"momentum": 0.7}],
+    "SGD": [{}, {"momentum": 0.7}, {"momentum": 0.7, "dampening": 0.4}],
+    "ASGD": [{"lambd": 0.3, "alpha": 0.6, "t0": 3.0}],
+    "Rprop": [{"eta_minus": 0.3, "eta_plus": 1.5, "min_step_size": 0.004, "max_step_size": 0.1}],
     "Momentum": [{"nesterov": True}],
-    "Adagrad": [{"epsilon": 3e-3, "initial_accumulator_value": 1e-4}],
+    "Adagrad": [{"epsilon": 3e-3, "initial_accumulator_value": 1e-4}, {"lr_decay": 0.2}],
     "Adadelta": [{"epsilon": 1e-4, "rho": 0.8}],
     "RMSprop": [
         {"epsilon": 3e-3, "rho": 0.8} | flags
@@ -66,9 +68,11 @@ CONVENTIONS = [(like, rule.__name__) for rule in rules.RULES.values() for like i
 
 
 def harsh_options(like, name):
-    has_decay = like not in ("tf1", "tf2") and (like, name) != ("paddle", "Ftrl")
+    has_decay = like not in ("tf1", "tf2") and (like, name) not in (("paddle", "Ftrl"), ("torch", "Rprop"))
     for options in HARSH[name]:
         if LACKS.get((like, name), set()).isdisjoint(options):
+            if like != "torch" and options.keys() & {"dampening", "lr_decay"}:
+                continue
             given = {"learning_rate": falling_rate} | ({"weight_decay": 0.3} if has_decay else {}) | options
             yield {key: value for key, value in given.items() if (like, name, key) != ("tf1", "Adagrad", "epsilon")}
 

@@ -178,3 +178,17 @@ def test_a_constraint_holds_as_under_keras(keras):
         native.apply([gradient], [theirs])
         opt.apply_gradients([gradient], [ours])
     np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-12)
+
+
+def test_a_half_finished_window_is_unscaled_once():
+    import keras
+    import tensorflow as tf
+
+    native, weight = (
+        keras.optimizers.SGD(1.0, gradient_accumulation_steps=4, loss_scale_factor=128.0),
+        keras.Variable([0.0]),
+    )
+    for _ in range(3):
+        native.apply([tf.constant([128.0])], [weight])
+    uo.from_native(native, [weight]).apply_gradients([tf.constant([128.0])], [weight])
+    assert weight.numpy() == -1

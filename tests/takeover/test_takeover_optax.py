@@ -179,3 +179,13 @@ def test_wrong_arguments_are_named(optax):
         uo.from_native(tx, weights, state=optax.sgd(0.1).init(weights))
     with pytest.raises(uo.InvalidValueError, match=r"'kernel' must have shape \(4, 6\)"):
         uo.from_native(tx, weights | {"kernel": weights["kernel"].T}, state=tx.init(weights))
+
+
+def test_state_in_fewer_bits_is_refused():
+    import jax.numpy as jnp
+    import optax
+
+    params = {"w": jnp.ones(2, jnp.float32)}
+    for tx in optax.adamw(0.1, mu_dtype=jnp.bfloat16), optax.sgd(0.1, 0.9, accumulator_dtype=jnp.bfloat16):
+        with pytest.raises(uo.UnsupportedError, match="mu_dtype"):
+            uo.from_native(tx, params, state=tx.init(params))

@@ -58,6 +58,9 @@ CASES = [
     ("SGD", {"lr": 0.1, "weight_decay": 0.1}),
     ("SGD", {"lr": 0.1, "momentum": 0.8, "nesterov": True, "foreach": True}),
     ("Adagrad", {"eps": 1e-3, "initial_accumulator_value": 0.01, "lr_decay": 0.1, "weight_decay": 0.1}),
+    ("SGD", {"lr": 0.1, "momentum": 0.8, "dampening": 0.3}),
+    ("ASGD", {"lambd": 0.1, "t0": 2, "weight_decay": 0.1}),
+    ("Rprop", {"etas": (0.4, 1.3)}),
     ("Adadelta", {"rho": 0.8, "eps": 1e-4, "weight_decay": 0.1}),
     ("RMSprop", {}),
     ("RMSprop", {"alpha": 0.8, "eps": 1e-3, "momentum": 0.7, "centered": True}),
@@ -76,8 +79,8 @@ CASES = [
 
 @pytest.mark.parametrize(("name", "arguments"), CASES)
 def test_each_rule_continues(name, arguments):
-    # torch keeps Nadam's product in float32.
-    opt, _ = take_over(runs(plain(name, **arguments)), 1e-7 if name == "NAdam" else EXACT)
+    # torch keeps Nadam's product and ASGD's rate in float32.
+    opt, _ = take_over(runs(plain(name, **arguments)), 1e-7 if name in ("NAdam", "ASGD") else EXACT)
     assert type(opt).__name__.lower() == name.lower()
 
 
@@ -242,17 +245,20 @@ def test_half_precision_state_is_widened(torch):
     np.testing.assert_array_equal(m, native.state[weight]["exp_avg"].float().numpy(), strict=True)
 
 
-@pytest.mark.parametrize(
-    ("name", "arguments", "message"),
-    [
-        ("SGD", {"momentum": 0.9, "dampening": 0.1}, "dampening=0.1"),
-        ("ASGD", {}, "no such rule"),
-        ("Rprop", {}, "no such rule"),
-    ],
-)
-def test_settings_without_a_counterpart_are_refused(name, arguments, message):
-    with pytest.raises(uo.UnsupportedError, match=message):
-        stepped(plain(name, **arguments)).hand_over()
+def test_a_class_without_a_counterpart_is_refused(torch):
+    with pytest.raises(uo.UnsupportedError, match="no such rule"):
+        uo.from_native(torch.optim.LBFGS([torch.zeros(1, requires_grad=True)]))
+
+
+def test_a_late_phase_of_a_scheduler_has_its_rates(torch):
+    native, kinds = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1), torch.optim.lr_scheduler
+    parts = [kinds.ConstantLR(native, 1.0, 200), kinds.CosineAnnealingLR(native, 100)]
+    parts.append(kinds.OneCycleLR(native, 0.5, total_steps=600, cycle_momentum=False))
+    opt = uo.from_native(native, scheduler=(scheduler := kinds.SequentialLR(native, parts, [200, 300])))
+    for step in range(400):
+        assert opt.learning_rate_at(step) == pytest.approx(native.param_groups[0]["lr"], 1e-9)
+        native.step()
+        scheduler.step()
 
 
 def test_what_would_be_lost_is_refused(torch):

@@ -44,6 +44,10 @@ class Models:
         """All that a checkpoint holds of a model: its members, and its untrained state. None: just the members."""
         return None
 
+    def statistics(self, model: Any) -> list[Tensor]:
+        """Those of its `parts` that hold floats and are not members. A moving average asks in every step."""
+        return []
+
     def is_layer_weight(self, tensor: Tensor) -> bool:
         """Whether `tensor`, seen apart from any model, is certainly laid out for one of the framework's layers."""
         return False
@@ -61,6 +65,9 @@ class Models:
 
 class Autodiff:
     """Differentiation beyond a plain function of the weights."""
+
+    frees_graph = False
+    """True: a backward pass does, unless `of_value` or `Backend.differentiate` gets `retain_graph=True`."""
 
     def of_value(self, loss: Tensor, weights: list[Tensor]) -> list[Tensor | None]:
         """The gradients of a loss that is already computed."""

@@ -66,6 +66,9 @@ class Math:
         """Equality of half-precision values. A compiler must not skip the rounding that led to them."""
         return self.equal(a, b)
 
+    def complex(self, real: Tensor, imaginary: Tensor) -> Tensor:
+        return getattr(self.module, "complex", lambda a, b: a + 1j * b)(real, imaginary)
+
     def is_known(self, x: Tensor) -> bool:
         """Whether Python can read this scalar without waiting for a device or breaking a trace."""
         return isinstance(x, np.generic)

@@ -89,10 +89,10 @@ def load(
 
 def _checked(optimizer: Any) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
-        raise InvalidTypeError(
-            f"optimizer must be one such as uo.Adam(), got {type(optimizer).__name__}; "
-            "uo.from_native converts a framework's own"
-        )
+        advice = "; pass its attribute `unified`" if hasattr(optimizer, "unified") else ""
+        if not advice and any(hasattr(optimizer, name) for name in ("param_groups", "apply_gradients", "update")):
+            advice = "; uo.from_native converts a framework's own" * (not isinstance(optimizer, Mapping))
+        raise InvalidTypeError(f"optimizer must be one such as uo.Adam(), got {type(optimizer).__name__}{advice}")
     return optimizer
 
 

@@ -14,6 +14,7 @@ from unifiedopt.optimizer import Optimizer, stepper_of
 from unifiedopt.program.slots import ACCUMULATED
 from unifiedopt.step.recipes import NO_ORIGIN, Origin
 from unifiedopt.step.state import Entry, Saved, check_same_shape
+from unifiedopt.step.statistics import with_statistics
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.tree import flat_tree, flatten, listed
 
@@ -58,7 +59,8 @@ def _state_alone(stepper: Stepper, copies: bool) -> dict[str, WeightRecord]:
 
 def _with_weights(stepper: Stepper, contents: Contents, copies: bool) -> dict[str, WeightRecord]:
     backend, items, tree = contents.backend, contents.items, contents.tree
-    of_step = stepper.find(tree)  # waiting state, and that of replaced weights, goes by the names that a step sees
+    # Waiting state, and that of replaced weights, goes by the names that a step sees.
+    of_step = stepper.find(with_statistics(stepper.recipes, tree))
     stepper.state.history.check_current(tree.leaves, tree.names)
     entries = stepper.find(flat_tree([item.tensor for item in items], [item.live_name for item in items]), False)
     if left := stepper.left_out(of_step + entries):

@@ -26,6 +26,7 @@ DTYPES = {"bool": ("BOOL", 1), "bfloat16": ("BF16", 2), "complex64": ("C64", 8)}
 """For each dtype that a file can hold, its name in the header and its size in bytes."""
 DTYPES |= {f"float{8 * size}": (f"F{8 * size}", size) for size in (2, 4, 8)}
 DTYPES |= {f"{kind}{8 * n}": (f"{kind[0].upper()}{8 * n}", n) for kind in ("int", "uint") for n in (1, 2, 4, 8)}
+DTYPES["complex128"] = "F64", 16  # the format has no such type, so the header shows pairs along one more axis
 METADATA = {"format", "version", "run", "run_crc32"}
 PIECE = 1 << 18
 """Bytes that are copied and checksummed together, few enough to stay in the cache."""
@@ -81,7 +82,7 @@ def _index(tensors: dict[str, Any], order: list[str]) -> dict[str, Any]:
     for key in order:
         (dtype, size), shape = DTYPES[tensors[key]["dtype"]], tensors[key]["shape"]
         start, end = end, end + size * math.prod(shape)
-        index[key] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+        index[key] = {"dtype": dtype, "shape": shape + [2] * (size == 16), "data_offsets": [start, end]}
     return index
 
 

@@ -78,7 +78,8 @@ def _record_data(record: WeightRecord) -> dict[str, Any]:
 def check_version(what: str, name: Any, version: Any) -> None:
     if name != FORMAT:
         raise InvalidValueError(
-            f"{what} is not a unifiedopt checkpoint; to take over a framework's own optimizer, use uo.from_native"
+            f"{what} is not a unifiedopt checkpoint: only what uo.save or opt.state_dict wrote is. Load a model's "
+            "weights with its framework, and a torch optimizer's state with opt.as_torch(model).load_state_dict"
         )
     if type(version) is not int or version < 1:
         raise InvalidValueError(f"{what} is damaged: its format version is {version!r}")

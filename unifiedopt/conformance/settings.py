@@ -14,6 +14,7 @@ from unifiedopt.options import BELOW_ONE, UP_TO_ONE, Number, Option
 from unifiedopt.schedules import CosineRestarts, ManualSteps, Product, Schedule
 
 BY_WORD = {"epsilon": 1e-3, "accumulator": 1e-3, "trust_coefficient": 0.2}
+BY_WORD |= {"lambd": 0.05, "t0": 3.0, "eta_plus": 1.15, "min_step_size": 4e-3, "max_step_size": 0.04}
 """For the options whose names hold these words, values on the scale of the cases' gradients."""
 DECAY_PER_STEP = 0.01
 FIRST_STEPS, FIRST_CHANGE = 4, 0.2 * WEIGHT_SIZE

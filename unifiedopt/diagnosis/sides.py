@@ -14,6 +14,7 @@ from unifiedopt.interop import takeover
 from unifiedopt.interop.takeover import assembly
 from unifiedopt.interop.takeover.natives import has_default_rate, natives_of
 from unifiedopt.optimizer import Optimizer, stepper_of
+from unifiedopt.program.slots import AVERAGE, MASTER
 from unifiedopt.rates import Rate
 from unifiedopt.schedules import Product, Schedule
 from unifiedopt.shared_options import FRAMEWORK_CONVENTIONS
@@ -31,6 +32,7 @@ ALIASES = {
 NOT_OF_THE_FORMULA = (
     "like",
     "engine",
+    "track_norms",
     "groups",
     "include_in_weight_decay",
     "exclude_from_weight_decay",
@@ -131,14 +133,21 @@ def live(optimizer: Any) -> list[Weight]:
     sizes: dict[str, int | None]
     if isinstance(optimizer, Optimizer):
         entries = stepper_of(optimizer).state.entries.values()
-        sizes = {entry.name: math.prod(entry.spec.shape) for entry in entries if entry.spec}
-        if not sizes and any(optimizer.settings().get(name) for name in NOT_OF_THE_FORMULA[2:]):
+        sizes = {
+            entry.name: math.prod(entry.spec.shape) for entry in entries if entry.spec and not _is_statistic(entry)
+        }
+        if not sizes and any(optimizer.settings().get(name) for name in NOT_OF_THE_FORMULA[3:]):
             raise InvalidValueError("this optimizer picks weights by name and has met none; make a step first")
     else:
         optimizer, shapes = takeover.settings_of(optimizer)
         sizes = {name: math.prod(shape) for name, shape in shapes.items()}
     found = ((name, size, _side_of(optimizer, name)) for name, size in (sizes or {"weight": None}).items())
     return [Weight(name, size, side) for name, size, side in found if side]
+
+
+def _is_statistic(entry: Any) -> bool:
+    """A model's running statistics have a moving average, and are not trained."""
+    return not (entry.count or entry.gradient_kind) and entry.slots.keys() - {MASTER} == {AVERAGE}
 
 
 def _side_of(optimizer: Optimizer, name: str) -> Side | None:

@@ -14,6 +14,7 @@ from unifiedopt.engines.batch import Batch, Masked, Rows, Slots
 from unifiedopt.engines.runner import COMPILING, Runner, Write, joint_norm
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.program import stages
+from unifiedopt.program.slots import NORMS
 from unifiedopt.program.task import Task, slots_with_own_shape
 from unifiedopt.program.tracing import Program, trace
 
@@ -53,6 +54,21 @@ def replay(program: Program) -> Callable[[Namespace, Mapping[str, Tensor], Seque
     return scope["run"]  # type: ignore[no-any-return]
 
 
+def _in_pairs(xp: Namespace, evaluate: Evaluate, place: int, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`evaluate` for a complex weight, on arrays that have the real and imaginary parts along a new first axis."""
+
+    def split(name: str, x: Tensor) -> Tensor:
+        if name in ("global_norm", "present"):
+            return x
+        return xp.real(x) if name in NORMS else xp.stack([xp.real(x), xp.imag(x)])
+
+    def joined(name: str, x: Tensor) -> Tensor:
+        return x if name == "norm" else xp.complex(x, x) if name in NORMS else xp.complex(x[0], x[1])
+
+    outputs = evaluate(place, {name: split(name, x) for name, x in arrays.items()})
+    return {name: joined(name, x) for name, x in outputs.items()}
+
+
 class OpsRunner(Runner):
     """Runs one weight at a time. `norm_of` and `apply` touch only their arguments, so a subclass can compile them."""
 
@@ -82,7 +98,7 @@ class OpsRunner(Runner):
             for position, slots in zip(batch.positions, batch.slots):
                 for name in self.used(batch.task, slots):
                     if not isinstance(array := slots[name], backend.tensor_types):  # the Numba kernels left it
-                        slots[name] = backend.new_slot(weights[position], array, batch.task.dtype, array.shape)
+                        slots[name] = backend.new_slot(weights[position], array, batch.task.slot_dtype, array.shape)
 
     @np.errstate(all="ignore")
     def measure(self, weights: list[Tensor], gradients: list[Any]) -> Tensor:
@@ -158,6 +174,7 @@ class OpsRunner(Runner):
                 like = gradients[span.start] if task.form == "dense" else gradients[span.start].values
             names = self.used(task, slots[span.start] | ({} if weights[span.start] is None else {"weight": like}))
             evaluate, shared = self.evaluator(task, scalars, like, count), self.shared(task, norm, like)
+            evaluate = functools.partial(_in_pairs, backend.math, evaluate) if task.is_complex else evaluate
             batches += [(task, span.start, evaluate, shared, names, slots_with_own_shape(task))] * count
         for place in order:
             task, start, evaluate, shared, names, shaped = batches[place]

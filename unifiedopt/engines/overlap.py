@@ -10,7 +10,7 @@ from unifiedopt.adapters.base import Array, Backend
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.engines.batch import Masked, Rows
 
-ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "complex64": 8, "complex128": 16}
 
 
 class Occupied:

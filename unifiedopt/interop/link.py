@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from unifiedopt.adapters.base import Backend
@@ -12,13 +12,15 @@ from unifiedopt.groups import Group, first_match
 from unifiedopt.optimizer import Optimizer, stepper_of
 from unifiedopt.options import COUNT, NON_NEGATIVE, is_same
 from unifiedopt.patterns import Names
-from unifiedopt.program.slots import MASTER
+from unifiedopt.program.slots import AVERAGE, MASTER
 from unifiedopt.rates import Override, Rate, check_rate_value
 from unifiedopt.schedules import Schedule
 from unifiedopt.step import editing, replacement
 from unifiedopt.step.recipes import Recipes
 from unifiedopt.step.state import Entry, Progress, Saved
-from unifiedopt.weights.tree import Tree, flat_tree
+from unifiedopt.step.statistics import with_statistics
+from unifiedopt.step.stepper import Stepper
+from unifiedopt.weights.tree import Tree, flat_tree, listed
 
 COUNTERS = Progress._fields[:3]
 
@@ -34,15 +36,23 @@ def claim(optimizer: Optimizer, tree: Tree) -> Optimizer:
     Two models must not share a step count, or each would run through the schedule twice as fast.
     """
     stepper = stepper_of(optimizer)
-    if not (stepper.state.entries or stepper.state.orphans):
-        return optimizer
-    entries = stepper.find(tree, by_discarding=False)
-    replacement.check_claimed(stepper.state, entries)
-    if any(id(entry.weight) in stepper.state.entries for entry in entries):
-        return optimizer
-    if optimizer.step_count:
-        warn("this optimizer has trained other weights, so the bridge starts afresh with its settings")
-    return type(optimizer)(**optimizer.given)
+    if stepper.state.entries or stepper.state.orphans:
+        entries = set(stepper.find(tree, by_discarding=False))
+        replacement.check_claimed(stepper.state, list(entries))
+        is_known = any(id(entry.weight) in stepper.state.entries for entry in entries)
+        if not is_known or _is_another_model(stepper, entries):
+            if optimizer.step_count:
+                warn("this optimizer has trained other weights, so the bridge starts afresh with its settings")
+            return type(optimizer)(**optimizer.given)
+    return optimizer
+
+
+def _is_another_model(stepper: Stepper, entries: set[Entry]) -> bool:
+    """For weights that overlap with the last bridge's. After some steps, a bridge with more or fewer goes on."""
+    if stepper.bridged is None or entries == (earlier := stepper.bridged):
+        return False
+    has_not_begun = not any(stepper.state.host_progress()[:3])
+    return has_not_begun or not (entries < earlier or earlier < entries)
 
 
 def follows_rate(group: Group, optimizer: Optimizer) -> bool:
@@ -103,16 +113,23 @@ class Link:
         self.optimizer, self.stepper, self.backend = optimizer, stepper_of(optimizer), backend
         self.sections: list[Section] = []
         self._in_force: tuple[Any, ...] = None, None, None
-        self._claimed = False
+        self._entries: set[Entry] | None = None
+        self.models: list[tuple[str, Any]] = []
+        """As `Tree.owners`."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the bridge takes the models along only if it needs them."""
+        return vars(self) | ({} if self.stepper.recipes.averages == "model" else {"models": []})
 
     def enrol(self, weights: list[Tensor], names: Sequence[str] | None = None) -> list[Entry]:
         """The entries of these weights. A new one gets its name, or else its position, made unlike the others."""
         if not weights:
             return []
         tree = flat_tree(weights, names or [str(len(self.stepper.state.entries) + p) for p in range(len(weights))])
-        if not self._claimed:
-            self.optimizer, self._claimed = claim(self.optimizer, tree), True
+        if self._entries is None:
+            self.optimizer = claim(self.optimizer, tree)
             self.stepper = stepper_of(self.optimizer)
+            self._entries = self.stepper.bridged = set()
         state, entries = self.stepper.state, self.stepper.find(tree, follows=False)
         taken = {entry.name for entry in state.entries.values()}
         for entry in dict.fromkeys(entries):
@@ -123,6 +140,7 @@ class Link:
                     entry.name = f"{stem}#{repeat}"
                 taken.add(entry.name)
         state.keep(self.backend, entries)
+        self._entries.update(entries)
         return entries
 
     @contextlib.contextmanager
@@ -130,9 +148,11 @@ class Link:
         """Weights that are enrolled in a block that fails are forgotten, so a refused bridge claims nothing."""
         state = self.stepper.state
         before = {"entries": {*state.entries.values()}, "backend": state.backend, "waiting": state.waiting}
+        stepper, bridged = self.stepper, self.stepper.bridged
         try:
             yield
         except Exception:
+            stepper.bridged = bridged
             kept = {key: entry for key, entry in state.entries.items() if entry in before["entries"]}  # type: ignore[operator]
             vars(state).update(before, entries=kept)
             raise
@@ -141,7 +161,9 @@ class Link:
         return self.stepper.state.entries.get(id(weight))
 
     def tree(self, weights: list[Tensor]) -> Tree:
-        return flat_tree(weights, [entry.name for entry in self.enrol(weights)])
+        tree = flat_tree(weights, [entry.name for entry in self.enrol(weights)])
+        tree.owners = self.models
+        return tree
 
     # Groups
 
@@ -179,6 +201,11 @@ class Link:
 
     def lay_over(self, sections: list[Section], trainer: Trainer) -> None:
         """Put these groups in force. If one is refused, nothing changes."""
+        if self._entries and self.stepper.bridged not in (None, self._entries):
+            raise UnsupportedError(
+                "a later bridge over other weights has taken over this optimizer, and the two would share one step "
+                "count and schedule; give each model an optimizer of its own"
+            )
         groups = [(self.group(section.place), section) for section in sections]
         overlay = [own.replace(match=names, **({} if own.frozen else options)) for own, (names, _, options) in groups]
         self.stepper.lay_over(overlay)
@@ -197,16 +224,34 @@ class Link:
             raise InvalidValueError(f"the saved counters must be {', '.join(COUNTERS)}; got {counters!r}")
         return Progress(*(int(COUNT(f"the saved counter {name!r}", value)) for name, value in zip(COUNTERS, counters)))
 
-    def as_dict(self, entry: Entry, number: Callable[[Any], Any] = lambda value: value) -> dict[str, Any]:
+    def as_dict(self, entry: Entry) -> dict[str, Any]:
         """A weight's state as trainers hold it, with its count as "step". Empty before its first gradient."""
         if entry.spec is None:
             return {}
-        saved, known = self.stepper.state.saved(entry), self._keys(entry)
+        saved, known = self.stepper.state.saved(entry), self.keys(entry)
         recipe = self.stepper.recipes.of(entry.name)
         products = recipe.departures(saved.products, saved.count + 1.0) if recipe else saved.products
-        numbers = {name: number(value) for name, value in ({"step": saved.count} | products).items()}
-        state = {name: value for name, value in (numbers | saved.slots).items() if known is None or name in known}
+        state = {"step": saved.count, **products, **saved.slots}
+        state = {name: value for name, value in state.items() if known is None or name in known}
         return state | ({"accumulated_kind": saved.accumulated_kind} if saved.accumulated_kind else {})
+
+    def statistics(self, tree: Tree) -> dict[str, Tensor]:
+        """The moving averages of the models' running statistics, by name."""
+        return {name: e.slots[AVERAGE] for name, e in self._statistics(tree).items() if AVERAGE in e.slots}
+
+    def statistics_states(self, tree: Tree, averages: Mapping[str, Tensor]) -> dict[Entry, dict[str, Any]]:
+        """The inverse of `statistics`, for `restore`."""
+        entries = self._statistics(tree)
+        if lost := sorted(averages.keys() - entries.keys()):
+            raise InvalidValueError(
+                f"the state has moving averages of {listed(lost)}; "
+                "make the bridge from the model, with the same ema_* options"
+            )
+        return {entry: {AVERAGE: averages[name]} if name in averages else {} for name, entry in entries.items()}
+
+    def _statistics(self, tree: Tree) -> dict[str, Entry]:
+        longer = with_statistics(self.stepper.recipes, tree)
+        return {} if longer is tree else dict(list(zip(longer.names, self.stepper.find(longer)))[longer.weight_count :])
 
     def restore(self, states: Mapping[Entry, Mapping[str, Any]], progress: Progress | None = None) -> None:
         """The inverse of `as_dict`, for several weights at once."""
@@ -217,14 +262,14 @@ class Link:
     def _saved(self, entry: Entry, state: Mapping[str, Any]) -> Saved:
         saved, known = (
             Saved(tuple(entry.weight.shape), accumulated_kind=state.get("accumulated_kind")),
-            self._keys(entry),
+            self.keys(entry),
         )
         for name, value in state.items():
             what = f"{name!r} of weight {entry.name!r}"
             if known is not None and name not in known:
                 raise InvalidValueError(
                     f"{type(self.optimizer).__name__} with these options keeps no {what}; "
-                    "to go on from a framework's own optimizer, use uo.from_native"
+                    "make the optimizer as it was when the state was saved"
                 )
             if name == "step":
                 saved.count = int(COUNT(what, int(value) if float(value).is_integer() else float(value)))
@@ -236,7 +281,7 @@ class Link:
                 raise InvalidValueError(f"{what} must be a tensor, got {type(value).__name__}")
         return saved
 
-    def _keys(self, entry: Entry) -> dict[str, Any] | None:
+    def keys(self, entry: Entry) -> dict[str, Any] | None:
         """What a weight's dict can hold, with `float` for each product. None for a frozen one, which keeps all."""
         if recipe := self.stepper.recipes.of(entry.name):
             slots = recipe.slots(*self.backend.describe(entry.weight)[:2])

@@ -87,7 +87,7 @@ class ReplicaCheck:
         runs, key = known.runs, tuple(map(id, tree.leaves))
         if key not in runs:
             if not known.weights.keys() >= set(key):
-                known.models = list(map(weakref.ref, _instances(self._model_kinds())))
+                known.models = list(map(weakref.ref, instances(self._model_kinds())))
                 known.weights.update(zip(key, tree.leaves))
             teams = self._find_teams(tree, [model for reference in known.models if (model := reference()) is not None])
             if len(runs) == LISTS_KEPT:
@@ -153,7 +153,7 @@ class _Run:
         flat = tensor.reshape((-1,))
         stride = len(flat) // SAMPLE_SIZE | 1
         sample = flat[self._calls % stride :: stride]
-        return sample if isinstance(sample, np.ndarray) else backend.to_numpy(sample)
+        return (sample if isinstance(sample, np.ndarray) else backend.to_numpy(sample)).real
 
 
 def _differences(first: Account, other: Account) -> Iterator[str]:
@@ -173,7 +173,7 @@ def _close(a: Array, b: Array) -> bool:
     return bool(np.allclose(a, b, rtol=0.0, atol=share * largest, equal_nan=True))
 
 
-def _instances(kinds: list[type]) -> list[Any]:
+def instances(kinds: list[type]) -> list[Any]:
     """A parallel model leaves no mark on its weights, so it must be looked for."""
     family = list(kinds)
     for kind in family:

@@ -7,7 +7,10 @@ from typing import Any
 from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.errors import InvalidValueError
 
-MASTER, AVERAGE, ACCUMULATED = STAGE_SLOTS = "master", "average", "accumulated"
+MASTER, AVERAGE, ACCUMULATED = "master", "average", "accumulated"
+NORMS = "tracked_gradient", "tracked_update", "tracked_weight", "tracked_trust_ratio"
+"""Under `track_norms`, one number each. No step reads them, so they are not saved."""
+STAGE_SLOTS = MASTER, AVERAGE, ACCUMULATED, *NORMS
 RESERVED = (
     *STAGE_SLOTS, "weight", "new_weight", "gradient", "present", "norm", "global_norm", "step", "accumulated_kind",
 )  # fmt: skip
@@ -18,7 +21,7 @@ RESERVED = (
 class Slot:
     """One array of a weight's state."""
 
-    initial: float | None = 0.0
+    initial: complex | None = 0.0
     """None: the weight's value."""
     shape: tuple[int, ...] | None = None
     """None: the weight's."""
@@ -52,4 +55,6 @@ def stage_slots(h: Any) -> dict[str, Slot]:
         slots[AVERAGE] = Slot(None if h.ema_init == "weights" else 0.0)
     if h.accumulate_steps > 1:
         slots[ACCUMULATED] = Slot()
+    if h.track_norms:
+        slots |= dict.fromkeys(NORMS, Slot(-1.0, ()))
     return slots

@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.errors import InvalidValueError
-from unifiedopt.program.slots import ACCUMULATED, AVERAGE, MASTER
+from unifiedopt.program.slots import ACCUMULATED, AVERAGE, MASTER, NORMS
 
 Arrays: TypeAlias = Mapping[str, Tensor]
 Stage: TypeAlias = Callable[[Namespace, Arrays, "Hyper"], dict[str, Tensor]]
@@ -29,6 +29,7 @@ class Hyper(SimpleNamespace):
     weight_before_decay, gradient_before_decay
     decaying_weight        the weight, with 0 in the rows that a lazy decay spares
 
+    A rule that has a trust ratio sets `trust_ratio`, for `track_norms`.
     A rule may branch on words, flags, integers, options declared `static`, and on whether a number is 0.
     Stages also read: rule, step (updates done), stored_dtype, form and averages. Under a trace, tensors say whether
     the update `applies` (otherwise None), whether the gradient `is_valid`, and whether it `closes` its window.
@@ -65,6 +66,10 @@ def update(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
 
     if h.form == "masked":
         new |= {name: xp.where(arrays["present"], new[name], old[name]) for name in by_row}
+    if h.track_norms:
+        measured = _scaled(xp, arrays, h), new["weight"] - old["weight"], new["weight"]
+        *_, size = norms = list(map(xp.norm, measured))
+        new |= dict(zip(NORMS, (*norms, vars(h).get("trust_ratio", filled_like(xp, size, 1.0)))))
     if h.averages:
         new[AVERAGE] = _averaged(xp, arrays[AVERAGE], new["weight"], h)
     if h.stored_dtype != h.dtype:
@@ -79,8 +84,10 @@ def prepare(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
 
 
 def average(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
-    """The moving average alone, after a native kernel or an update of some rows."""
-    return _if_applied(xp, {AVERAGE: _averaged(xp, arrays[AVERAGE], _full_precision(xp, arrays, h), h)}, arrays, h)
+    """The moving average alone: after a native kernel or an update of some rows, or of what has no gradient."""
+    old, weight = arrays[AVERAGE], _full_precision(xp, arrays, h)
+    # A model's constants may be infinite, as in an attention mask.
+    return _if_applied(xp, {AVERAGE: xp.where(old == weight, old, _averaged(xp, old, weight, h))}, arrays, h)
 
 
 def filled_like(xp: Namespace, array: Tensor, value: Tensor) -> Tensor:
@@ -112,10 +119,13 @@ def _left_accumulated(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tens
     return {ACCUMULATED: xp.where(h.is_valid, xp.where(h.closes, 0.0, _accumulated(xp, arrays, h)), old)}
 
 
-def _clipped_alone(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
+def _scaled(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
     g = _accumulated(xp, arrays, h)
-    if h.gradient_scale is not None:
-        g = h.gradient_scale * g
+    return g if h.gradient_scale is None else h.gradient_scale * g
+
+
+def _clipped_alone(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
+    g = _scaled(xp, arrays, h)
     if h.clip_value is not None:
         limited = xp.minimum(xp.maximum(g, -h.clip_value), h.clip_value)
         # Clipping must not hide an overflow from the test that is there to catch it.

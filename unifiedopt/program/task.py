@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.program.slots import Slot, rule_slots
 from unifiedopt.program.stages import Hyper, Stage
-from unifiedopt.weights.checks import WORKING_DTYPES
+from unifiedopt.weights.checks import COMPLEX_DTYPES, WORKING_DTYPES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -37,12 +37,18 @@ class Task(NamedTuple):
     averages: bool
     conditional: bool
     """Under a trace: a tensor says whether the update applies."""
+    is_complex: bool = False
+    """The arrays hold pairs of numbers of these dtypes, and the program treats each number as a value of its own."""
     weight_output: str = "weight"
     """Another name makes the program write the weight to an array of its own."""
 
     @property
     def dtype(self) -> str:
         return WORKING_DTYPES[self.stored_dtype]
+
+    @property
+    def slot_dtype(self) -> str:
+        return COMPLEX_DTYPES[self.dtype] if self.is_complex else self.dtype
 
     def hyper(self, values: dict[str, Any], lr: Tensor, t: Tensor, step: Tensor, applies: Tensor) -> Hyper:
         fixed = {name: getattr(self, name) for name in ("rule", "stored_dtype", "dtype", "shape", "form", "averages")}

@@ -12,6 +12,7 @@ from typing import Any
 
 from unifiedopt.adapters.math import HOST, NUMBER_TYPES
 from unifiedopt.errors import InvalidTypeError, UnsupportedError
+from unifiedopt.program.slots import NORMS
 from unifiedopt.program.stages import filled_like
 from unifiedopt.program.task import Live, Task, cached_by_task
 
@@ -130,7 +131,7 @@ class _Inputs(Mapping[str, Node]):
         self._tracer = tracer
 
     def __getitem__(self, name: str) -> Node:
-        return self._tracer.node("input", (), name, Level.TENSOR if name == "global_norm" else Level.ARRAY)
+        return self._tracer.node("input", (), name, Level.TENSOR if name in ("global_norm", *NORMS) else Level.ARRAY)
 
     def __iter__(self) -> Iterator[str]:
         return (node.detail for node in self._tracer.nodes.values() if node.op == "input")
@@ -194,7 +195,9 @@ def _trace(task: Task) -> Program:
     inputs = _Inputs(tracer)
     outputs = task.stage(tracer, inputs, task.hyper(values, *numbers))
     for name, value in outputs.items():
-        if name != "norm" and getattr(value, "level", None) != Level.ARRAY:  # a slot that is set to one number
+        if (
+            name not in ("norm", *NORMS) and getattr(value, "level", None) != Level.ARRAY
+        ):  # a slot that is set to one number
             outputs[name] = filled_like(tracer, inputs[name], value)
     outputs = {task.weight_output if name == "weight" else name: node for name, node in outputs.items()}
     nodes = ancestors(outputs.values(), stop=lambda node: node.op == "scalar")

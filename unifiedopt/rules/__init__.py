@@ -4,7 +4,8 @@ from unifiedopt.errors import InvalidValueError, unknown
 from unifiedopt.optimizer import RULES, Optimizer
 
 # isort: off
-from unifiedopt.rules.sgd import SGD, Momentum
+from unifiedopt.rules.sgd import ASGD, SGD, Momentum
+from unifiedopt.rules.rprop import Rprop
 from unifiedopt.rules.adaptive import Adadelta, Adagrad, RMSprop
 from unifiedopt.rules.adam import Adam, Adamax, AdamW, Nadam, RAdam
 from unifiedopt.rules.ftrl import Ftrl
@@ -14,8 +15,8 @@ from unifiedopt.rules.adafactor import Adafactor
 from unifiedopt.rules.muon import Muon
 
 __all__ = [
-    "LARS", "RULES", "SGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl", "Lamb",
-    "Lion", "Momentum", "Muon", "Nadam", "RAdam", "RMSprop", "find",
+    "ASGD", "LARS", "RULES", "SGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl", "Lamb",
+    "Lion", "Momentum", "Muon", "Nadam", "RAdam", "RMSprop", "Rprop", "find",
 ]  # fmt: skip
 
 

@@ -22,6 +22,9 @@ class Adagrad(Optimizer):
     epsilon_mode: str = option(
         one_of("outside_root", "inside_root"), "√a + ε, or √(a + ε).", default="outside_root", kw_only=True
     )
+    lr_decay: float = option(
+        NON_NEGATIVE, "γ. Update t has the rate η / (1 + γ(t − 1)).", default=0.0, kw_only=True, native=False
+    )
 
     equation = "a ← a + g²\nw ← w − ηg / (√a + ε)"
     paper = "Duchi, Hazan and Singer (2011), Adaptive Subgradient Methods for Online Learning"
@@ -41,7 +44,8 @@ class Adagrad(Optimizer):
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:
         s.a = s.a + g * g
-        return w - h.lr * g / guarded_root(xp, s.a, h.epsilon, h.epsilon_mode == "inside_root")
+        rate = h.lr / (1 + h.lr_decay * (h.t - 1)) if h.lr_decay else h.lr
+        return w - rate * g / guarded_root(xp, s.a, h.epsilon, h.epsilon_mode == "inside_root")
 
 
 class Adadelta(Optimizer):

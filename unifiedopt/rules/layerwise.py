@@ -61,7 +61,8 @@ class Lamb(Layerwise):
         if not h.adapts:
             return w - h.lr * u
         weight_norm, step_norm = xp.norm(w), xp.norm(u)
-        return w - h.lr * unless_zero(xp, weight_norm / step_norm, weight_norm, step_norm) * u
+        h.trust_ratio = unless_zero(xp, weight_norm / step_norm, weight_norm, step_norm)
+        return w - h.lr * h.trust_ratio * u
 
 
 class LARS(Layerwise):
@@ -90,7 +91,8 @@ class LARS(Layerwise):
                 return h.lr
             weight_norm, step_norm = xp.norm(w), xp.norm(direction)
             ratio = h.trust_coefficient * weight_norm / (step_norm + l2 * weight_norm + h.epsilon)
-            return h.lr * unless_zero(xp, ratio, weight_norm, step_norm)
+            h.trust_ratio = unless_zero(xp, ratio, weight_norm, step_norm)
+            return h.lr * h.trust_ratio
 
         if not h.classic_momentum:
             u = momentum_step(g, 1.0, s, h.momentum, h.nesterov, inside=False)

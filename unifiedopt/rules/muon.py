@@ -5,8 +5,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from unifiedopt.adapters.math import Namespace, Tensor
+from unifiedopt.errors import InvalidValueError
 from unifiedopt.optimizer import Optimizer, Slot
-from unifiedopt.options import BELOW_ONE, NON_NEGATIVE, POSITIVE_COUNT, flag, one_of, option, optional, same_as
+from unifiedopt.options import BELOW_ONE, NON_NEGATIVE, POSITIVE_COUNT, Number, flag, one_of, option, optional, same_as
 from unifiedopt.rules.adam import Adam, Nadam, TwoMoments
 from unifiedopt.rules.parts import DecoupledDecay, average, axis_order, bias_correction
 
@@ -18,14 +19,20 @@ STEP_SCALES = {
 }
 
 
+def _three_numbers(name: str, value: Any) -> tuple[float, ...]:
+    if not isinstance(value, list | tuple) or len(value) != 3:
+        raise InvalidValueError(f"{name} must be three numbers, got {value!r}")
+    return tuple(Number("three finite numbers", math.isfinite)(name, number) for number in value)
+
+
 def is_matrix(h: Any) -> bool:
     return len(h.shape) == 2 and 0 not in h.shape
 
 
-def newton_schulz(xp: Namespace, x: Tensor, steps: int) -> Tensor:
+def newton_schulz(xp: Namespace, x: Tensor, h: Any) -> Tensor:
     """Push the singular values of a wide matrix of norm 1 towards 1."""
-    a, b, c = NEWTON_SCHULZ
-    for _ in range(steps):
+    a, b, c = h.ns_coefficients
+    for _ in range(h.ns_steps):
         gram = xp.matmul(x, xp.transpose(x, (1, 0)))
         x = a * x + xp.matmul(b * gram + c * xp.matmul(gram, gram), x)
     return x
@@ -75,6 +82,14 @@ class Muon(DecoupledDecay):
     )
     adam_weight_decay: float | None = option(
         optional(NON_NEGATIVE), "λ for the other ranks. None: `weight_decay`.", default=None, kw_only=True
+    )
+    ns_coefficients: tuple[float, ...] = option(
+        _three_numbers,
+        "Those of X, (XXᵀ)X and (XXᵀ)²X.",
+        default=NEWTON_SCHULZ,
+        kw_only=True,
+        static=True,
+        native=False,
     )
 
     equation = (
@@ -130,7 +145,7 @@ class Muon(DecoupledDecay):
         x = x / (xp.maximum(xp.norm(x), h.epsilon) if h.epsilon_mode == "floor" else xp.norm(x) + h.epsilon)
         rows, columns = h.shape
         if rows > columns:  # the iteration's cost grows with the square of the rows
-            x = xp.transpose(newton_schulz(xp, xp.transpose(x, (1, 0)), h.ns_steps), (1, 0))
+            x = xp.transpose(newton_schulz(xp, xp.transpose(x, (1, 0)), h), (1, 0))
         else:
-            x = newton_schulz(xp, x, h.ns_steps)
+            x = newton_schulz(xp, x, h)
         return w - h.lr * STEP_SCALES[h.step_scale](*(h.shape[axis] for axis in axis_order(h))) * x

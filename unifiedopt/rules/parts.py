@@ -22,12 +22,14 @@ def bias_correction(xp: Namespace, beta: float, t: Tensor) -> Tensor:
     return -xp.expm1(t * xp.log(beta)) if beta else 1.0
 
 
-def momentum_step(direction: Tensor, rate: Tensor, s: Any, momentum: float, nesterov: bool, inside: bool) -> Tensor:
-    """The step after `direction` has passed through the buffer `s.b`, with the rate inside or outside it."""
+def momentum_step(
+    direction: Tensor, rate: Tensor, s: Any, momentum: float, nesterov: bool, inside: bool, share: Tensor = None
+) -> Tensor:
+    """The step after `direction`, or a `share` of it, has passed through the buffer `s.b`. The rate may be `inside`."""
     if not momentum:
         return rate * direction
     push = rate * direction if inside else direction
-    s.b = momentum * s.b + push
+    s.b = momentum * s.b + (push if share is None else share * push)
     step = push + momentum * s.b if nesterov else s.b
     return step if inside else rate * step
 

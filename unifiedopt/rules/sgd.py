@@ -1,10 +1,10 @@
-"""Gradient descent, with and without momentum."""
+"""Gradient descent: plain, with momentum, and averaged."""
 
 from typing import Any
 
 from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.optimizer import Optimizer, Slot
-from unifiedopt.options import UP_TO_ONE, flag, option, same_as
+from unifiedopt.options import NON_NEGATIVE, UP_TO_ONE, flag, option, same_as
 from unifiedopt.rules.parts import momentum_step
 
 
@@ -15,6 +15,9 @@ class SGD(Optimizer):
     nesterov: bool = option(flag, "Step along g + μb instead of b.", default=False)
     rate_in_buffer: bool = option(
         flag, "The buffer holds ηg, so a new rate takes effect gradually.", default=False, kw_only=True
+    )
+    dampening: float = option(
+        UP_TO_ONE, "τ. After its first step, the buffer gets (1 − τ)g.", default=0.0, kw_only=True, native=False
     )
 
     equation = "w ← w − ηg"
@@ -34,7 +37,8 @@ class SGD(Optimizer):
 
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:
-        return w - momentum_step(g, h.lr, s, h.momentum, h.nesterov, h.rate_in_buffer)
+        share = xp.where(h.t == 1, 1.0, 1 - h.dampening) if h.dampening else None
+        return w - momentum_step(g, h.lr, s, h.momentum, h.nesterov, h.rate_in_buffer, share)
 
 
 class Momentum(SGD):
@@ -44,3 +48,34 @@ class Momentum(SGD):
 
     equation = "b ← μb + g\nw ← w − ηb"
     paper = "Polyak (1964), Some Methods of Speeding Up the Convergence of Iteration Methods"
+
+
+class ASGD(Optimizer):
+    """Gradient descent at a falling rate, with the mean of the later weights kept in the slot `ax`."""
+
+    lambd: float = option(NON_NEGATIVE, "λ₀, which shrinks the weight and lowers the rate.", default=1e-4)
+    alpha: float = option(NON_NEGATIVE, "α, the power with which the rate falls.", default=0.75)
+    t0: float = option(NON_NEGATIVE, "t₀, the update from which the mean is taken.", default=1e6)
+    rate_lags: bool = option(
+        flag, "A change of the learning rate acts one update late. That takes a slot.", default=False, kw_only=True
+    )
+
+    equation = "r = η / (1 + λ₀η(t − 1))^α\nw ← (1 − λ₀r)w − rg\nax ← ax + (w − ax) / max(1, t − 1 − t₀)"
+    paper = "Polyak and Juditsky (1992), Acceleration of Stochastic Approximation by Averaging"
+    conventions = {"torch": {"learning_rate": 0.01, "rate_lags": True}}
+
+    @staticmethod
+    def slots(h: Any) -> dict[str, Slot]:
+        return {"ax": Slot()} | ({"eta": Slot(-1.0)} if h.rate_lags else {})
+
+    @staticmethod
+    def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:
+        def rate_after(updates: Tensor) -> Tensor:
+            return h.lr / xp.power(1 + h.lambd * h.lr * updates, h.alpha)
+
+        rate = rate_after(h.t - 1)
+        if h.rate_lags:
+            rate, s.eta = xp.where(s.eta < 0, rate, s.eta), rate_after(h.t)
+        new = w - rate * (h.lambd * w + g)
+        s.ax = s.ax + (new - s.ax) / xp.maximum(h.t - 1 - h.t0, 1.0)
+        return new

@@ -20,7 +20,11 @@ def closing_call(state: State, tree: Tree, entries: list[Entry], gradients: list
             "list it, with None as its gradient"
         )
     if left:
-        tree = flat_tree([*tree.leaves, *(e.weight for e in left)], [*tree.names, *(e.name for e in left)])
+        owners, tree = (
+            tree.owners,
+            flat_tree([*tree.leaves, *(e.weight for e in left)], [*tree.names, *(e.name for e in left)]),
+        )
+        tree.owners = owners
         entries, gradients = entries + left, gradients + [None] * len(left)
     given = {entry for entry, gradient in zip(entries, gradients) if gradient is not None}
     for position, (entry, weight, gradient) in enumerate(zip(entries, tree.leaves, gradients)):

@@ -10,6 +10,7 @@ from unifiedopt.errors import InvalidValueError, UnsupportedError
 from unifiedopt.program.slots import AVERAGE
 from unifiedopt.step import interrupts
 from unifiedopt.step.state import Entry
+from unifiedopt.step.statistics import with_statistics
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.tree import Tree
 
@@ -34,6 +35,7 @@ def swapped_in(stepper: Stepper, tree: Tree) -> Iterator[Any]:
     _require_averaging(stepper)
     backend, state = tree.backend(), stepper.state
     backend.models.resolve(tree.leaves)
+    tree = with_statistics(stepper.recipes, tree)
     entries = stepper.find(tree)
     if state.entries and set(state.entries.values()).isdisjoint(entries):
         raise InvalidValueError("this optimizer has trained none of these weights, so it has no averages of them")

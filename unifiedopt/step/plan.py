@@ -14,15 +14,15 @@ from unifiedopt.engines.batch import Batch, picker
 from unifiedopt.engines.cpu.engine import NUMBA
 from unifiedopt.engines.loops.runner import Kernels
 from unifiedopt.engines.runner import Runner
-from unifiedopt.errors import InvalidValueError
+from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.program import stages
-from unifiedopt.program.slots import ACCUMULATED, Slot
+from unifiedopt.program.slots import ACCUMULATED, AVERAGE, MASTER, Slot
 from unifiedopt.program.task import Live, Task
 from unifiedopt.step.recipes import Recipe, Recipes
 from unifiedopt.step.restore import check_traceable
 from unifiedopt.step.rows import RowConverter, as_sparse
 from unifiedopt.step.state import Entry, State, check_same_shape, check_slot_shape, complete
-from unifiedopt.weights.checks import WORKING_DTYPES, check_gradient, check_weight
+from unifiedopt.weights.checks import REAL_DTYPES, WORKING_DTYPES, check_gradient, check_weight
 from unifiedopt.weights.sparse import SparseRows
 from unifiedopt.weights.tree import Tree
 
@@ -63,6 +63,8 @@ class Plan:
         self.identity = identity(tree)
         self.runners: list[Runner] = []
         self.followers: list[Runner] = []
+        self.averaging: list[Runner] = []
+        """Those of the moving averages that no update makes: of weights without a gradient, and of statistics."""
         self.converters: dict[int, RowConverter] = {}
         self.kinds: dict[int, str] = {}
         """For each weight that is updated, the dtype of its gradient, or `SPARSE`."""
@@ -72,6 +74,8 @@ class Plan:
         self._absent: list[int] = []
         self._batches: dict[Any, Cohort] = {}
         self._templates: dict[Any, Cohort] = {}
+        self._idle: dict[Any, Cohort] = {}
+        self._averages_idle = recipes.averages not in (None, "updated") and stage is not stages.accumulate
         settings = recipes.optimizer
         self._conditional = state.traced and (
             settings.skip_nonfinite or settings.accumulate_steps > 1 or any(as_sparse(backend, g) for g in gradients)
@@ -89,10 +93,16 @@ class Plan:
             else:
                 self._place(position, recipe, weight, gradient)
         self.batches = list(self._batches.values())
+        # Where any weight may sit a step out, all are averaged apart from their update.
+        others = {entry: position for position, entry in enumerate(entries) if varies or entry not in first}
+        for entry, position in others.items() if self._averages_idle else ():
+            if entry in first or AVERAGE in entry.slots or position >= tree.weight_count:
+                self._place_idle(first.get(entry, position), tree.leaves[position])
+        self.idle = list(self._idle.values())
 
         self._sparse = [position for position, kind in self.kinds.items() if kind == SPARSE]
         dense = [position for position, kind in self.kinds.items() if kind != SPARSE]
-        self._pick_weights, self._pick_dense = picker(list(self.kinds), len(entries)), picker(dense, len(entries))
+        self._pick_weights, self._pick_dense = picker(list(self._specs), len(entries)), picker(dense, len(entries))
         self._watches: dict[int, Watch] = dict.fromkeys(dense, lambda gradients: False)
         if not state.traced:
             self._same_weights = backend.watch(self._pick_weights(tree.leaves))
@@ -102,6 +112,8 @@ class Plan:
         backend, entry, values, traced = self.backend, self.entries[position], recipe.values, self._traced
         spec = self._specs[position] = check_weight(backend, entry.name, weight)
         check_same_shape(entry, spec)
+        if spec.dtype in REAL_DTYPES and recipe.rule.uses_shape:
+            raise InvalidTypeError(f"weight {entry.name!r} is complex, for which {recipe.rule.__name__} is not defined")
         sparse = as_sparse(backend, gradient)
         if gradient is not None and not sparse:
             check_gradient(backend, entry.name, gradient, spec)
@@ -151,6 +163,21 @@ class Plan:
             batch.converted.add(position)
             self.converters[position] = RowConverter(backend, entry.name, spec, form, traced)
 
+    def _place_idle(self, position: int, weight: Tensor) -> None:
+        backend, entry, recipe = self.backend, self.entries[position], self._recipes.of_no_group()
+        spec = backend.describe(weight)
+        has_changed = entry.spec is not None and entry.spec.shape != spec.shape and position not in self.kinds
+        if has_changed or spec.dtype not in WORKING_DTYPES or backend.why_read_only(weight):
+            return
+        self._specs[position] = spec
+        batch, engine = self._choose(stages.average, ["dense"], recipe, spec, spec.dtype, weight, None)
+        if (batch, engine) not in self._idle:
+            self._idle[batch, engine] = replace(
+                batch, engine=engine, numbers=list(batch.numbers), positions=[], entries=[]
+            )
+        self._idle[batch, engine].positions.append(position)
+        self._idle[batch, engine].entries.append(entry)
+
     def _choose(
         self, stage: stages.Stage, forms: list[str], recipe: Recipe, spec: Spec, kind: str, weight: Tensor, without: Any
     ) -> tuple[Cohort, Any]:
@@ -160,11 +187,13 @@ class Plan:
             if (key := (stage, form, recipe, spec.dtype, spec.device, shape, kind)) not in self._templates:
                 values, working = recipe.values, WORKING_DTYPES[spec.dtype]
                 flags = WINDOW_FLAGS if self._traced and values["accumulate_steps"] > 1 else ()
+                stored, given = (REAL_DTYPES.get(dtype, dtype) for dtype in (spec.dtype, kind))
+                is_apart = stage is stages.accumulate or (self.varies and self._averages_idle)
                 task = Task(
-                    stage, recipe.rule, recipe.structure + flags, spec.dtype,
-                    working if spec.dtype == working else None if kind == SPARSE or form != "dense" else kind,
+                    stage, recipe.rule, recipe.structure + flags, stored,
+                    stored if spec.dtype == working else None if kind == SPARSE or form != "dense" else given,
                     None if stage is stages.accumulate and form == "rows" else shape, form,
-                    stage is not stages.accumulate and values["ema_decay"] is not None, self._conditional,
+                    values["ema_decay"] is not None and not is_apart, self._conditional, spec.dtype in REAL_DTYPES,
                 )  # fmt: skip
                 numbers, declared = [values, 0.0, 1.0, 0.0, True], recipe.slots(shape, spec.dtype)
                 self._templates[key] = Cohort(task, spec.device, numbers, recipe=recipe, declared=declared)
@@ -227,7 +256,9 @@ class Plan:
         """Make the state that is missing, and the runners. True if that replaced cells, which other plans hold."""
         backend, trained = self.backend, [self.entries[position] for position in self.kinds]
         state.keep(backend, self.entries)
-        before, changed = _cells(trained), False
+        touched = [self.entries[position] for position in self._specs]
+        # Other plans must learn of a new average too, to move it while its weight has no gradient.
+        before, changed = _cells(touched), self._averages_idle and any(AVERAGE not in e.slots for e in touched)
         for batch in self.batches:
             for position, entry in zip(batch.positions, batch.entries):
                 was_made, entry.gradient_kind = entry.spec is not None, self.kinds[position]
@@ -235,12 +266,19 @@ class Plan:
                 changed |= (
                     complete(backend, entry, weights[position], spec, batch.declared, batch.in_numpy) and was_made
                 )
+        for batch in self.idle:
+            needed = {name: slot for name, slot in batch.declared.items() if name in (MASTER, AVERAGE)}
+            for position, entry in zip(batch.positions, batch.entries):
+                kept = {name: Slot(shape=tuple(cell.shape)) for name, cell in entry.slots.items()}
+                changed |= complete(backend, entry, weights[position], self._specs[position], kept | needed)
+        for batch in self.batches + self.idle:
             batch.slots = [entry.slots for entry in batch.entries]
         if state.traced:
-            state.give_rows(trained, self._recipes.product_names(trained) if backend.execution.keeps_products else ())
+            state.give_rows(touched, self._recipes.product_names(trained) if backend.execution.keeps_products else ())
         batches: list[Batch] = list(self.batches)
         self.runners, self.followers = choose.runners(backend, batches, weights, gradients, state.xp, self.varies)
-        after = _cells(trained)
+        self.averaging = choose.runners(backend, list(self.idle), weights, gradients, state.xp, False)[0]
+        after = _cells(touched)
         return changed or any(after.get(key) is not cell for key, cell in before.items())
 
 

@@ -9,6 +9,7 @@ from unifiedopt.step import interrupts, replacement
 from unifiedopt.step.accumulation import closing_call
 from unifiedopt.step.plan import Plan, identity
 from unifiedopt.step.recipes import check_engine
+from unifiedopt.step.statistics import with_statistics
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.step.update import read_rates, update
 from unifiedopt.weights.tree import Tree
@@ -29,6 +30,9 @@ def step(stepper: Stepper, tree: Tree, gradients: list[Any]) -> list[Tensor] | N
         tree, gradients = closing_call(state, tree, entries, gradients)
     elif recipes.window > 1:
         stage = stages.accumulate
+    if recipes.averages and stage is not stages.accumulate:
+        tree = with_statistics(recipes, tree)
+        gradients = gradients + [None] * (len(tree.leaves) - len(gradients))
 
     latest = stepper.plans[0] if stepper.plans else None
     plan: Any = latest

@@ -17,12 +17,13 @@ from unifiedopt.program.stages import Hyper
 from unifiedopt.program.task import Live
 from unifiedopt.rates import Rate, depends_on_name
 from unifiedopt.schedules import Schedule
-from unifiedopt.weights.checks import WORKING_DTYPES
+from unifiedopt.weights.checks import REAL_DTYPES, WORKING_DTYPES
 from unifiedopt.weights.tree import listed
 
 Shape: TypeAlias = tuple[int, ...] | None
 
 PATTERN_OPTIONS = ("include_in_weight_decay", "exclude_from_weight_decay", "exclude_from_layer_adaptation", "lazy")
+AVERAGED_BY = {None: "model", "tf1": "updated"}
 PRODUCT_ROUNDING = 1e-13
 """A running product this close to its steady value is taken as that, so it need not be stored."""
 RESOLVED_HERE = frozenset({*PATTERN_OPTIONS, "learning_rate", "schedule_origin", "like", "groups", "maximize"})
@@ -72,10 +73,13 @@ class Recipe:
         """Every slot of a weight of this shape and dtype."""
         dtypes = {"dtype": WORKING_DTYPES[stored_dtype], "stored_dtype": stored_dtype}
         h = Hyper(**_decidable(self.values), shape=shape, **dtypes)
-        return {
-            name: Slot(slot.initial.tensor, slot.shape) if isinstance(slot.initial, _Traced) else slot
-            for name, slot in (rule_slots(self.rule, h) | stage_slots(h)).items()
-        }
+        slots = rule_slots(self.rule, h) | stage_slots(h)
+        for name, slot in slots.items():
+            initial = slot.initial.tensor if isinstance(slot.initial, _Traced) else slot.initial
+            slots[name] = Slot(
+                initial * (1 + 1j) if stored_dtype in REAL_DTYPES and initial is not None else initial, slot.shape
+            )
+        return slots
 
     def steady_products(self, xp: Namespace, t: Tensor) -> dict[str, Tensor]:
         h = SimpleNamespace(**self.values, t=t)
@@ -151,6 +155,10 @@ class Recipes:
         self._resolved.append((type(optimizer), optimizer.settings()))
         self.window: int = optimizer.accumulate_steps
         self.skips: bool = optimizer.skip_nonfinite
+        self.averages: str | None = (
+            None if optimizer.ema_decay is None else optimizer.ema_covers or AVERAGED_BY.get(optimizer.like, "weights")
+        )
+        """What the moving average covers, if there is one."""
         self.measures = self.skips or optimizer.track_global_norm or optimizer.global_clip_norm is not None
         multipliers = [*(group.learning_rate_multiplier for group in self.groups), 1.0]
         rates = [
@@ -162,6 +170,7 @@ class Recipes:
             [(group.match, group.frozen) for group in self.groups],
             [(rule, [values.get(name) for name in PATTERN_OPTIONS]) for rule, values in self._resolved],
             [rate.by_name for rate in rates],
+            self.averages,
         )
         # Recipes, trainers and traces hold on to the old objects. The optimizer's own groups are the last.
         kept = self.rates if len(rates) == len(self.rates) else self.rates[-1 - len(optimizer.groups) :]
@@ -221,6 +230,13 @@ class Recipes:
             rate_name=name if self.rates[group].by_name else None,
             axis_order=origin.axis_order if self._resolved[group][0].uses_shape else None,
         )
+        return self._kept(choice)
+
+    def of_no_group(self) -> Recipe:
+        """For the options that span all groups."""
+        return self._kept(Choice(len(self.groups), True, True, False, None))
+
+    def _kept(self, choice: Choice) -> Recipe:
         if choice not in self._recipes:
             self._recipes[choice] = self._make(choice)
         return self._recipes[choice]

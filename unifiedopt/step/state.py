@@ -12,7 +12,7 @@ import numpy as np
 from unifiedopt.adapters.base import Array, Backend, Spec
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.errors import InvalidValueError
-from unifiedopt.program.slots import ACCUMULATED, MASTER, Slot
+from unifiedopt.program.slots import ACCUMULATED, MASTER, NORMS, Slot
 from unifiedopt.step.history import History
 from unifiedopt.weights.checks import WORKING_DTYPES
 from unifiedopt.weights.tree import distinct
@@ -146,12 +146,12 @@ class State:
         if self.traced and ACCUMULATED in entry.slots:  # a trace cannot note which weights have had a gradient
             waits = int(self.progress.pending) and (kind or self.backend.peek(entry.slots[ACCUMULATED]).any())
             kind = (kind or "dense") if waits else None
-        return Saved(entry.spec.shape, count, dict(entry.slots), kind, products=products)
+        return Saved(entry.spec.shape, count, _kept(entry), kind, products=products)
 
     def to_numpy(self) -> dict[str, dict[str, Array]]:
         backend = self.backend
         return {
-            name: {slot: backend.to_numpy(cell) for slot, cell in entry.slots.items()}
+            name: {slot: backend.to_numpy(cell) for slot, cell in _kept(entry).items()}
             for name, entry in self.by_name().items()
             if backend and entry.spec
         } | {name: {slot: v.copy() for slot, v in saved.slots.items()} for name, saved in self.waiting.items()}
@@ -212,13 +212,17 @@ class State:
                 entry.row, entry.products = Row(vectors, place), {}
 
 
+def _kept(entry: Entry) -> dict[str, Tensor]:
+    return {name: cell for name, cell in entry.slots.items() if name not in NORMS}
+
+
 def key_of(entry: Entry) -> int | str:
     return entry.name if entry.weight is None else id(entry.weight)
 
 
 def check_same_shape(entry: Entry, spec: Spec) -> None:
     """A weight that has nothing to remember may change its size."""
-    if entry.spec is not None and entry.spec.shape != spec.shape and entry.slots.keys() - {MASTER}:
+    if entry.spec is not None and entry.spec.shape != spec.shape and entry.slots.keys() - {MASTER, *NORMS}:
         raise InvalidValueError(
             f"weight {entry.name!r} has shape {spec.shape}, but this optimizer's state for it has {entry.spec.shape}; "
             "to start its state afresh, call opt.reset(weight)"

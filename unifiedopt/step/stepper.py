@@ -28,6 +28,10 @@ class Stepper:
     traced_settings: Any = None
     """The backend's part of `on_change`, for a bridge that adds its own."""
 
+    bridged: set[Entry] | None = None
+    """The weights of the latest bridge."""
+    checks_replicas = True
+
     def __init__(self, recipes: Recipes) -> None:
         self.__setstate__({"recipes": recipes, "state": State(), "averages_are_in": False})
 

@@ -92,6 +92,9 @@ def update(
                 position = batch.positions[0]
                 counts = xp.logical_and(applies, plan.converters[position].has_rows(gradients[position]))
             moved.append((batch, counts))
+        for batch in plan.idle:
+            batch.numbers[:] = batch.recipe.values, 0.0, 1.0, step * 1.0, applies
+        followers = followers + plan.averaging
         writes = [runner.prepare(weights, gradients, norm, in_turn) for runner in runners]
 
     # Write. Nothing is left to refuse and signals are held back, so only the framework can still fail.

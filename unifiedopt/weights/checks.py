@@ -11,6 +11,9 @@ from unifiedopt.errors import InvalidTypeError, InvalidValueError
 
 WORKING_DTYPES = {"float16": "float32", "bfloat16": "float32", "float32": "float32", "float64": "float64"}
 """For each dtype that a weight can have, that of its state and its arithmetic."""
+COMPLEX_DTYPES = {"float32": "complex64", "float64": "complex128"}
+REAL_DTYPES = {pair: real for real, pair in COMPLEX_DTYPES.items()}
+WORKING_DTYPES |= {pair: pair for pair in REAL_DTYPES}
 
 
 def shapes_agree(first: Sequence[int], second: Sequence[int]) -> bool:
@@ -58,7 +61,7 @@ def check_loss(backend: Backend, loss: Any) -> None:
     shape, dtype, _ = backend.describe(loss)
     if None in shape or math.prod(shape) != 1:
         raise InvalidValueError(f"the loss must be a scalar, got shape {shape}; reduce it, as with uo.ops.mean")
-    if dtype not in WORKING_DTYPES:
+    if dtype not in WORKING_DTYPES or dtype in REAL_DTYPES:
         raise InvalidTypeError(f"the loss must be a floating-point scalar, got {dtype}")
 
 

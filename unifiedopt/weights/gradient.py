@@ -27,7 +27,7 @@ class Differentiator:
     def __reduce__(self) -> tuple[Any, ...]:
         return Differentiator, ()
 
-    def __call__(self, loss: Any, tree: Tree, args: tuple[Any, ...], has_aux: bool) -> Pairs:
+    def __call__(self, loss: Any, tree: Tree, args: tuple[Any, ...], has_aux: bool, retain_graph: bool) -> Pairs:
         backend = tree.backend()
         backend.models.resolve(tree.leaves)
         if self._unchanged is None or not self._unchanged(tree.leaves):
@@ -39,13 +39,14 @@ class Differentiator:
                 backend.autodiff.clear(earlier.leaves)
             backend.autodiff.clear(tree.leaves)
             self._last, _handed_out[backend] = tree, weakref.ref(tree)
+        how = {"retain_graph": True} if retain_graph and backend.autodiff.frees_graph else {}
         if callable(loss):
-            value, aux, gradients = _differentiate(backend, loss, tree, args, has_aux)
+            value, aux, gradients = _differentiate(backend, loss, tree, args, has_aux, how)
         elif args or has_aux:
             raise InvalidTypeError("extra arguments and has_aux are for a loss function; this loss is computed")
         else:
             check_loss(backend, loss)
-            value, aux, gradients = loss, None, backend.autodiff.of_value(loss, tree.leaves)
+            value, aux, gradients = loss, None, backend.autodiff.of_value(loss, tree.leaves, **how)
         if all(gradient is None for gradient in gradients):
             if all(map(backend.is_frozen, tree.leaves)):
                 raise InvalidValueError(f"{backend.name} marks none of the weights as trainable; see uo.variables")
@@ -63,7 +64,9 @@ def _check_weights(backend: Backend, tree: Tree) -> None:
             check_weight(backend, name, weight)
 
 
-def _differentiate(backend: Backend, loss: Any, tree: Tree, args: tuple[Any, ...], has_aux: bool) -> Derivative:
+def _differentiate(
+    backend: Backend, loss: Any, tree: Tree, args: tuple[Any, ...], has_aux: bool, how: dict[str, bool]
+) -> Derivative:
     def derivative(weights: list[Tensor], args: tuple[Any, ...]) -> Derivative:
         def objective(leaves: list[Tensor]) -> tuple[Tensor, Any]:
             result = function(tree.source if leaves is tree.leaves else tree.rebuild(leaves), *args)
@@ -73,7 +76,7 @@ def _differentiate(backend: Backend, loss: Any, tree: Tree, args: tuple[Any, ...
             check_loss(backend, value)
             return value, aux
 
-        return backend.differentiate(objective, weights)
+        return backend.differentiate(objective, weights, **how)
 
     function, stage = backend.autodiff.traceable(loss), backend.autodiff.staged(loss, args)
     return (stage(derivative, (tree.structure, has_aux)) if stage else derivative)(tree.leaves, args)

@@ -28,6 +28,7 @@ class Tree:
     def __init__(self, source: Any, leaves: list[Tensor], structure: Structure, names: Sequence[str] | None = None):
         self.source, self.leaves, self.structure = source, leaves, structure
         self.given_names = None if names is None else tuple(names)
+        self.weight_count = len(leaves)
 
     @functools.cached_property
     def names(self) -> Sequence[str]:
@@ -56,6 +57,11 @@ class Tree:
     def models(self) -> list[Any]:
         """For each weight, the model that it came in, or None."""
         return list(_models(self.structure))
+
+    @functools.cached_property
+    def owners(self) -> list[tuple[str, Any]]:
+        """The models in the nesting, each after the start of its weights' names."""
+        return list(_owners(self.structure, ""))
 
     def holds_model(self) -> bool:
         return any(model is not None for model in self.models())
@@ -118,6 +124,14 @@ def _models(structure: Structure) -> Iterator[Any]:
         yield from itertools.repeat(model, len(keys) if type(keys) is tuple else keys)
     for child in children or ():
         yield from _models(child)
+
+
+def _owners(structure: Structure, prefix: str) -> Iterator[tuple[str, Any]]:
+    kind, keys, children = structure or (None, 1, None)
+    if type(kind) is Members:
+        yield prefix, kind.rebuild(kind.weights)
+    for key, child in zip(_labels(keys), children or ()):
+        yield from _owners(child, f"{prefix}{key}/")
 
 
 def without_wrappers(name: str, wrappers: Sequence[str]) -> str:

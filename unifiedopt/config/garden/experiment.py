@@ -125,13 +125,12 @@ def _average(config: Section) -> dict[str, Any]:
     for name in ("clipnorm", "clipvalue", "global_clipnorm"):
         if name in ema:
             ema.warn(name, "has no effect; set it on the optimizer")
-    if not ema["trainable_weights_only"]:
-        ema.note("trainable_weights_only", "is false, but only the weights that the optimizer gets are averaged")
     return {
         "ema_decay": ema["average_decay"],
         "ema_warmup": ema["dynamic_decay"],
         "ema_start_step": ema["start_step"],
         "ema_init": "zero",
+        "ema_covers": "weights" if ema["trainable_weights_only"] else "model",
     }
 
 

@@ -80,7 +80,7 @@ def _average(blocks: list[Section], request: Request) -> dict[str, Any]:
                 f"{block.path} has another moving average than the first block, but unifiedopt keeps one for all "
                 "weights; pass ema_decay= with the decay for all, or ema_decay=None for no average"
             )
-    return {} if decays[0] is None else {"ema_decay": as_stored(decays[0])}
+    return {} if decays[0] is None else {"ema_decay": as_stored(decays[0]), "ema_covers": "updated"}
 
 
 def _frozen(train: Section, blocks: int, request: Request) -> list[Group]:

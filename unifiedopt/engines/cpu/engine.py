@@ -17,6 +17,8 @@ class NumbaKernels(Kernels):
     name = "numba"
 
     def memory(self, backend: Backend, task: Task) -> Memory | None:
+        if task.is_complex and backend.memory and backend.memory.numpy_slots:  # these lend only real arrays
+            return None
         return backend.memory if task.stored_dtype == task.dtype else None
 
     def supports(self, task: Task, device: str | None) -> bool:

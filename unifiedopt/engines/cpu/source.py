@@ -59,7 +59,7 @@ class _Writer:
         self.totals = [node.index for node in nodes if node.op == "norm"]
         self.scratch = {f"{node.index}_sum": self.axes[node.index] for node in nodes if node.op == "sum"}
         arrays = [node.detail for node in nodes if node.op == "input" and node.level == Level.ARRAY]
-        arrays += [name for one in self.passes for name in one.stores if name not in arrays]
+        arrays += [name for one in self.passes for name in one.stores | one.numbers if name not in arrays]
         self.array_axes = {name: passes.input_axes[name] for name in arrays} | self.scratch
         self.arrays = list(self.array_axes)
 
@@ -104,6 +104,9 @@ class _Writer:
                 return f"n{node.index} = real(sqrt(add_strided({start}, chunks, {len(self.totals)})))"
             return f"n{node.index} = {expression(node, FUNCTIONS)}"
 
+        if one.numbers:
+            stores = [f"reals(at_{name}, 0)[0] = n{node.index}" for name, node in one.numbers.items()]
+            return ["if chunk == first_chunk:", *indented([*map(statement, nodes), *stores])]
         element = [statement(node) for node in nodes if inner in self.axes[node.index]]
         element += [f"p_{name}[i] = n{node.index}" for name, node in one.stores.items()]
         element += [

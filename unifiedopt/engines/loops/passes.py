@@ -1,7 +1,8 @@
 """Splitting a program into as few passes over memory as its sums allow."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from unifiedopt.program.slots import NORMS
 from unifiedopt.program.task import Task, cached_by_task, slots_with_own_shape
 from unifiedopt.program.tracing import Level, Node, ancestors, trace
 
@@ -20,9 +21,11 @@ class Pass:
     stores: dict[str, Node]
     stored: dict[int, str]
     """Values that an earlier pass has stored, which are loaded instead of computed again."""
+    numbers: dict[str, Node] = field(default_factory=dict)
+    """Slots of one number for each weight. Their pass comes last, and touches no array."""
 
     def nodes(self) -> list[Node]:
-        return needed([node.args[0] for node in self.sums] + list(self.stores.values()), self.stored)
+        return needed([*(node.args[0] for node in self.sums), *(self.stores | self.numbers).values()], self.stored)
 
 
 @dataclass
@@ -64,6 +67,8 @@ def split(task: Task) -> Passes | None:
                 passes.append(Pass(along, now, ready, dict(stored)))
                 stored |= {node.index: name for name, node in ready.items()}
                 stores = {name: node for name, node in stores.items() if name not in ready}
+    if numbers := {name: node for name, node in program.outputs.items() if name in NORMS}:
+        passes.append(Pass(BOTH, [], {}, stored, numbers))
     return None if sums or stores else Passes(passes, axes, input_axes)
 
 

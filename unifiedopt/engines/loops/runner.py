@@ -161,8 +161,9 @@ class _Part:
         own = self._pick(weights)
         self._shapes = [tuple(weight.shape) for weight in own]
         self._strides = [memory.weight_strides(weight) for weight in own]
-        self.bytes = ITEM_BYTES[batch.task.stored_dtype] * np.array(list(map(math.prod, self._shapes)), np.int64)
-        self.job = kernels.job(batch, _as_run(backend, batch.task), self._shapes, memory)
+        self._real_shapes = [(*shape, 2) for shape in self._shapes] if batch.task.is_complex else self._shapes
+        self.bytes = ITEM_BYTES[batch.task.stored_dtype] * np.array(list(map(math.prod, self._real_shapes)), np.int64)
+        self.job = kernels.job(batch, _as_run(backend, batch.task), self._real_shapes, memory)
         self._measuring: Job | None = None
         self._names = [name for name in batch.slots[0] if name in self.job.arrays]
         self._slot_shapes = [tuple(slots[name].shape) for name in self._names for slots in batch.slots]
@@ -182,7 +183,7 @@ class _Part:
     def measure(self, weights: list[Tensor], gradients: list[Any]) -> Tensor:
         if self._measuring is None:
             task = self.batch.task._replace(stage=stages.measure)
-            self._measuring = self._kernels.job(self.batch, task, self._shapes, self._memory)
+            self._measuring = self._kernels.job(self.batch, task, self._real_shapes, self._memory)
             self._take_slots(weights)
         job = self._measuring
         copies = self.load_gradients(job, weights, gradients, None)
@@ -210,8 +211,8 @@ class _Part:
         own, shapes = self._pick(weights), iter(self._slot_shapes)
         for name in self._names:
             for place, (slots, shape) in enumerate(zip(self.batch.slots, shapes)):
-                if backend.describe(slots[name])[:2] != (shape, self.batch.task.dtype):
-                    raise InvalidValueError(f"slot {name!r} must keep its shape {shape} and {self.batch.task.dtype}")
+                if backend.describe(slots[name])[:2] != (shape, dtype := self.batch.task.slot_dtype):
+                    raise InvalidValueError(f"slot {name!r} must keep its shape {shape} and {dtype}")
                 is_private = type(slots[name]) is np.ndarray or not memory.numpy_slots
                 if not (is_private and self._is_arranged(slots[name], shape, place)):
                     slots[name] = memory.arranged(slots[name], own[place] if shape == self._shapes[place] else None)
@@ -241,7 +242,7 @@ class _Part:
         given = own if self.batch.each is None else [own[place] for place in places]
         addresses = memory.addresses(given)
         if occupied is not None and given:
-            sizes = [ITEM_BYTES[self.batch.task.dtype] * math.prod(shapes[place]) for place in places]
+            sizes = [ITEM_BYTES[self.batch.task.slot_dtype] * math.prod(shapes[place]) for place in places]
             if (overlaps := occupied.overlaps(addresses, sizes)).any():
                 given = [memory.arranged(g, g) if overlap else g for g, overlap in zip(given, overlaps)]
                 addresses = memory.addresses(given)

@@ -15,7 +15,7 @@ from unifiedopt.patterns import exactly
 from unifiedopt.program.slots import ACCUMULATED, STAGE_SLOTS
 from unifiedopt.step import editing
 from unifiedopt.step.state import Progress, Saved
-from unifiedopt.weights.checks import check_weight
+from unifiedopt.weights.checks import REAL_DTYPES, check_weight
 
 PRODUCT_TOLERANCE = 1e-5  # the frameworks keep a product in float32, so within this the exact one is better
 
@@ -90,6 +90,8 @@ def install(optimizer: Optimizer, snapshot: Snapshot) -> None:
     for name, item in by_name(snapshot).items():
         recipe, shape = stepper.recipes.of(name), check_weight(backend, name, item.weight).shape
         assert recipe, "only weights that the native optimizer does not train are frozen"
+        if backend.describe(item.weight).dtype in REAL_DTYPES and item.native.like != "torch":
+            raise cannot_carry(f"the complex weight {name!r}", "here its two parts are two values, as in torch")
         count = snapshot.step if item.count is None else item.count
         steady = recipe.steady_products(HOST, count + 1.0)
         products = {n: x for n, x in item.products.items() if abs(x - steady.get(n, x)) > PRODUCT_TOLERANCE}

@@ -23,7 +23,7 @@ def _same(*names: str) -> dict[str, str]:
 
 
 def _torch(name: str, spelled: Mapping[str, str | Argument], slots: Mapping[str, str], **more: Any) -> Native:
-    shared = {} if name == "SparseAdam" else _same("weight_decay")
+    shared = {} if name in ("SparseAdam", "Rprop") else _same("weight_decay")
     shared |= {} if name == "Muon" else _same("maximize")
     only = {"differentiable": False} | more.pop("only", {})
     rule = more.pop("rule", name.lower())
@@ -32,7 +32,7 @@ def _torch(name: str, spelled: Mapping[str, str | Argument], slots: Mapping[str,
 
 
 _BETAS: dict[str, str | Argument] = {"betas": several("beta_1", "beta_2"), "eps": "epsilon"}
-_DECOUPLED = {"decoupled_weight_decay": words("weight_decay_mode", {False: "l2", True: "decoupled"})}
+DECOUPLED = {"decoupled_weight_decay": words("weight_decay_mode", {False: "l2", True: "decoupled"})}
 _EXP_AVG = {"exp_avg": "m", "exp_avg_sq": "v", "max_exp_avg_sq": "v_max"}
 _ADAFACTOR_EPS = Argument(
     ("epsilon_1", "epsilon_2"),
@@ -44,19 +44,25 @@ _ADJUST_LR = words(
 )
 
 TORCH = (
-    _torch("SGD", _same("momentum", "nesterov"), {"momentum_buffer": "b"}, only={"dampening": 0}),
-    _torch("Adagrad", {**_same("initial_accumulator_value"), "eps": "epsilon"}, {"sum": "a"}),
+    _torch("SGD", _same("momentum", "dampening", "nesterov"), {"momentum_buffer": "b"}),
+    _torch("ASGD", _same("lambd", "alpha", "t0"), _same("ax", "eta")),
+    _torch(
+        "Rprop",
+        {"etas": several("eta_minus", "eta_plus"), "step_sizes": several("min_step_size", "max_step_size")},
+        {"prev": "previous", "step_size": "step_size"},
+    ),
+    _torch("Adagrad", {**_same("initial_accumulator_value", "lr_decay"), "eps": "epsilon"}, {"sum": "a"}),
     _torch("Adadelta", {"rho": "rho", "eps": "epsilon"}, {"square_avg": "a", "acc_delta": "s"}),
     _torch(
         "RMSprop",
         {"alpha": "rho", "eps": "epsilon", **_same("momentum", "centered")},
         {"square_avg": "a", "grad_avg": "mean", "momentum_buffer": "b"},
     ),
-    _torch("Adam", {**_BETAS, **_same("amsgrad"), **_DECOUPLED}, _EXP_AVG),
+    _torch("Adam", {**_BETAS, **_same("amsgrad"), **DECOUPLED}, _EXP_AVG),
     _torch("AdamW", {**_BETAS, **_same("amsgrad")}, _EXP_AVG, only={"decoupled_weight_decay": True}),
     _torch("Adamax", _BETAS, {"exp_avg": "m", "exp_inf": "u"}),
-    _torch("NAdam", {**_BETAS, **_same("momentum_decay"), **_DECOUPLED}, _EXP_AVG),
-    _torch("RAdam", {**_BETAS, **_DECOUPLED}, _EXP_AVG),
+    _torch("NAdam", {**_BETAS, **_same("momentum_decay"), **DECOUPLED}, _EXP_AVG),
+    _torch("RAdam", {**_BETAS, **DECOUPLED}, _EXP_AVG),
     _torch(
         "Adafactor",
         {"beta2_decay": "beta_2_decay", "eps": _ADAFACTOR_EPS, "d": "clip_threshold"},
@@ -64,9 +70,8 @@ TORCH = (
     ),
     _torch(
         "Muon",
-        {**_same("momentum", "nesterov", "ns_steps"), "eps": "epsilon", "adjust_lr_fn": _ADJUST_LR},
+        {**_same("momentum", "nesterov", "ns_steps", "ns_coefficients"), "eps": "epsilon", "adjust_lr_fn": _ADJUST_LR},
         {"momentum_buffer": "b"},
-        only={"ns_coefficients": NEWTON_SCHULZ},
     ),
     _torch(
         "SparseAdam",

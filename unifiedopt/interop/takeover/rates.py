@@ -9,6 +9,9 @@ from unifiedopt.rates import LearningRate
 from unifiedopt.schedules import Schedule
 
 STEPS_COMPARED = 100
+"""In the last phase of a scheduler. Each earlier one is compared whole."""
+MOST_COMPARED = 200_000
+"""This many take a few seconds."""
 
 
 class Replay:
@@ -39,21 +42,21 @@ class Replayed:
 
 
 def portable_rate(
-    replay: Replay, group: int, translate: Callable[[], Schedule | None], end: float = math.inf
+    replay: Replay, group: int, translate: Callable[[], Schedule | None], end: float = math.inf, last_phase: int = 0
 ) -> LearningRate:
     """Our schedule if it gives the scheduler's coming rates, since that one can be saved and traced.
 
     Comparing also catches a scheduler that shares its optimizer with another, or whose rate was edited.
-    `end` is the first step that the scheduler has no rate for.
+    `end` is the first step that the scheduler has no rate for, and `last_phase` the first of its last part.
     """
     replayed = Replayed(replay, group)
     try:
         schedule = translate()
     except UnifiedOptError:  # arguments that the framework takes and our schedule does not
         return replayed
-    if schedule is None:
+    steps = range(replay.start, int(min(max(replay.start, last_phase) + STEPS_COMPARED, end)))
+    if schedule is None or len(steps) > MOST_COMPARED:
         return replayed
-    steps = range(replay.start, int(min(replay.start + STEPS_COMPARED, end)))
     same = all(math.isclose(schedule(step), replayed(step), rel_tol=1e-9, abs_tol=1e-15) for step in steps)
     return schedule if same else replayed
 

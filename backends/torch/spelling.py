@@ -1,0 +1,162 @@
+"""Options and state as torch spells them. The names are those of `natives.TORCH`, which take-over reads too."""
+
+import difflib
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from unifiedopt.interop.takeover.natives import DECOUPLED, TORCH
+from unifiedopt.interop.takeover.spelling import Argument, Native, renamed
+from unifiedopt.optimizer import RULES, Optimizer
+from unifiedopt.options import OTHER_SPELLINGS, positional_options
+from unifiedopt.rates import Rate
+from unifiedopt.shared_options import SharedOptions
+
+ParamGroup = dict[str, Any]
+
+KERNEL_KEYS = ("foreach", "fused", "capturable")
+"""They choose among torch's kernels. Ours is always fused, and refuses to be captured when that is tried."""
+REFUSED = {
+    "differentiable": "the step is not differentiable; the drop-in gives torch's own if its constructor gets this",
+    "frozen": "give the optimizer a frozen uo.Group, or leave these weights out",
+}
+ADVICE = {
+    "use_muon": "matrices get Muon and the rest AdamW; for other weights, pass groups=[uo.Group(pattern, uo.AdamW())]",
+    "betas": "Muon's other weights take adam_beta_1 and adam_beta_2",
+}
+TORCH_STATE = frozenset(name for native in TORCH for name in native.slots)
+
+
+@functools.cache
+def native_of(rule: type[Optimizer]) -> Native:
+    """torch's class for this rule or, where it has none, its usual names for the options that the rule has."""
+    for native in (native for base in rule.__mro__ for native in TORCH if native.rule is base):
+        return native
+    usual = native_of(RULES["adam"])
+    shared = ("lr", "betas", "eps", "weight_decay", "maximize")
+    spelled = {key: usual.spelled[key] for key in shared if rule.options.keys() >= set(usual.arguments[key].options)}
+    return Native("torch", rule.__name__, rule.__name__.lower(), spelled)
+
+
+def main_arguments(rule: type[Optimizer]) -> dict[str, Argument]:
+    """The keys besides "lr" that each param group of this rule has, in the order of the rule's arguments."""
+    by_option = {option: pair for pair in native_of(rule).arguments.items() for option in pair[1].options}
+    names = dict.fromkeys([*positional_options(rule), "weight_decay"])
+    return dict(by_option.get(name, (name, renamed(name))) for name in names if name != "learning_rate")
+
+
+class DropIn(NamedTuple):
+    """What makes a bridge look like one of torch's own classes."""
+
+    name: str
+    defaults: ParamGroup
+
+    @property
+    def native(self) -> Native | None:
+        return next((native for native in TORCH if native.name == self.name), None)
+
+
+class Base:
+    """What the optimizer's own settings give one of its groups, and how a param group changes that."""
+
+    def __init__(self, rule: type[Optimizer], values: dict[str, Any], rate: Rate, place: int, drop_in: DropIn | None):
+        self.rule, self.values, self.rate, self.place = rule, values, rate, place
+        self._spelled = drop_in.defaults if drop_in else {}
+        own = drop_in and drop_in.native
+        self.native = own if own and own.rule is rule else native_of(rule)
+        main, theirs = main_arguments(rule), self.native.arguments | DECOUPLED
+        self._respelled = {option: key for key, one in main.items() for option in one.options if option != key}
+        self._respelled |= {"learning_rate": "lr", "learning_rate_multiplier": "lr"}
+        ours = {name: renamed(name) for name in values if name not in self._respelled}
+        self.arguments = ours | {key: argument for key, argument in theirs.items() if key != "lr"}
+        self.keys = [key for key in (self._spelled if own else main) if key in self.arguments]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Base, (
+            self.rule,
+            self.values,
+            self.rate,
+            self.place,
+            DropIn(self.native.name, self._spelled) if self._spelled else None,
+        )
+
+    def shown(self) -> ParamGroup:
+        """The keys besides "lr" that every param group has."""
+        shown = {key: value for key, value in self._spelled.items() if key in (*KERNEL_KEYS, "differentiable")}
+        for key in self.keys:
+            argument = self.arguments[key]
+            if key in self._spelled and argument.read(plain(self._spelled[key])).items() <= self.values.items():
+                shown[key] = self._spelled[key]  # the very object, which may be a tensor that the user changes
+            elif key != "decoupled_weight_decay" or self.values["weight_decay_mode"] in ("l2", "decoupled"):
+                shown[key] = argument.write(self.values)
+        return shown
+
+    def changes(self, group: ParamGroup) -> dict[str, Any]:
+        """The options that `group` sets differently."""
+        options: dict[str, Any] = {}
+        for key, value in group.items():
+            if key in REFUSED and value:
+                raise UnsupportedError(f"a param group has {key}={value!r}; {REFUSED[key]}")
+            if key in self._respelled:
+                raise InvalidTypeError(f"in a param group, {key} is written {self._respelled[key]}")
+            if argument := self.arguments.get(key):
+                try:
+                    read = argument.read(plain(value))
+                except (LookupError, TypeError, ValueError):
+                    raise InvalidValueError(f"{key} must give {', '.join(argument.options)}; got {value!r}") from None
+                options |= {name: one for name, one in read.items() if one != self.values[name]}
+        return options
+
+    def stray(self, key: Any, value: Any) -> str | None:
+        """Why a key that this rule does not read is refused. Schedulers and wrappers keep keys of their own."""
+        if not isinstance(key, str) or key in self.arguments or key in ("lr", *KERNEL_KEYS, *REFUSED, *self._respelled):
+            return None
+        problem = f"a param group has {key}={value!r}, which {self.rule.__name__} does not read"
+        if key == "use_muon" or (key in _option_names() and plain(value) not in (0, None)):
+            return f"{problem}; {ADVICE[key]}" if key in ADVICE and "ns_steps" in self.values else problem
+        near = difflib.get_close_matches(key, self.arguments, 1, 0.88)
+        return f"{problem}; use {near[0]}" if near and key not in _option_names() else None
+
+    def torchs_formula(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The options in which the rule departs from torch's class by default, at their values in torch."""
+        spelled = {option for argument in self.native.arguments.values() for option in argument.options}
+        own = self.values.keys() - SharedOptions.options.keys() - spelled - given.keys()
+        theirs = self.native.defaults() if self.native in TORCH else {}
+        return {name: theirs[name] for name in own & theirs.keys() if theirs[name] != self.values[name]}
+
+
+@functools.cache
+def _option_names() -> frozenset[str]:
+    ours = (name for rule in RULES.values() for name in rule.options)
+    return frozenset([*ours, *OTHER_SPELLINGS, *(key for native in TORCH for key in native.spelled)])
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(plain, value))
+    return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+
+
+def in_our_names(native: Native, state: Mapping[str, Any], weight: Any) -> dict[str, Any]:
+    """The state that one of torch's optimizers keeps for a weight."""
+    own = {native.slots.get(key, key): value for key, value in state.items() if value is not None}
+    if native.name == "ASGD":
+        own.pop("mu", None)  # it follows from the count
+        if "eta" in own and not getattr(own["eta"], "ndim", 0):
+            rate = float(own["eta"].real) * (1 + 1j if weight.is_complex() else 1)
+            own["eta"] = torch.full_like(weight, rate, dtype=torch.promote_types(weight.dtype, torch.float32))
+    return own
+
+
+def in_torchs_names(native: Native, state: Mapping[str, Any], values: Mapping[str, Any], rate: float) -> dict[str, Any]:
+    """The inverse of `in_our_names`, with numbers where torch has scalar tensors."""
+    names = {ours: key for key, ours in native.slots.items()}
+    theirs = {names.get(name, name): value for name, value in state.items()}
+    if native.name == "ASGD":
+        rates = getattr(state.get("eta"), "_local_tensor", state.get("eta"))
+        latest = float(rates.real.max()) if rates is not None and rates.numel() else -1.0
+        theirs |= {"eta": rate if latest < 0 else latest, "mu": 1 / max(1, state["step"] - values["t0"])}
+    return theirs

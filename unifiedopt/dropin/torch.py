@@ -1,0 +1,132 @@
+"""`torch.optim` on our engines: `import unifiedopt.dropin.torch as optim`.
+
+Each class takes torch's arguments and, by keyword, every option of the unifiedopt optimizer behind it.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch.optim import *  # noqa: F403  (LBFGS, the base class and the submodules are torch's own)
+
+from unifiedopt import rules
+from unifiedopt.adapters import registry
+from unifiedopt.errors import InvalidTypeError
+from unifiedopt.interop.takeover.natives import TORCH
+from unifiedopt.interop.takeover.spelling import Native
+
+_interop = registry.load("torch").interop
+assert _interop
+_bridge = _interop.bridge
+_OURS = rules.Momentum, rules.Ftrl, rules.Lamb, rules.LARS, rules.Lion
+
+__all__ = [*torch.optim.__all__, *(rule.__name__ for rule in _OURS)]
+
+
+class _DropIn(_bridge.UnifiedOptimizer):  # type: ignore[misc, name-defined]
+    _native: ClassVar[Native]
+    _theirs: ClassVar[type | None]
+    _signature: ClassVar[inspect.Signature]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if cls._theirs and cls.__module__ == __name__:
+            own = {name: value for name, value in kwargs.items() if name in cls._signature.parameters}
+            if cls._signature.bind_partial(*args, **own).arguments.get("differentiable"):
+                return cls._theirs(*args, **kwargs)
+        return super().__new__(cls)
+
+    def _start(self, *args: Any, **kwargs: Any) -> None:
+        native, rule = self._native, self._native.rule
+        options = {name: kwargs.pop(name) for name in list(kwargs) if name not in self._signature.parameters}
+        call = self._signature.bind(*args, **kwargs)
+        call.apply_defaults()
+        arguments = dict(call.arguments)
+        params, spelled = (
+            _listed(arguments.pop("params")),
+            {o: k for k, a in native.arguments.items() for o in a.options},
+        )
+        if name := next(
+            (name for name in options if spelled.get(name) in arguments and name != "weight_decay_mode"), None
+        ):
+            raise InvalidTypeError(f"here {name} is written {spelled[name]}")
+        if callable(arguments["lr"]):
+            options["learning_rate"] = arguments.pop("lr")
+        if self._theirs:  # it checks the arguments as torch does, with torch's errors
+            defaults = self._theirs(_for_torch(params), **arguments).defaults
+            arguments = {name: value for name, value in defaults.items() if name != "lr" or "lr" in arguments}
+            options.setdefault("like", "torch")
+            options = ({"ema_covers": "model"} if options.get("ema_decay") is not None else {}) | options
+        own = {
+            name: value for name, value in arguments.items() if name not in native.arguments and name in rule.options
+        }
+        settings = rule(**own | native.read(arguments | {"differentiable": False}) | options)
+        _bridge.UnifiedOptimizer.__init__(self, params, settings, _bridge.DropIn(native.name, arguments))
+        if native.name == "Adagrad":  # torch's has its state from the start
+            self.make_state()
+
+
+def _listed(params: Any) -> Any:
+    """The parameters are read twice, and a generator can be read only once."""
+    if isinstance(params, torch.nn.Module | torch.Tensor | Mapping):
+        return params
+    groups = list(params)
+    for group in groups:
+        if isinstance(group, dict) and isinstance(group.get("params"), Iterator):
+            group["params"] = list(group["params"])
+    return groups
+
+
+def _for_torch(params: Any) -> Any:
+    """A copy that torch may write to, without the models and mappings that only we take."""
+    if isinstance(params, torch.nn.Module | Mapping):
+        return list(params.values() if isinstance(params, Mapping) else params.parameters())
+    if not isinstance(params, list):
+        return params
+    return [
+        {k: _for_torch(v) if k == "params" else v for k, v in g.items()} if isinstance(g, dict) else g for g in params
+    ]
+
+
+def _like_torchs(native: Native) -> type:
+    theirs = getattr(torch.optim, native.name)
+
+    @functools.wraps(theirs.__init__)
+    def __init__(self: _DropIn, *args: Any, **kwargs: Any) -> None:
+        self._start(*args, **kwargs)
+
+    members = {"_native": native, "_theirs": theirs, "_signature": inspect.signature(theirs), "__init__": __init__}
+    return type(native.name, (_DropIn, theirs), members | {"__module__": __name__, "__doc__": theirs.__doc__})
+
+
+def _of_our_rule(rule: type[rules.Optimizer]) -> type:
+    def __init__(self: _DropIn, *args: Any, **kwargs: Any) -> None:
+        self._start(*args, **kwargs)
+
+    def parameter(name: str, default: Any = inspect.Parameter.empty) -> inspect.Parameter:
+        kinds = {tuple: tuple[float, float], float: float, bool: bool}  # Lightning's CLI parses by these
+        kind = kinds.get(type(default), inspect.Parameter.empty)
+        return inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default, annotation=kind)
+
+    values = rule.resolved({})
+    own = [parameter(key, argument.write(values)) for key, argument in _bridge.main_arguments(rule).items()]
+    signature = inspect.Signature([parameter("params"), parameter("lr", values["learning_rate"]), *own])
+    __init__.__signature__ = signature.replace(parameters=[parameter("self"), *signature.parameters.values()])  # type: ignore[attr-defined]
+    native = Native("torch", rule.__name__, rule.__name__.lower(), _bridge.native_of(rule).spelled)
+    members = {"_native": native, "_theirs": None, "_signature": signature, "__init__": __init__}
+    return type(rule.__name__, (_DropIn,), members | {"__module__": __name__, "__doc__": rule.__doc__})
+
+
+if TYPE_CHECKING:
+    Momentum: Any
+    Ftrl: Any
+    Lamb: Any
+    LARS: Any
+    Lion: Any
+else:
+    # An older torch lacks some classes, such as Muon.
+    globals().update({n.name: _like_torchs(n) for n in TORCH if hasattr(torch.optim, n.name)})
+    globals().update({rule.__name__: _of_our_rule(rule) for rule in _OURS})
+    sys.modules.update({f"{__name__}.{name}": getattr(torch.optim, name) for name in ("lr_scheduler", "swa_utils")})
