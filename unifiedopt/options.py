@@ -199,7 +199,7 @@ class Configurable:
         """The arguments of a call by name, each in its plain form."""
         positional = positional_options(cls)
         if args and (hasattr(args[0], "parameters") or isinstance(args[0], Iterator | list | tuple | dict)):
-            raise InvalidTypeError(f"{cls.__name__} takes learning_rate first, not a model or weights; {NO_WEIGHTS}")
+            raise InvalidTypeError(f"learning_rate got a model, weights or a list; {NO_WEIGHTS}")
         if len(args) > len(positional):
             raise InvalidTypeError(
                 f"{cls.__name__} takes at most {len(positional)} positional arguments "

@@ -67,12 +67,13 @@ class PaddleModels(Models):
         return layouts.parts(model, WRAPPERS)
 
     def statistics(self, model: Any) -> list[Tensor]:
-        return [
-            buffer
-            for layer in model.sublayers(include_self=True)
-            for name, buffer in layer._buffers.items()
-            if buffer is not None and name not in layer._non_persistable_buffer_names_set and buffer.is_floating_point()
-        ]
+        found = []
+        for layer in model.sublayers(include_self=True):
+            found += [layer._parameters.get(name) for name in ("_mean", "_variance")]  # batch norm's are parameters
+            found += [
+                one for name, one in layer._buffers.items() if name not in layer._non_persistable_buffer_names_set
+            ]
+        return [one for one in found if one is not None and one.is_floating_point()]
 
     def is_layer_weight(self, tensor: Tensor) -> bool:
         return bool(tensor.name.startswith(("linear_", "conv")))

@@ -103,7 +103,8 @@ class Job:
     def _placed(self, norm: Tensor) -> Tensor:
         if isinstance(norm, torch.Tensor) and not norm.is_cpu:
             return norm.to(self._device, self._dtype)
-        return torch.full((), float(norm), dtype=self._dtype, device=self._device)
+        too_large = float(norm) > torch.finfo(self._dtype).max  # which torch refuses to round
+        return torch.full((), math.inf if too_large else float(norm), dtype=self._dtype, device=self._device)
 
 
 @cached_by_task

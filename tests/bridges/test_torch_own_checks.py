@@ -4,7 +4,6 @@ torch installs those, in `optim_db`, but not the test bodies, so the assertions 
 """
 
 import copy
-import re
 import warnings
 
 import pytest
@@ -16,8 +15,6 @@ pytestmark = pytest.mark.backend("torch")
 
 IN_TORCH = ["Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "Muon", "NAdam", "RAdam"]
 IN_TORCH += ["RMSprop", "Rprop", "SGD", "SparseAdam"]
-ACCEPTED = "does not support sparse|does not support dense|capturable|Tensor is not supported"
-"""Errors that torch raises in a step, for what its own kernels cannot do."""
 
 
 @pytest.fixture(autouse=True)
@@ -103,12 +100,9 @@ def test_what_torch_refuses_is_refused_in_its_words(name):
             with warnings.catch_warnings(), pytest.raises(case.error_type, match=case.error_regex):
                 warnings.simplefilter("error")
                 ours(name, params, **options)
-        elif "omplex" in case.error_regex:
+        else:  # Adafactor and Muon on complex weights
             with pytest.raises(uo.InvalidTypeError, match="complex"):
                 ours(name, params, **options).step()
-        else:
-            assert re.search(ACCEPTED, case.error_regex)
-            ours(name, params, **options).step()
 
 
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)

@@ -63,7 +63,7 @@ def test_anything_else_is_refused_and_the_previous_file_stays(path):
     uo.save(path, uo.SGD(), model_of(1))
     before, loop = path.read_bytes(), []
     loop.append(loop)
-    for extra in (len, [{1}], {"a": OrderedDict()}, loop, torch.eye(2).to_sparse(), torch.ones(1, dtype=torch.cdouble)):
+    for extra in (len, [{1}], {"a": OrderedDict()}, loop, torch.eye(2).to_sparse(), np.ones(1)):
         with pytest.raises(uo.InvalidTypeError, match=r"cannot hold.*0\._extra_state"):
             uo.save(path, uo.SGD(), model_of(extra))
     assert path.read_bytes() == before

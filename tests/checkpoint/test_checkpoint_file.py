@@ -302,7 +302,8 @@ def test_safetensors_reads_every_dtype_that_a_file_can_hold(path):
     names = [name for name in DTYPES if name != "complex64"]  # which older releases of safetensors lack
     values = {name: np.arange(3).astype(name) for name in names} | {"empty": np.ones((0, 2))}
     write(path, {"weights": {name: {"value": value, "slots": {}} for name, value in values.items()}})
-    assert_identical({key.removeprefix("weights/"): value for key, value in load_file(path).items()}, values)
+    pairs = {"complex128": values["complex128"].view("float64").reshape(3, 2)}
+    assert_identical({key.removeprefix("weights/"): value for key, value in load_file(path).items()}, values | pairs)
     assert_identical({name: record["value"] for name, record in read(path)["weights"].items()}, values)
 
 

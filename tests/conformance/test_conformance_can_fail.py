@@ -59,7 +59,9 @@ NUMBERS = [(name, option) for name, rule in RULES.items() for option in (*tellin
 
 
 @pytest.mark.parametrize(("optimizer", "option"), [pair for pair in NUMBERS if "accumulator" not in pair[1]])
-def test_any_number_off_by_a_hundredth(failure, optimizer, option):
+def test_any_number_off_by_a_hundredth(failure, optimizer, option, monkeypatch):
+    monkeypatch.setattr(RULES[optimizer].options[option], "native", True)  # the faulty kernel knows every option
+
     def fault(xp, arrays, h):
         value = getattr(h, option)
         return faults.faultless(

@@ -62,7 +62,8 @@ def hyperparameters(draw):
     options = dict(variants(rule)[0].options)
     for name, value in telling_numbers(rule).items():
         is_decay = own_options(rule)[name].check in (BELOW_ONE, UP_TO_ONE)
-        options[name] = draw(st.just(0.0) | st.floats(0.05, 0.99) if is_decay else st.floats(0.1, 2).map(value.__mul__))
+        factors = st.floats(1 if name == "eta_plus" else 0.1, 2)
+        options[name] = draw(st.just(0.0) | st.floats(0.05, 0.99) if is_decay else factors.map(value.__mul__))
     for name, values in axes(rule).items():
         if name not in telling_numbers(rule) or not draw(st.booleans()):
             options[name] = draw(st.sampled_from(values))

@@ -73,4 +73,4 @@ def test_two_losses_of_one_forward_pass(backend):
         losses = uo.ops.sum(hidden), uo.ops.sum(3 * hidden)
     first, second = opt.gradient(losses[0], weight, retain_graph=True), opt.gradient(losses[1], weight)
     slope = 1 - np.tanh(0.5) ** 2
-    assert_close([first.gradients, second.gradients], [np.array([slope]), np.array([3 * slope])])
+    assert_close({1: first.gradients, 3: second.gradients}, {n: np.array([n * slope]) for n in (1, 3)})

@@ -14,8 +14,8 @@ norm = np.linalg.norm
 @pytest.mark.parametrize("engine", ["auto", "native", "ops", "reference"])
 @pytest.mark.parametrize("rule", [uo.Lamb, uo.Adafactor])
 def test_norms(backend, rule, engine):
-    options = {"weight_decay": 0.0, "gradient_scale": 2.0, "clip_norm": 0.5, "engine": engine}
-    opt, weights = rule(0.1, track_norms=True, **options), uo.variables(START)
+    options = {"weight_decay": 0.0, "gradient_scale": 2.0, "clip_norm": 0.5}
+    opt, weights = rule(0.1, track_norms=True, engine=engine, **options), uo.variables(START)
     assert opt.init(weights).norms() == {}
     before = uo.to_numpy(weights := advance(opt, weights, GRADIENTS[:1]))
     after = uo.to_numpy(advance(opt, weights, GRADIENTS[1:2]))

@@ -45,7 +45,7 @@ class Models:
         return None
 
     def statistics(self, model: Any) -> list[Tensor]:
-        """Those of its `parts` that hold floats and are not members. A moving average asks in every step."""
+        """Those of its `parts` that hold floats and are not trained. A moving average asks in every step."""
         return []
 
     def is_layer_weight(self, tensor: Tensor) -> bool:

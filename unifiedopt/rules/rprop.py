@@ -4,7 +4,7 @@ from typing import Any
 
 from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.optimizer import Optimizer, Slot
-from unifiedopt.options import BELOW_ONE, NON_NEGATIVE, Number, option
+from unifiedopt.options import BELOW_ONE, NON_NEGATIVE, Number, flag, option
 
 ABOVE_ONE = Number("a finite number > 1", lambda x: x > 1)
 
@@ -16,10 +16,13 @@ class Rprop(Optimizer):
     eta_plus: float = option(ABOVE_ONE, "η₊, the factor while it stays.", default=1.2)
     min_step_size: float = option(NON_NEGATIVE, "The least step size.", default=1e-6)
     max_step_size: float = option(NON_NEGATIVE, "The greatest step size.", default=50.0)
+    waits_for_rate: bool = option(
+        flag, "Nothing moves until the rate is above 0. False: the least size does.", default=True, kw_only=True
+    )
 
     equation = "Δ starts at η\nif gp > 0: Δ ← η₊Δ\nif gp < 0: Δ ← η₋Δ,  g ← 0\nw ← w − Δ sign(g),  p ← g"
     paper = "Riedmiller and Braun (1993), A Direct Adaptive Method for Faster Backpropagation Learning"
-    conventions = {"torch": {"learning_rate": 0.01}}
+    conventions = {"torch": {"learning_rate": 0.01, "waits_for_rate": False}}
 
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:
@@ -30,6 +33,7 @@ class Rprop(Optimizer):
         agreement = g * s.previous
         size = xp.where(s.step_size == 0, h.lr, s.step_size)  # 0: this coordinate has had no step
         size = xp.where(agreement > 0, h.eta_plus * size, xp.where(agreement < 0, h.eta_minus * size, size))
-        s.step_size = xp.minimum(xp.maximum(size, h.min_step_size), h.max_step_size)
+        limited = xp.minimum(xp.maximum(size, h.min_step_size), h.max_step_size)
+        s.step_size = xp.where(size == 0, 0.0, limited) if h.waits_for_rate else limited
         s.previous = xp.where(agreement < 0, 0.0, g)
         return w - s.step_size * xp.sign(s.previous)
