@@ -25,14 +25,23 @@ def our_loop(weights, x):
     if uo.backend() == "jax":
         import jax
 
-        function = jax.jit(loss)
+        function, carry = jax.jit(loss), [uo.AdamW(RATE).init(held[0]), held[0]]
+
+        @functools.partial(jax.jit, donate_argnums=0)
+        def update(opt, weights, x):
+            pairs = opt.gradient(loss, weights, x)
+            return opt, opt.apply_gradients(pairs), pairs.loss
+
+        def jitted_step():
+            *carry[:], value = update(*carry, x)
+            value.block_until_ready()
 
     def step():
         held[0] = optimizer.apply_gradients(optimizer.gradient(function, held[0], x))
 
     if uo.backend() == "tensorflow":
         return compiled_modes(lambda: our_loop_in_place(uo.variables(weights), x))
-    return {"ours": step}
+    return {"eager": step} | ({"one jit": jitted_step} if uo.backend() == "jax" else {})
 
 
 def our_loop_in_place(variables, x):
@@ -115,7 +124,7 @@ if __name__ == "__main__":
     parser.add_argument("--sizes", default=",".join(SIZES))
     args = parser.parse_args()
     uo.set_backend(args.backend)
-    header(args.backend, "ours", "native", "speed-up")
+    header(args.backend, "ours", "native", "speed-up", "our modes")
     for size in args.sizes.split(","):
         shapes = SIZES[size]
         # At this scale the signal neither dies out, which would time denormal numbers, nor saturates.
@@ -124,4 +133,5 @@ if __name__ == "__main__":
         sides = {"ours": our_loop(weights, x), "native": LOOPS[args.backend](weights, x)}
         times = race({f"{side} {mode}": step for side, modes in sides.items() for mode, step in modes.items()}, 2.0)
         ours, native = (min(time for name, time in times.items() if name.startswith(side)) for side in sides)
-        row([size, duration(ours), duration(native), f"{native / ours:.2f}×"])
+        modes = [f"{mode} {native / times[f'ours {mode}']:.2f}×" for mode in sides["ours"]]
+        row([size, duration(ours), duration(native), f"{native / ours:.2f}×", ", ".join(modes)])

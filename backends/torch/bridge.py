@@ -160,7 +160,7 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         link.stepper.check_whole()
         for group in groups:
             unlisted = dict(enumerate(map(self._state.unlisted, link.enrol(group["params"]))))
-            more = {"weights": {position: own for position, own in unlisted.items() if own}}
+            more: dict[str, Any] = {"weights": {position: own for position, own in unlisted.items() if own}}
             more["statistics"] = link.statistics(self._groups.tree) if group is groups[0] and self._groups.tree else {}
             group[COUNTERS] = link.counters() + ((more,) if any(more.values()) else ())
         try:
@@ -201,7 +201,7 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def _restore(self, saved: dict[str, Any], previous: list[ParamGroup]) -> None:
         link, groups, states = self._link, self._groups, {}
-        counters, statistics = self.param_groups[0].get(COUNTERS), {}
+        counters, statistics = self.param_groups[0].get(COUNTERS), dict[str, Any]()
         for section, group, keys in zip(link.sections, self.param_groups, saved["param_groups"]):
             base, more = groups.base(section.place), dict(*group.get(COUNTERS, ())[3:])
             needed = main_arguments(base.rule).keys() & base.keys

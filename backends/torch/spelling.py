@@ -30,7 +30,6 @@ ADVICE = {
 TORCH_STATE = frozenset(name for native in TORCH for name in native.slots)
 
 
-@functools.cache
 def native_of(rule: type[Optimizer]) -> Native:
     """torch's class for this rule or, where it has none, its usual names for the options that the rule has."""
     for native in (native for base in rule.__mro__ for native in TORCH if native.rule is base):

@@ -101,7 +101,7 @@ def _like_torchs(native: Native) -> type:
     return type(native.name, (_DropIn, theirs), members | {"__module__": __name__, "__doc__": theirs.__doc__})
 
 
-def _of_our_rule(rule: type[rules.Optimizer]) -> type:
+def _of_our_rule(rule: type[Any]) -> type:
     def __init__(self: _DropIn, *args: Any, **kwargs: Any) -> None:
         self._start(*args, **kwargs)
 

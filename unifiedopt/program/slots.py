@@ -21,8 +21,8 @@ RESERVED = (
 class Slot:
     """One array of a weight's state."""
 
-    initial: complex | None = 0.0
-    """None: the weight's value."""
+    initial: Any = 0.0
+    """A number, or None for the weight's value."""
     shape: tuple[int, ...] | None = None
     """None: the weight's."""
 
