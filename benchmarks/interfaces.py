@@ -7,6 +7,7 @@ import argparse
 import compileall
 import functools
 import gc
+import importlib
 import json
 import multiprocessing
 import os
@@ -45,16 +46,18 @@ def bridge_steps(weights, gradients):
         optimizers = {"bridge": uo.AdamW(RATE).as_keras(), "Keras's AdamW": keras.optimizers.AdamW(RATE)}
         return {name: keras_step(optimizer, weights, tensors) for name, optimizer in optimizers.items()}
 
-    def bridge():
+    def bridge(make=None):
         variables = uo.variables(weights)
         for variable, gradient in zip(variables, tensors):
             (variable * gradient).sum().backward()
-        return getattr(uo.AdamW(RATE), f"as_{uo.backend()}")(variables)
+        return (make or getattr(uo.AdamW(RATE), f"as_{uo.backend()}"))(variables)
 
     scheduled, idle = bridge(), bridge()
     scheduler = one_cycle(scheduled)
+    drop_in = uo.backend() == "torch" and importlib.import_module("unifiedopt.dropin.torch")
     return {
         "bridge": bridge().step,
+        **({"drop-in": bridge(drop_in.AdamW).step} if drop_in else {}),
         "bridge and OneCycleLR": lambda: (scheduled.step(), scheduler.step()),
         "OneCycleLR alone": one_cycle(idle).step,
     }

@@ -29,6 +29,7 @@ def test_every_name_of_torch_is_there_with_its_signature():
         if ours is not theirs:
             assert (ours.__name__, inspect.signature(ours)) == (name, inspect.signature(theirs))
             assert issubclass(ours, theirs)
+    assert issubclass(optim.AdamW, optim.Adam)
     assert (optim.LBFGS, optim.lr_scheduler) == (torch.optim.LBFGS, torch.optim.lr_scheduler)
     assert type(optim.Adam(network().parameters(), differentiable=True)) is torch.optim.Adam
 
@@ -45,6 +46,19 @@ def test_our_rules_and_options():
         optim.Adam(network().parameters(), beta_1=0.5)
     with pytest.raises(TypeError, match="unifiedopt.dropin.torch"):
         uo.AdamW(network().parameters(), lr=0.1)
+
+
+@pytest.mark.parametrize("name", ["SGD", "RMSprop"])
+def test_a_momentum_that_passes_through_zero_keeps_its_buffer(name):
+    def run(module):
+        optimizer = getattr(module, name)((model := network()).parameters(), 0.01)
+        for step, momentum in enumerate([0.9, 0.9, 0, 0, 0.9, 0.9]):
+            optimizer.param_groups[0]["momentum"] = momentum
+            train(model, optimizer, [step])
+            optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+        return model
+
+    assert_same(run(optim), run(torch.optim))
 
 
 def test_a_tensor_rate_and_a_fused_grad_scaler():
@@ -178,9 +192,11 @@ def test_both_calls_run_under_torch_compile():
         return 2 * pairs.loss
 
     native = torch.optim.AdamW(expected.parameters(), 0.1)
+    torch._dynamo.utils.counters.clear()
     for computed in True, False, True:
         native.zero_grad()
         (loss := expected(x).square().mean()).backward()
         native.step()
         assert step(computed).item() == pytest.approx(2 * loss.item())
+    assert torch._dynamo.utils.counters["frames"]["total"] < 30  # none of them inside the step
     assert_same(model, expected)

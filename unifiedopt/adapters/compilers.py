@@ -5,7 +5,16 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from unifiedopt.adapters.fallback import attempt
+
 Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+@functools.cache
+def _frame_hook() -> Callable[[], Any]:
+    """Gives a true value while a compiled function runs."""
+    torch = sys.modules["torch"]
+    return attempt("torch.compile's frame hook", lambda: torch._C._dynamo.eval_frame.get_eval_frame_callback) or bool
 
 
 def uncompiled(method: Method) -> Method:
@@ -13,9 +22,11 @@ def uncompiled(method: Method) -> Method:
 
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
-        torch = sys.modules.get("torch")
-        if torch is not None and torch.compiler.is_compiling():
-            return torch.compiler.disable(method)(*args, **kwargs)
+        if "torch._dynamo" in sys.modules:
+            torch = sys.modules["torch"]
+            # It may also run this frame as it is, and compile the frames that this one calls.
+            if torch.compiler.is_compiling() or _frame_hook()():
+                return torch.compiler.disable(method)(*args, **kwargs)
         return method(*args, **kwargs)
 
     return call  # type: ignore[return-value]

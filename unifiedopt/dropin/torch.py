@@ -98,7 +98,8 @@ def _like_torchs(native: Native) -> type:
         self._start(*args, **kwargs)
 
     members = {"_native": native, "_theirs": theirs, "_signature": inspect.signature(theirs), "__init__": __init__}
-    return type(native.name, (_DropIn, theirs), members | {"__module__": __name__, "__doc__": theirs.__doc__})
+    parent = globals()["Adam"] if native.name == "AdamW" and issubclass(theirs, torch.optim.Adam) else _DropIn
+    return type(native.name, (parent, theirs), members | {"__module__": __name__, "__doc__": theirs.__doc__})
 
 
 def _of_our_rule(rule: type[Any]) -> type:
@@ -127,6 +128,6 @@ if TYPE_CHECKING:
     Lion: Any
 else:
     # An older torch lacks some classes, such as Muon.
-    globals().update({n.name: _like_torchs(n) for n in TORCH if hasattr(torch.optim, n.name)})
+    globals().update((n.name, _like_torchs(n)) for n in TORCH if hasattr(torch.optim, n.name))
     globals().update({rule.__name__: _of_our_rule(rule) for rule in _OURS})
     sys.modules.update({f"{__name__}.{name}": getattr(torch.optim, name) for name in ("lr_scheduler", "swa_utils")})

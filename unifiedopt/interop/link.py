@@ -285,5 +285,8 @@ class Link:
         """What a weight's dict can hold, with `float` for each product. None for a frozen one, which keeps all."""
         if recipe := self.stepper.recipes.of(entry.name):
             slots = recipe.slots(*self.backend.describe(entry.weight)[:2])
-            return dict.fromkeys(("step", "accumulated_kind", MASTER, *slots)) | dict.fromkeys(recipe.products, float)
+            resting = ["b"] * (recipe.values.get("momentum") == 0)
+            return dict.fromkeys(("step", "accumulated_kind", MASTER, *slots, *resting)) | dict.fromkeys(
+                recipe.products, float
+            )
         return None

@@ -16,7 +16,7 @@ from unifiedopt.engines.loops.runner import Kernels
 from unifiedopt.engines.runner import Runner
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.program import stages
-from unifiedopt.program.slots import ACCUMULATED, AVERAGE, MASTER, Slot
+from unifiedopt.program.slots import ACCUMULATED, AVERAGE, MASTER, STAGE_SLOTS, Slot
 from unifiedopt.program.task import Live, Task
 from unifiedopt.step.recipes import Recipe, Recipes
 from unifiedopt.step.restore import check_traceable
@@ -150,7 +150,7 @@ class Plan:
             count = entry.row and id(entry.row.vectors), None
         else:
             count = None if each or adds else (entry.count, *entry.products.values())
-        key = batch, engine, count, in_numpy
+        key = batch, engine, count, in_numpy, *self._resting(entry, batch)
         if key not in self._batches:
             self._batches[key] = replace(
                 batch, engine=engine, in_numpy=in_numpy, numbers=list(batch.numbers), each=[] if each else None,
@@ -162,6 +162,11 @@ class Plan:
         if kind == SPARSE or form != "dense":
             batch.converted.add(position)
             self.converters[position] = RowConverter(backend, entry.name, spec, form, traced)
+
+    def _resting(self, entry: Entry, batch: Cohort) -> dict[str, Slot]:
+        """Slots that these options do not use. torch keeps them, for a momentum that a scheduler takes through 0."""
+        names = sorted(entry.slots.keys() - batch.declared.keys()) if self._recipes.optimizer.like == "torch" else ()
+        return {name: Slot(shape=tuple(entry.slots[name].shape)) for name in names if name not in STAGE_SLOTS}
 
     def _place_idle(self, position: int, weight: Tensor) -> None:
         backend, entry, recipe = self.backend, self.entries[position], self._recipes.of_no_group()
@@ -262,10 +267,8 @@ class Plan:
         for batch in self.batches:
             for position, entry in zip(batch.positions, batch.entries):
                 was_made, entry.gradient_kind = entry.spec is not None, self.kinds[position]
-                spec = self._specs[position]
-                changed |= (
-                    complete(backend, entry, weights[position], spec, batch.declared, batch.in_numpy) and was_made
-                )
+                spec, wanted = self._specs[position], batch.declared | self._resting(entry, batch)
+                changed |= complete(backend, entry, weights[position], spec, wanted, batch.in_numpy) and was_made
         for batch in self.idle:
             needed = {name: slot for name, slot in batch.declared.items() if name in (MASTER, AVERAGE)}
             for position, entry in zip(batch.positions, batch.entries):
