@@ -35,6 +35,8 @@ class Product:
     """That of update `h.t`."""
     steady: Callable[[Namespace, Any], Tensor]
     """Its value before update `h.t` if no option has ever changed. This stands in where it is not stored."""
+    negligible: float = 0.0
+    """Below this it can no longer matter, and is left as it is."""
 
 
 def rule_slots(rule: Any, h: Any) -> dict[str, Slot]:

@@ -178,7 +178,8 @@ class Nadam(TwoMoments):
 
     @staticmethod
     def products(h: Any) -> dict[str, Product]:
-        return {"mu_product": Product(warmed_momentum, steady_momentum_product)} if h.momentum_warmup else {}
+        product = Product(warmed_momentum, steady_momentum_product, negligible=1e-20)  # it is taken from 1
+        return {"mu_product": product} if h.momentum_warmup else {}
 
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:

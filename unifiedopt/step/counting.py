@@ -20,7 +20,7 @@ def incremented(state: State, count: Tensor, condition: Tensor) -> Tensor:
 
 
 def read_numbers(state: State, batch: Cohort, rate: Tensor, step: Tensor, gradients: list[Any]) -> None:
-    recipe, first = batch.recipe, batch.entries[0]
+    recipe, first, batch.is_lent = batch.recipe, batch.entries[0], state.is_lent
     if batch.each is not None:
         made: dict[Any, Numbers] = {}
         batch.each[:] = [
@@ -42,7 +42,9 @@ def read_numbers(state: State, batch: Cohort, rate: Tensor, step: Tensor, gradie
 def _numbers(xp: Any, recipe: Recipe, rate: Tensor, step: Tensor, count: Tensor, products: dict[str, Any]) -> Numbers:
     values = recipe.values
     t = (step if values["step_counting"] == "shared" else count) + 1.0
-    if recipe.products:
+    if recipe.products and recipe.has_settled(products):
+        values = values | products
+    elif recipe.products:
         # A product is of no use if it is not known yet (NaN), or if the weight has missed an update that t counts.
         values = values | recipe.steady_products(xp, t)
         for name in products.keys() & recipe.products.keys():
@@ -66,7 +68,7 @@ def advance(state: State, batch: Cohort, applied: Tensor) -> None:
         count = first.count + 1
         for entry in batch.entries:
             entry.count = count
-        if batch.recipe.products or first.products:
+        if not batch.recipe.has_settled(first.products) if batch.recipe.products else first.products:
             products = batch.recipe.next_products(HOST, batch.numbers)
             for entry in batch.entries:
                 entry.products = products

@@ -18,6 +18,10 @@ PATIENCE = 5.0
 """Seconds. A signal that is repeated after this long gets through, so that a step that hangs can be stopped."""
 
 _handlers: dict[Any, Any] = {}
+_seen: list[Any] = []
+_own: list[tuple[Any, Any]] = []
+"""Of the handlers that were last seen, those that are Python functions."""
+_main_thread = threading.main_thread().ident
 _arrived: list[Any] = []
 _waiting_since = 0.0
 _holder: int | None = None
@@ -25,16 +29,18 @@ _overdue: BaseException | None = None
 
 
 def hold() -> None:
-    global _holder
-    if _holder is None and (thread := _thread.get_ident()) == threading.main_thread().ident:
+    global _holder, _seen, _own
+    if _holder is None and (thread := _thread.get_ident()) == _main_thread:
         if _handlers:
             _restore()
-        _arrived.clear()
+        if _arrived:
+            _arrived.clear()
         _holder = thread
-        for number in SIGNALS:
-            if callable(handler := _signal.getsignal(number)):
-                _handlers[number] = handler
-                _signal.signal(number, _note)
+        if (present := [*map(_signal.getsignal, SIGNALS)]) != _seen:
+            _seen, _own = present, [pair for pair in zip(SIGNALS, present) if callable(pair[1])]
+        for number, handler in _own:
+            _handlers[number] = handler
+            _signal.signal(number, _note)
 
 
 def release(after_return: bool = False) -> None:
@@ -47,8 +53,9 @@ def release(after_return: bool = False) -> None:
     if _holder != _thread.get_ident():
         return
     handlers = _handlers
-    restoring, resending = map(_signal.signal, handlers, handlers.values()), map(_thread.interrupt_main, _arrived)
-    wake_note = map(_thread.interrupt_main, reversed(handlers)) if after_return else None
+    restoring, wake_note = map(_signal.signal, handlers, handlers.values()), None
+    if after_return:
+        resending, wake_note = map(_thread.interrupt_main, _arrived), map(_thread.interrupt_main, reversed(handlers))
     try:
         _ = [*restoring]
         _handlers = {}
@@ -81,8 +88,8 @@ def held() -> Iterator[None]:
 
 def forget_other_threads() -> None:
     """In a forked child, which may come from another thread than the one that holds the signals."""
-    global _holder
-    if _holder != _thread.get_ident():
+    global _holder, _main_thread
+    if _holder != (_main_thread := _thread.get_ident()):
         _holder = None
 
 

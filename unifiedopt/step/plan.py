@@ -214,8 +214,9 @@ class Plan:
         """Whether this call is like the one that was planned for. This is all the checking that a replay needs."""
         if identity(tree, self.backend) != self.identity:
             return False
-        if self._absent and not all(gradients[position] is None for position in self._absent):
-            return False
+        for position in self._absent:
+            if gradients[position] is not None:
+                return False
         for position in self._sparse:
             if not (as_sparse(self.backend, gradients[position]) or (self.varies and gradients[position] is None)):
                 return False
@@ -223,10 +224,10 @@ class Plan:
             return False
         if self._same_gradients:
             return self._same_gradients(self._pick_dense(gradients))
-        return all(
-            gradients[position] is None or watch([gradients[position]]) or self._accepts(position, gradients[position])
-            for position, watch in self._watches.items()
-        )
+        for position, watch in self._watches.items():
+            if not ((given := gradients[position]) is None or watch([given]) or self._accepts(position, given)):
+                return False
+        return True
 
     def _accepts(self, position: int, gradient: Any) -> bool:
         if as_sparse(self.backend, gradient):

@@ -21,13 +21,9 @@ PATTERNS_KEPT = 3
 
 def step(stepper: Stepper, tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
     """`Stepper.step`, once it holds the lock and the signals. All that can refuse comes before `_switch_to`."""
-    state, recipes, stage, plans = stepper.state, stepper.recipes, stepper.stage, stepper.plans
+    state, recipes, stage = stepper.state, stepper.recipes, stepper.stage
     if recipes.window > 1 and (state.traced or state.counters.pending + 1 >= recipes.window):
-        key = identity(tree)
-        entries = next((plan.entries for plan in plans if plan.identity == key), None) or stepper.find(tree)
-        if state.traced:
-            _check_same_weights(stepper, {e.name for e, g in zip(entries, gradients) if g is not None})
-        tree, gradients = closing_call(state, tree, entries, gradients)
+        tree, gradients = _closing(stepper, tree, gradients)
     elif recipes.window > 1:
         stage = stages.accumulate
     if recipes.averages and stage is not stages.accumulate:
@@ -55,6 +51,14 @@ def step(stepper: Stepper, tree: Tree, gradients: list[Any]) -> list[Tensor] | N
     if not (in_place or state.traced):
         state.history.note(plan.names, tree.leaves, weights)
     return None if in_place else weights
+
+
+def _closing(stepper: Stepper, tree: Tree, gradients: list[Any]) -> tuple[Tree, list[Any]]:
+    key = identity(tree)
+    entries = next((plan.entries for plan in stepper.plans if plan.identity == key), None) or stepper.find(tree)
+    if stepper.state.traced:
+        _check_same_weights(stepper, {entry.name for entry, g in zip(entries, gradients) if g is not None})
+    return closing_call(stepper.state, tree, entries, gradients)
 
 
 def _plan_for(stepper: Stepper, tree: Tree, gradients: list[Any], stage: stages.Stage) -> Plan:

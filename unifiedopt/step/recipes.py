@@ -90,6 +90,12 @@ class Recipe:
         steady = self.steady_products(HOST, t) if products else {}
         return {name: value for name, value in products.items() if abs(value - steady.get(name, value)) > beyond}
 
+    def has_settled(self, products: Mapping[str, Any]) -> bool:
+        for name, product in self.products.items():
+            if type(value := products.get(name)) is not float or not value < product.negligible:
+                return False
+        return True
+
     def next_products(self, xp: Namespace, numbers: Sequence[Any]) -> dict[str, Tensor]:
         """After the update that these numbers were for."""
         values, _, t, *_ = numbers

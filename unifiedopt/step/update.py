@@ -4,7 +4,6 @@ It reads the numbers, measures and decides, has every runner prepare, and only t
 decisions are tensors, which the program selects by.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.engines.loops.runner import LoopRunner
 from unifiedopt.engines.overlap import separated
-from unifiedopt.engines.runner import joint_norm
+from unifiedopt.engines.runner import Write, joint_norm
 from unifiedopt.program import stages
 from unifiedopt.program.slots import ACCUMULATED
 from unifiedopt.program.stages import Hyper
@@ -23,12 +22,14 @@ from unifiedopt.step.state import Progress, State
 
 __all__ = ["Hyper", "read_rates", "update"]
 
+_new = tuple.__new__  # three times as fast as a named tuple's constructor
+
 
 def read_rates(plan: Plan, state: State) -> list[Tensor]:
     """The rate of each batch. A user's function may fail, so this comes before any state is made."""
     if plan.stage is stages.accumulate:
         return [0.0] * len(plan.batches)
-    step, rates, recipe, rate = state.progress.step, [], None, None
+    step, rates, recipe, rate = (state.progress if state.traced else state.counters).step, [], None, None
     for batch in plan.batches:
         if batch.recipe is not recipe:
             recipe = batch.recipe
@@ -49,13 +50,14 @@ def update(
             _active(runners, gradients),
             _active(followers, gradients),
         )
-    step, pending, skipped, last_norm = state.progress
+    is_traced = state.traced
+    step, pending, skipped, last_norm = state.progress if is_traced else state.counters
     for batch, rate in zip(plan.batches, rates):
         read_numbers(state, batch, rate, step, gradients)
 
     # Decide. XLA cannot raise an error for a row out of range, so there such a call is left out.
     is_valid, closes = True, not adds
-    if state.traced:
+    if is_traced:
         for converter in plan.converters.values():
             is_valid = xp.logical_and(is_valid, converter.in_range)
         if window > 1:
@@ -66,25 +68,26 @@ def update(
     norm = None
     if recipes.measures and not adds:
         norm = joint_norm(backend, [runner.measure(weights, gradients) for runner in runners])
-        if state.traced:
+        if is_traced:
             last_norm = xp.where(is_due, backend.scalar(norm, backend.describe(last_norm).dtype, last_norm), last_norm)
         else:
             last_norm = norm
         if recipes.skips:
-            applies = xp.logical_and(is_due, xp.isfinite(norm if state.traced else float(norm)))
+            applies = xp.logical_and(is_due, xp.isfinite(norm if is_traced else float(norm)))
     if applies is not is_due or is_valid is not True:
         dropped = xp.where(is_valid, incremented(state, skipped, closes), incremented(state, skipped, True))
         skipped = xp.where(applies, skipped, dropped)
     if window > 1:
         pending = xp.where(is_due, pending * 0, incremented(state, pending, is_valid))
-    progress = Progress(incremented(state, step, applies), pending, skipped, last_norm)
+    progress = _new(Progress, (incremented(state, step, applies), pending, skipped, last_norm))
 
     # Prepare.
-    in_turn, writes, moved = state.traced, list[Callable[[], None]](), []
+    writes: list[Write] = []
+    in_turn, moved = is_traced, []
     if applies is False and not adds:
         runners = followers = []
     else:
-        if not (state.traced or (len(runners) == 1 and type(runners[0]) is LoopRunner)):  # that one looks for itself
+        if not (is_traced or (len(runners) == 1 and type(runners[0]) is LoopRunner)):  # that one looks for itself
             gradients, in_turn = separated(backend, weights, gradients, list(plan.kinds))
         for batch in () if adds else batches:
             batch.numbers[4] = counts = applies
@@ -95,12 +98,13 @@ def update(
         for batch in plan.idle:
             batch.numbers[:] = batch.recipe.values, 0.0, 1.0, step * 1.0, applies
         followers = followers + plan.averaging
-        writes = [runner.prepare(weights, gradients, norm, in_turn) for runner in runners]
+        for runner in runners:
+            writes.append(runner.prepare(weights, gradients, norm, in_turn))
 
     # Write. Nothing is left to refuse and signals are held back, so only the framework can still fail.
     if runners and runners[0].writes_at_once:
         writes.pop(0)()
-    state.is_torn = not state.traced
+    state.is_torn = not is_traced
     for write in writes:
         write()
     for runner in followers:
@@ -108,8 +112,11 @@ def update(
     for batch, counts in moved:
         advance(state, batch, counts)
     if window > 1:
-        _note_accumulated(plan, state, batches, gradients, adds or state.traced, applies is False)
-    state.progress = progress
+        _note_accumulated(plan, state, batches, gradients, adds or is_traced, applies is False)
+    if is_traced:
+        state.progress = progress
+    else:
+        state.counters = progress
     state.is_torn = state.is_unclaimed = False
 
 

@@ -78,9 +78,11 @@ class Job:
         if self._each:
             self._held["scalars"].fill(0)
             self._last_sums.fill(0)
-        for place, scalars in enumerate(rows):
+        offset = 0
+        for scalars in rows:
             if scalars is not None:
-                self._pack_scalars(self._scalars, place * self._row_bytes, 1, 0 if norm is None else norm, *scalars)
+                self._pack_scalars(self._scalars, offset, 1.0, 0.0 if norm is None else norm, *scalars)
+            offset += self._row_bytes
         # Weights that share memory are updated one after the other, as the other engines do it.
         wanted = 1 if shares_memory else self.size // self._values_per_thread
         self._threads = min(wanted, self._memory.threads()) if wanted > 1 else 1

@@ -4,6 +4,7 @@ Numba has no atomics, stack arrays or address casts of its own, so these are int
 imported only when a kernel is not in the cache.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from unifiedopt.adapters.math import NORM_SCALE
 from unifiedopt.adapters.memory import CACHE_LINE
 from unifiedopt.engines.cpu.source import LANES
 from unifiedopt.errors import UnsupportedError
@@ -89,6 +91,25 @@ def drain(context: Any, builder: Any, lanes: Any, count: Any) -> Any:
     return builder.load(total)
 
 
+@_primitive(lambda total, x: total, 2)
+def add_large_square(context: Any, builder: Any, total: Any, x: Any) -> Any:
+    """total + (x · NORM_SCALE)², if x is large. The square of another would be subnormal, and slow."""
+    size = builder.call(builder.module.declare_intrinsic("llvm.fabs", [x.type]), [x])
+    scaled = builder.fmul(
+        builder.select(builder.fcmp_ordered(">", size, x.type(2.0**40)), x, x.type(0)), x.type(NORM_SCALE)
+    )
+    return builder.fadd(total, builder.fmul(scaled, scaled), flags=["reassoc"])
+
+
+@_primitive(lambda *_: types.float64, 2)
+def squares(context: Any, builder: Any, plain: Any, large: Any) -> Any:
+    """A float32 sum of squares as a float64: `plain` or, if that has overflowed, the sum of `add_large_square`."""
+    double = ir.DoubleType()
+    has_overflowed = builder.fcmp_ordered("==", plain, plain.type(math.inf))
+    restored = builder.fmul(builder.fpext(large, double), double(NORM_SCALE**-2))
+    return builder.select(has_overflowed, restored, builder.fpext(plain, double))
+
+
 @_primitive(lambda *_: types.float64, 3)
 def add_strided(context: Any, builder: Any, first: Any, count: Any, stride: Any) -> Any:
     total = cgutils.alloca_once_value(builder, ir.DoubleType()(0))
@@ -112,7 +133,8 @@ def prefetch(context: Any, builder: Any, row: Any, width: Any) -> Any:
 
 
 _SHARED = {
-    "wide": types.float64,
+    "add_large_square": add_large_square,
+    "squares": squares,
     "words": _pointers_to(types.int64),
     "doubles": _pointers_to(types.float64),
     "power": _llvm("pow", 2),

@@ -66,9 +66,7 @@ class _Writer:
     def source(self) -> Source:
         head = [f"{name} = job[{place}]" for place, name in enumerate(JOB) if place]
         head += ["zero = real(0)", "one = real(1)"]
-        for op, zero in ("sum", "zero"), ("norm", "0.0"):  # squares are added in float64, where they cannot overflow
-            most = max(sum(node.op == op for node in one.sums) for one in self.passes)
-            head += [f"{op}_lanes{k} = zeroed_lanes({zero})" for k in range(most)]
+        head += [f"lanes{k} = zeroed_lanes(zero)" for k in range(max(len(one.sums) for one in self.passes))]
         body = ["number = add_atomically(job)", "if number >= item_count:", "    break"]
         body += [f"item = words(items, number * {len(ITEM)})"]
         body += [f"{name} = item[{place}]" for place, name in enumerate(ITEM)]
@@ -112,10 +110,12 @@ class _Writer:
         element += [
             f"p_{n.index}_sum[i] = select(r > 0, p_{n.index}_sum[i], zero) + n{n.args[0].index}" for n in across
         ]
-        lanes_of = [f"{n.op}_lanes{sum(other.op == n.op for other in along[:k])}" for k, n in enumerate(along)]
-        for node, name in zip(along, lanes_of):
+        # float32 squares overflow above 1.8e19, so large values are also summed apart, scaled down.
+        guarded = [k for k, node in enumerate(along) if node.op == "norm" and self.task.dtype == "float32"]
+        for k, node in enumerate(along):
             term = f"n{node.args[0].index}"
-            element.append(f"{name}[lane] += " + (f"wide({term}) * wide({term})" if node.op == "norm" else term))
+            element.append(f"lanes{k}[lane] += " + (f"{term} * {term}" if node.op == "norm" else term))
+            element += [f"large{k} = add_large_square(large{k}, {term})"] * (k in guarded)
 
         loops, length = self.loops(one.axes)
         segment = [f"p_{name} = reals(at_{name}, {self.offset(name)})" for name in used]
@@ -123,6 +123,7 @@ class _Writer:
             ahead = f"words(indices, min(r + {PREFETCH_DISTANCE}, stop - 1))[0] * width"
             segment += [f"prefetch(reals(at_{name}, {ahead}), width)" for name in used if name != "gradient"]
         segment += [statement(n) for n in nodes if n.level == Level.ARRAY and inner not in self.axes[n.index]]
+        segment += [f"large{k} = zero" for k in guarded]
         if along:
             lanes = [f"for lane in range(min({LANES}, {length} - block)):", *indented(["i = block + lane", *element])]
             segment += [f"for block in range(0, {length}, {LANES}):", *indented(lanes)]
@@ -131,12 +132,12 @@ class _Writer:
         before = ["r = 0", *(statement(node) for node in nodes if node.level == Level.TENSOR)]
         after = []
         for k, node in enumerate(along):
-            drained = f"drain({lanes_of[k]}, min({LANES}, {length}))"
+            drained = f"drain(lanes{k}, min({LANES}, {length}))"
             if node.op == "sum":
                 segment.append(f"reals(at_{node.index}_sum, {self.offset(f'{node.index}_sum')})[0] = {drained}")
             else:
                 before.append(f"total{k} = 0.0")
-                segment.append(f"total{k} += {drained}")
+                segment.append(f"total{k} += " + (f"squares({drained}, large{k})" if k in guarded else drained))
                 after.append(
                     f"doubles(partials, chunk * {len(self.totals)})[{self.totals.index(node.index)}] = total{k}"
                 )

@@ -1,5 +1,6 @@
 """Hands the addresses of weights, gradients and slots to generated kernels."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -57,7 +58,7 @@ class Kernels(ABC):
 
 
 class LoopRunner(Runner):
-    """The plan's guards hold every shape, dtype and stride to what is seen here. Addresses are read in each step."""
+    """The plan's guards hold every shape, dtype and stride to what is seen here. Addresses can move at any time."""
 
     def __init__(
         self, kernels: Kernels, backend: Backend, batches: list[Batch], weights: list[Tensor], gradients: list[Any]
@@ -89,7 +90,7 @@ class LoopRunner(Runner):
         return joint_norm(self.backend, [part.measure(weights, gradients) for part in self._parts])
 
     def prepare(self, weights: list[Tensor], gradients: list[Any], norm: Tensor, in_turn: bool) -> Write:
-        own, access, parts = self._pick(weights), self._access, self._parts
+        own, access, parts = weights if self._takes_all else self._pick(weights), self._access, self._parts
         addresses, of_gradients, of_new_weights = access.open(own, self._pick_plain(gradients))
         if addresses != self._addresses:
             self._move_weights(addresses)
@@ -112,22 +113,24 @@ class LoopRunner(Runner):
         if apart:
             self._gradient_addresses = of_gradients
 
-        def write() -> None:
-            for part in parts:
-                part.job.run()
-            copies.clear()  # they had to live until now
-            new = access.close()
-            if self._writes_weights:
-                changed = [p for p in self.positions if gradients[p] is not None] if self._varies else None
-                self._memory.written(own if changed is None else [weights[position] for position in changed])
-            if new and self._takes_all and not self._varies:
-                weights[:] = new
-            elif new:
-                for position, weight in zip(self.positions, new):
-                    if gradients[position] is not None:
-                        weights[position] = weight
+        return functools.partial(self._write, weights, gradients, own, copies)
 
-        return write
+    def _write(self, weights: list[Tensor], gradients: list[Any], own: Sequence[Tensor], copies: list[Any]) -> None:
+        for part in self._parts:
+            part.job.run()
+        copies.clear()  # they had to live until now
+        new = self._access.close()
+        if self._writes_weights:
+            self._memory.written(self._given(weights, gradients) if self._varies else own)
+        if new and self._takes_all and not self._varies:
+            weights[:] = new
+        elif new:
+            for position, weight in zip(self.positions, new):
+                if gradients[position] is not None:
+                    weights[position] = weight
+
+    def _given(self, weights: list[Tensor], gradients: list[Any]) -> list[Tensor]:
+        return [weights[position] for position in self.positions if gradients[position] is not None]
 
     def _move_weights(self, addresses: list[int]) -> None:
         _require_memory(addresses, "weight")
@@ -194,15 +197,10 @@ class _Part:
 
     def load(self, job: Job, weights: list[Tensor], norm: Tensor, shares_memory: bool) -> None:
         """Give `job` this step's numbers, and make sure that the slots are where it has them."""
-        if self._aliases and self._memory.addresses(self._cells) != self._slot_addresses:
+        if self.batch.is_lent and self._aliases and self._memory.addresses(self._cells) != self._slot_addresses:
             self._take_slots(weights)
         scalars, each = job.program.scalars, self.batch.each
-        if each is None:
-            rows = [scalars(HOST, *self.batch.numbers)]
-        else:  # weights with the same count share one list of numbers
-            computed = {id(numbers): numbers for numbers in each if numbers}
-            computed = {key: scalars(HOST, *numbers) for key, numbers in computed.items()}
-            rows = [computed.get(id(numbers)) for numbers in each]
+        rows = [scalars(HOST, *self.batch.numbers)] if each is None else _scalars_of_each(scalars, each)
         job.set_scalars(rows, norm, shares_memory)
 
     def _take_slots(self, weights: list[Tensor]) -> None:
@@ -259,6 +257,13 @@ class _Part:
         if shape != self._shapes[place]:  # some rows, or a slot that is summed along an axis
             return 0 in shape or fills_its_memory(shape, strides, row_major=True)
         return same_order(shape, strides, self._strides[place])
+
+
+def _scalars_of_each(scalars: Any, each: list[Any]) -> list[Any]:
+    """Weights with the same count share one list of numbers."""
+    distinct = {id(numbers): numbers for numbers in each if numbers}
+    computed = {key: scalars(HOST, *numbers) for key, numbers in distinct.items()}
+    return [computed.get(id(numbers)) for numbers in each]
 
 
 def _as_run(backend: Backend, task: Task) -> Task:
