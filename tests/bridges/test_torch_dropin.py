@@ -5,7 +5,7 @@ import inspect
 import pickle
 
 import pytest
-from test_torch_bridge import assert_same, network, through_a_file, train
+from torch_support import assert_same, network, through_a_file, train
 
 import unifiedopt as uo
 
@@ -15,12 +15,9 @@ pytestmark = pytest.mark.backend("torch")
 @pytest.fixture(autouse=True)
 def _import_torch():
     global torch, optim
-    import test_torch_bridge
     import torch
 
     import unifiedopt.dropin.torch as optim
-
-    test_torch_bridge.torch = torch
 
 
 def test_every_name_of_torch_is_there_with_its_signature():

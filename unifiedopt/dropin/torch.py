@@ -44,14 +44,10 @@ class _DropIn(_bridge.UnifiedOptimizer):  # type: ignore[misc, name-defined]
         call = self._signature.bind(*args, **kwargs)
         call.apply_defaults()
         arguments = dict(call.arguments)
-        params, spelled = (
-            _listed(arguments.pop("params")),
-            {o: k for k, a in native.arguments.items() for o in a.options},
-        )
-        if name := next(
-            (name for name in options if spelled.get(name) in arguments and name != "weight_decay_mode"), None
-        ):
-            raise InvalidTypeError(f"here {name} is written {spelled[name]}")
+        params = _listed(arguments.pop("params"))
+        for key in arguments.keys() & native.arguments.keys() - {"decoupled_weight_decay"}:
+            if twice := options.keys() & native.arguments[key].options:
+                raise InvalidTypeError(f"here {min(twice)} is written {key}")
         if callable(arguments["lr"]):
             options["learning_rate"] = arguments.pop("lr")
         if self._theirs:  # it checks the arguments as torch does, with torch's errors
@@ -59,10 +55,8 @@ class _DropIn(_bridge.UnifiedOptimizer):  # type: ignore[misc, name-defined]
             arguments = {name: value for name, value in defaults.items() if name != "lr" or "lr" in arguments}
             options.setdefault("like", "torch")
             options = ({"ema_covers": "model"} if options.get("ema_decay") is not None else {}) | options
-        own = {
-            name: value for name, value in arguments.items() if name not in native.arguments and name in rule.options
-        }
-        settings = rule(**own | native.read(arguments | {"differentiable": False}) | options)
+        same_name = {name: arguments[name] for name in arguments.keys() & rule.options.keys() - native.spelled.keys()}
+        settings = rule(**same_name | native.read(arguments | {"differentiable": False}) | options)
         _bridge.UnifiedOptimizer.__init__(self, params, settings, _bridge.DropIn(native.name, arguments))
         if native.name == "Adagrad":  # torch's has its state from the start
             self.make_state()
@@ -85,9 +79,7 @@ def _for_torch(params: Any) -> Any:
         return list(params.values() if isinstance(params, Mapping) else params.parameters())
     if not isinstance(params, list):
         return params
-    return [
-        {k: _for_torch(v) if k == "params" else v for k, v in g.items()} if isinstance(g, dict) else g for g in params
-    ]
+    return [one | {"params": _for_torch(one["params"])} if isinstance(one, dict) else one for one in params]
 
 
 def _like_torchs(native: Native) -> type:
