@@ -104,7 +104,7 @@ def check_learning_rate(name: str, value: Any) -> Any:
     if hasattr(value, "shape") and not isinstance(value, np.generic) and (backend := registry.owner(value)):
         if math.prod(value.shape) != 1:
             raise InvalidTypeError(f"{name} must be a single number, got shape {tuple(value.shape)}; {NO_WEIGHTS}")
-        if backend.in_place:
+        if backend.in_place and not backend.execution.is_tracing():
             (rate := TensorRate(value))(0)
             return rate
     if not callable(value):

@@ -33,7 +33,8 @@ class Rprop(Optimizer):
         agreement = g * s.previous
         size = xp.where(s.step_size == 0, h.lr, s.step_size)  # 0: this coordinate has had no step
         size = xp.where(agreement > 0, h.eta_plus * size, xp.where(agreement < 0, h.eta_minus * size, size))
-        limited = xp.minimum(xp.maximum(size, h.min_step_size), h.max_step_size)
-        s.step_size = xp.where(size == 0, 0.0, limited) if h.waits_for_rate else limited
+        s.step_size = xp.minimum(xp.maximum(size, h.min_step_size), h.max_step_size)
         s.previous = xp.where(agreement < 0, 0.0, g)
+        if h.waits_for_rate:
+            s.step_size, s.previous = (xp.where(size == 0, 0.0, slot) for slot in (s.step_size, s.previous))
         return w - s.step_size * xp.sign(s.previous)
