@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from unifiedopt.adapters import registry
-from unifiedopt.adapters.compilers import uncompiled
+from unifiedopt.adapters.compilers import is_compiling, uncompiled
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptError, UnsupportedError
 from unifiedopt.groups import edit_in_place
@@ -162,7 +162,6 @@ class Optimizer(SharedOptions):
 
     # Training
 
-    @uncompiled
     def gradient(
         self,
         loss: Callable[..., Any] | Tensor,
@@ -176,13 +175,18 @@ class Optimizer(SharedOptions):
         With `has_aux`, the callable returns `(loss, aux)`, and `aux` is kept as `pairs.aux`. With `retain_graph`,
         another loss of the same forward pass can follow.
         """
+        if is_compiling():
+            return uncompiled(Optimizer.gradient)(
+                self, loss, weights, *args, has_aux=has_aux, retain_graph=retain_graph
+            )
         return self._differentiate(
             loss, flatten(weights), args, flag("has_aux", has_aux), flag("retain_graph", retain_graph)
         )
 
-    @uncompiled
     def apply_gradients(self, gradients: Any, weights: Any = None) -> Any:
         """Apply pairs, or `gradients` to `weights`, and return the weights in the structure they came in."""
+        if is_compiling():
+            return uncompiled(Optimizer.apply_gradients)(self, gradients, weights)
         stepper, differentiate = self._stepper, self._differentiate
         if weights is not None:
             tree = flatten(weights)

@@ -212,7 +212,7 @@ def test_refusals():
         (lambda: by_function.update(params, state, params), "uo.schedules"),
         (lambda: uo.Adam().as_optax(learning_rate=-1), "learning_rate must be"),
         (lambda: uo.Adam(engine="reference").as_optax().init(params), "cannot be traced"),
-        (lambda: ours.init({"w": jnp.ones(3, "complex64")}), "complex64"),
+        (lambda: ours.init({"w": jnp.ones(3, "int32")}), "int32"),
     ]:
         with pytest.raises(uo.UnifiedOptError, match=message):
             call()

@@ -17,16 +17,11 @@ def _frame_hook() -> Callable[[], Any]:
     return attempt("torch.compile's frame hook", lambda: torch._C._dynamo.eval_frame.get_eval_frame_callback) or bool
 
 
+def is_compiling() -> bool:
+    """No backend may be loaded yet, so none is asked. torch may also run one frame as it is, and compile the next."""
+    return "torch._dynamo" in sys.modules and (sys.modules["torch"].compiler.is_compiling() or bool(_frame_hook()()))
+
+
 def uncompiled(method: Method) -> Method:
-    """The step is compiled already, and works on addresses. No backend may be loaded yet, so none is asked."""
-
-    @functools.wraps(method)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" in sys.modules:
-            torch = sys.modules["torch"]
-            # It may also run this frame as it is, and compile the frames that this one calls.
-            if torch.compiler.is_compiling() or _frame_hook()():
-                return torch.compiler.disable(method)(*args, **kwargs)
-        return method(*args, **kwargs)
-
-    return call  # type: ignore[return-value]
+    """The step is compiled already, and works on addresses."""
+    return sys.modules["torch"].compiler.disable(method)  # type: ignore[no-any-return]

@@ -40,8 +40,6 @@ class Batch:
     """The positions whose gradient is made anew from a sparse or lazy one in every step."""
     each: list[Numbers | None] | None = None
     """Where weights sit steps out: each one's own numbers in this step, or None if it has no gradient."""
-    is_lent: bool = True
-    """Whether anyone else may hold the slots, and so move their memory."""
 
     def hyper(self) -> Hyper:
         return self.task.hyper(*self.numbers)

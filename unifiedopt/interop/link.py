@@ -228,7 +228,6 @@ class Link:
         """A weight's state as trainers hold it, with its count as "step". Empty before its first gradient."""
         if entry.spec is None:
             return {}
-        self.stepper.state.is_lent = True
         saved, known = self.stepper.state.saved(entry), self.keys(entry)
         recipe = self.stepper.recipes.of(entry.name)
         products = recipe.departures(saved.products, saved.count + 1.0) if recipe else saved.products

@@ -20,7 +20,7 @@ def incremented(state: State, count: Tensor, condition: Tensor) -> Tensor:
 
 
 def read_numbers(state: State, batch: Cohort, rate: Tensor, step: Tensor, gradients: list[Any]) -> None:
-    recipe, first, batch.is_lent = batch.recipe, batch.entries[0], state.is_lent
+    recipe, first = batch.recipe, batch.entries[0]
     if batch.each is not None:
         made: dict[Any, Numbers] = {}
         batch.each[:] = [

@@ -61,6 +61,7 @@ def release(after_return: bool = False) -> None:
         _handlers = {}
     except BaseException as error:  # from a handler that is back already; the last one is not
         if wake_note is None:
+            _ = [*restoring, *map(_thread.interrupt_main, _arrived)]
             raise
         _overdue = error
         for _number in wake_note:

@@ -91,8 +91,6 @@ class State:
         """State that was loaded without weights, by name. The next weights to come must take all of it."""
         self.is_unclaimed = False
         """It was loaded, and no step has used it yet."""
-        self.is_lent = False
-        """Some slots have been handed out themselves, not as copies."""
         self.is_torn = False
         """A step is being written, or failed while it was."""
         self.orphans: dict[Entry, int] = {}
@@ -105,7 +103,7 @@ class State:
 
     def __getstate__(self) -> dict[str, Any]:
         """No trace reads a copy, so that counts on the host."""
-        twin, self.is_lent = State(), True
+        twin = State()
         twin.backend, twin.counters, twin.traced = self.backend, self.counters, self.traced
         twin.entries = {key: copy.copy(entry) for key, entry in self.entries.items()}
         twin.count_on_host()
@@ -116,7 +114,7 @@ class State:
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         State.__init__(self)
-        vars(self).update(saved, is_lent=True, entries={key_of(entry): entry for entry in saved["entries"]})
+        vars(self).update(saved, entries={key_of(entry): entry for entry in saved["entries"]})
         self.is_unclaimed = any(entry.count for entry in self.entries.values())
         # Ray and joblib unpickle arrays onto read-only memory that others share, and kernels write to slots.
         for slots in (entry.slots for entry in self.entries.values()):

@@ -58,7 +58,7 @@ class Kernels(ABC):
 
 
 class LoopRunner(Runner):
-    """The plan's guards hold every shape, dtype and stride to what is seen here. Addresses can move at any time."""
+    """The plan's guards hold every shape, dtype and stride to what is seen here. Addresses are read in each step."""
 
     def __init__(
         self, kernels: Kernels, backend: Backend, batches: list[Batch], weights: list[Tensor], gradients: list[Any]
@@ -197,7 +197,7 @@ class _Part:
 
     def load(self, job: Job, weights: list[Tensor], norm: Tensor, shares_memory: bool) -> None:
         """Give `job` this step's numbers, and make sure that the slots are where it has them."""
-        if self.batch.is_lent and self._aliases and self._memory.addresses(self._cells) != self._slot_addresses:
+        if self._aliases and self._memory.addresses(self._cells) != self._slot_addresses:
             self._take_slots(weights)
         scalars, each = job.program.scalars, self.batch.each
         rows = [scalars(HOST, *self.batch.numbers)] if each is None else _scalars_of_each(scalars, each)
