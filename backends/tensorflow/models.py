@@ -14,7 +14,7 @@ from unifiedopt.adapters.layout import Part
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidValueError
 
-from .layouts import layouts
+from ..keras.layouts import layouts
 from .names import structural_names
 from .variables import unwrapped
 

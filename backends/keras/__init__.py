@@ -1,0 +1,1 @@
+"""Keras 3, on whichever of TensorFlow, JAX and torch it runs."""
