@@ -1,5 +1,6 @@
 """Array namespaces: the `xp` that rules, schedules and `uo.ops` are written against."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -13,6 +14,10 @@ Tensor: TypeAlias = Any
 
 Namespace: TypeAlias = Any
 """`HOST`, a `Math`, a `Mixed` or the tracer: each offers the functions below under the same names."""
+
+Lengths: TypeAlias = tuple[int, ...]
+Widths: TypeAlias = tuple[tuple[int, int], ...]
+"""How much to add before and after each axis."""
 
 NUMBER_TYPES = frozenset({bool, int, float})
 NORM_SCALE = 2.0**-70
@@ -85,26 +90,113 @@ class Math:
         smaller = x * NORM_SCALE
         return self.where(plain < math.inf, plain, self.sqrt(self.sum(smaller * smaller)) * (1 / NORM_SCALE))
 
-    def relu(self, x: Tensor) -> Tensor:
-        zero = self.constant(0.0, x)
-        return self.where(x <= zero, zero, x)
-
     def take(self, table: Tensor, indices: Tensor) -> Tensor:
         return table[indices]
+
+    def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        return self.module.transpose(x, tuple(axes))
+
+    # The rest serves `uo.ops`, which has checked the arguments, given them one dtype, and made axes non-negative.
+    # Each default is right on any backend. Override it where the framework has a kernel that computes the same.
+
+    def takes_half(self, name: str, x: Tensor) -> bool:
+        """Whether the function `name` takes half precision, and adds in float32. If not, it is given float32."""
+        return False
+
+    def held_as(self, dtype: str) -> str:
+        """The dtype that stands in for `dtype`, in a framework that lacks it."""
+        return dtype
+
+    def positions(self, x: Tensor, axis: int) -> Tensor:
+        """0, 1, ... for one axis of `x`, as int32 on its device."""
+        return self.cast(self.arange(x.shape[axis]), "int32")
+
+    def pad(self, x: Tensor, widths: Widths, value: float) -> Tensor:
+        return self.module.pad(x, widths, mode="constant", constant_values=value)
+
+    def argmax(self, x: Tensor, axis: int) -> Tensor:
+        """The first of the largest values. NaN counts as largest, which not every framework holds."""
+        is_nan = self.not_equal(x, x)
+        first_nan = self.module.argmax(self.cast(is_nan, "int32"), axis)
+        return self.where(self.any(is_nan, axis=axis), first_nan, self.module.argmax(x, axis))
+
+    def relu(self, x: Tensor) -> Tensor:
+        zero = self.constant(0, x)
+        return self.where(x <= zero, zero, x)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return 0.5 * x * (1 + self.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
     def embedding(self, table: Tensor, ids: Tensor, sparse: bool) -> Tensor:
         return self.take(table, ids)
 
     def log_softmax(self, x: Tensor, axis: int) -> Tensor:
-        shifted = x - self.stop_gradient(self.max(x, axis=axis, keepdims=True))
+        # The gradient of the shift adds up to zero, so stopping it only saves work.
+        shifted = x - self.max(getattr(self, "stop_gradient", lambda x: x)(x), axis=axis, keepdims=True)
         return shifted - self.log(self.sum(self.exp(shifted), axis=axis, keepdims=True))
 
-    def stop_gradient(self, x: Tensor) -> Tensor:
-        """Only saves work: wherever it is used, the gradient that it stops adds up to zero."""
-        return x
+    def softmax(self, x: Tensor, axis: int) -> Tensor:
+        return self.exp(self.log_softmax(x, axis))
 
-    def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
-        return self.module.transpose(x, tuple(axes))
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The loss of each example. Classes are the last axis, and the labels are in range."""
+        last = len(logits.shape) - 1
+        return -self.pick(self.log_softmax(logits, last), labels, last)
+
+    def pick(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+        """One value from each line along `axis`. `indices` has the shape of the result."""
+        positions = self.positions(x, axis)[(..., *[None] * (len(x.shape) - 1 - axis))]
+        chosen = self.equal(self.cast(indices, "int32")[(*[slice(None)] * axis, None)], positions)
+        return self.sum(self.where(chosen, x, self.constant(0.0, x)), axis=axis)
+
+    def layer_norm(self, x: Tensor, scale: Tensor | None, bias: Tensor | None, epsilon: float) -> Tensor:
+        """Over the last axis."""
+        centred = x - self.mean(x, axis=-1, keepdims=True)
+        y = centred / self.sqrt(self.mean(centred * centred, axis=-1, keepdims=True) + epsilon)
+        y = y if scale is None else y * scale
+        return y if bias is None else y + bias
+
+    def causal_mask(self, query: Tensor, key: Tensor) -> Tensor:
+        return self.positions(query, -2)[:, None] >= self.positions(key, -2)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+        """On (..., length, depth), all of one rank. A mask leaves each query a key, and never comes with `causal`."""
+        last = len(k.shape) - 1
+        scores = self.matmul(q * scale, self.transpose(k, (*range(last - 1), last, last - 1)))
+        mask = self.causal_mask(q, k) if causal else mask
+        if mask is not None:
+            scores = self.where(mask, scores, self.constant(-math.inf, scores))
+        return self.matmul(self.softmax(scores, last), v)
+
+    def windows(self, x: Tensor, size: Lengths, stride: Lengths) -> Tensor:
+        """(batch, *space, channels) as (batch, *windows, places in a window, channels)."""
+        return self.stack([x[index] for index in window_slices(size, stride)], len(size) + 1)
+
+    def conv(self, x: Tensor, kernel: Tensor, stride: Lengths, padding: Widths) -> Tensor:
+        """`x` is (batch, *space, in) and `kernel` is (*space, in, out). `padding` is zeros around space."""
+        windows = self.windows(self.pad_space(x, padding, 0.0), tuple(kernel.shape[:-2]), stride)
+        depth, outputs = math.prod(kernel.shape[:-1]), kernel.shape[-1]
+        rows = self.matmul(self.reshape(windows, (-1, depth)), self.reshape(kernel, (depth, outputs)))
+        return self.reshape(rows, (*windows.shape[:-2], outputs))
+
+    def max_pool(self, x: Tensor, size: Lengths, stride: Lengths) -> Tensor:
+        """Without padding. The first of a window's largest values gets the gradient, and NaN is kept."""
+        windows, axis = self.windows(x, size, stride), len(size) + 1
+        return self.pick(windows, self.argmax(windows, axis), axis)
+
+    def avg_pool(self, x: Tensor, size: Lengths, stride: Lengths) -> Tensor:
+        """Without padding."""
+        return self.mean(self.windows(x, size, stride), axis=len(size) + 1)
+
+    def pad_space(self, x: Tensor, padding: Widths, value: float) -> Tensor:
+        """`pad` for the axes between batch and channels."""
+        return self.pad(x, ((0, 0), *padding, (0, 0)), value) if any(map(any, padding)) else x
+
+
+def window_slices(size: Lengths, stride: Lengths) -> list[tuple[slice, ...]]:
+    """For each place in a window, the index that takes that place of every window."""
+    axes = [[slice(at, at + 1 - length or None, step) for at in range(length)] for length, step in zip(size, stride)]
+    return list(itertools.product([slice(None)], *axes))
 
 
 class Mixed:
