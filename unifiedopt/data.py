@@ -47,7 +47,7 @@ def to_numpy(tree: Any) -> Any:
         if isinstance(value, int | float) or registry.owner(value):
             return _as_array(value)
         model = flatten(value)
-        return model.rebuild(list(map(_as_array, model.leaves)), plain=True)
+        return model.nested(list(map(_as_array, model.leaves)), _as_array)
 
     return _map(copy, tree, numbers_are_arrays=False)
 

@@ -17,10 +17,11 @@ from unifiedopt.adapters.math import Tensor
 from unifiedopt.adapters.memory import Memory
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 
+from .autodiff import JaxAutodiff
 from .compiled import JitRunner
 from .execution import JaxExecution
 from .math import MATH
-from .models import JaxAutodiff, Pytrees
+from .models import Pytrees, is_key
 
 PRIVATE = "JAX's private interfaces"
 _FORM = operator.attrgetter("aval", "_committed")
@@ -47,6 +48,8 @@ class JaxBackend(Backend):
         return attempt("Numba on JAX's memory", trial)
 
     def tensor(self, array: Array, like: Tensor = None) -> Tensor:
+        if is_key(like):
+            return jax.random.wrap_key_data(self.tensor(array), impl=jax.random.key_impl(like))
         narrow = jax.dtypes.canonicalize_dtype(array.dtype)
         copy = np.array(array, narrow)  # device_put may use this memory as it is
         if narrow != array.dtype and (array.dtype.kind not in "iu" or not np.array_equal(copy, array)):
@@ -59,12 +62,13 @@ class JaxBackend(Backend):
         return jax.device_put(copy)
 
     def to_numpy(self, tensor: Tensor) -> Array:
-        return np.array(tensor)
+        return np.array(_numbers(tensor))
 
     def peek(self, tensor: Tensor) -> Array:
-        return np.asarray(tensor)
+        return np.asarray(_numbers(tensor))
 
     def describe(self, tensor: Tensor) -> Spec:
+        tensor = _numbers(tensor)
         device = " and ".join(sorted(map(str, tensor.devices()))) if _is_committed(tensor) else None
         return Spec(tensor.shape, dtype_name(tensor.dtype), device)
 
@@ -152,6 +156,10 @@ class JaxBackend(Backend):
 
     def engines(self, device: str | None) -> Sequence[Any]:
         return (JitRunner,)
+
+
+def _numbers(tensor: Tensor) -> Tensor:
+    return jax.random.key_data(tensor) if is_key(tensor) else tensor
 
 
 def _is_committed(tensor: Tensor) -> bool:

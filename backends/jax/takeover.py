@@ -1,7 +1,8 @@
 """Reading an optax transformation and its state: each weight's stages are recognised as one of our rules."""
 
+import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -40,6 +41,13 @@ TIED = "this transformation is tied to its weights; pass uo.from_native(transfor
 
 def snapshot(handover: Handover) -> Snapshot | None:
     tx, tree, state = handover.optimizer, handover.tree, handover.state
+    nnx = sys.modules.get("flax.nnx")
+    holder = tx if nnx and isinstance(tx, nnx.Optimizer) else None
+    if nnx and holder:
+        handover.takes("Flax")
+        tx, state = holder.tx, nnx.as_pure(holder.opt_state)
+        if tree is None and not handover.settings_only:
+            raise InvalidTypeError("an nnx.Optimizer does not hold its model; pass from_native(optimizer, model)")
     if not isinstance(tx, optax.GradientTransformation | optax.MultiSteps):
         return None
     handover.takes("optax", "state")
@@ -50,10 +58,13 @@ def snapshot(handover: Handover) -> Snapshot | None:
         raise InvalidTypeError("an optax transformation needs both: from_native(transformation, weights, state=state)")
     if tree.backend().name != "jax":
         raise InvalidTypeError(f"weights must be JAX arrays, got {tree.backend().name} ones")
-    if jax.tree.structure(jax.eval_shape(tx.init, tree.source)) != jax.tree.structure(state):
+    for positions in _nnx_positions(nnx, holder, tree) if holder and not handover.settings_only else _positions(tree):
+        params = jax.tree.map(tree.leaves.__getitem__, positions)
+        if jax.tree.structure(jax.eval_shape(tx.init, params)) == jax.tree.structure(state):
+            break
+    else:
         raise InvalidValueError("state is not what this transformation keeps for these weights")
 
-    positions = tree.rebuild(range(len(tree.leaves)))
     layout, order = jax.tree.structure(positions), jax.tree.leaves(positions)
     flattened: dict[int, dict[int, Any]] = {}
 
@@ -65,26 +76,48 @@ def snapshot(handover: Handover) -> Snapshot | None:
     window, outer = _window(tx), state
     if window:
         tx, state = tx.update.__self__.inner_opt, outer.inner_opt_state
-    stages = list(unpack(tx.init, tx.update, state, tree.source, positions))
+    stages = list(unpack(tx.init, tx.update, state, params, positions))
     if handover.settings_only and any(stage.name == CHOICE_BY_FUNCTION for stage in stages):
         raise InvalidValueError(TIED)
     counts = {int(s.state.count) for s in stages if "count" in getattr(s.state, "_fields", ())}
     counts |= {int(outer.gradient_step)} if window else set()
+    counts |= {int(holder.step[...]) // (window or 1)} if holder and not counts else set()
     if len(counts) > 1:
         raise cannot_carry("this state", f"its stages have counted different numbers of steps, {sorted(counts)}")
     pending = int(outer.mini_step) if window else 0
 
-    trained = []
+    trained, seen = [], set(order)
     for position, weight in enumerate(tree.leaves):
-        item = _Recogniser(stages, position, by_position).read(weight, tree.names[position])
+        recogniser = _Recogniser(stages, position, by_position)
+        item = recogniser.read(weight, tree.names[position]) if position in seen else recogniser.frozen
         item.options["accumulate_steps"] = window or 1
-        if pending:
+        if pending and position in seen:
             item.slots[ACCUMULATED] = by_position(outer.acc_grads)[position] * (pending / window)
         trained.append(item)
     if handover.learning_rate is not None:
         _replace_rate([item for item in trained if item.weight is not None], handover.learning_rate)
     _check_global_norm(stages, {position for position, item in enumerate(trained) if item.weight is not None})
     return Snapshot(tree, trained, max(counts, default=0), pending, counted=bool(counts))
+
+
+def _positions(tree: Tree) -> Iterator[Any]:
+    """What the transformation may have been given, with each weight's position in its place."""
+    nested = tree.nested(np.arange(len(tree.leaves)))
+    positions = jax.tree.map(lambda leaf: int(leaf) if isinstance(leaf, np.integer) else None, nested)
+    yield positions
+    if tree.members and isinstance(positions, Mapping) and "params" in positions:  # Linen's variables
+        yield positions["params"]
+
+
+def _nnx_positions(nnx: Any, optimizer: Any, tree: Tree) -> Iterator[Any]:
+    known = {name.removesuffix("/value"): position for position, name in enumerate(tree.names)}
+
+    def position(path: Any, _: Any) -> int:
+        if (name := jax.tree_util.keystr(path, simple=True, separator="/")) not in known:
+            raise cannot_carry(f"the training of {name!r}", "unifiedopt trains only an nnx.Param")
+        return known[name]
+
+    yield jax.tree_util.tree_map_with_path(position, nnx.as_pure(nnx.state(tree.source, optimizer.wrt)))
 
 
 def _trial_state(tx: Any, tree: Tree) -> Any:
@@ -126,7 +159,7 @@ class _Recogniser:
         self._position, self._by_position = position, by_position
         self._left = deque(stage for stage in stages if position in stage.members)
         self._chain = ", ".join(stage.name for stage in self._left)
-        self._item = Trained(None, NATIVES["optax"]["sgd"], {"weight_decay": 0.0})
+        self.frozen = self._item = Trained(None, NATIVES["optax"]["sgd"], {"weight_decay": 0.0})
         self._options = self._item.options
 
     def read(self, weight: Any, name: str) -> Trained:

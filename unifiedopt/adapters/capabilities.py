@@ -5,11 +5,15 @@ import importlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from unifiedopt.adapters.layout import Part
 from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.errors import InvalidTypeError, UnsupportedError
+
+Lend: TypeAlias = Callable[
+    [Sequence[Tensor], Sequence[Tensor]], contextlib.AbstractContextManager[tuple[Any, Callable[[], list[Tensor]]]]
+]
 
 
 @dataclass(eq=False)
@@ -18,16 +22,27 @@ class Members:
 
     weights: list[Tensor]
     names: Callable[[], list[str]]
-    rebuild: Callable[[list[Tensor]], Any]
-    """Gives the container with these values; where weights change in place, the container itself."""
+    rebuild: Callable[..., Any]
+    """Gives the container with these weights and, if a second list follows, these buffers. One that changes in place
+    gets the values, and is returned."""
+
+    # The rest is for a backend that returns new arrays.
+
     layout: Any = None
-    """On a backend that returns new arrays: a hashable value that is equal when the names are."""
+    """Equal for two containers if the names are, and a forward pass computes the same function of their arrays."""
+    buffers: Sequence[Tensor] = ()
+    """The arrays that are not trained: statistics, random keys, frozen weights."""
+    lend: Lend | None = None
+    """Set if the container changes in place although arrays do not. Takes weights and buffers, which may be traced,
+    for a block. Yields a model that holds them, and a function that gives its buffers after the forward pass."""
+    model: Any = None
+    """The container. `weights.tree.flatten` fills this in."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Members) and self.layout == other.layout
 
     def __hash__(self) -> int:
-        return hash(self.layout)
+        return len(self.weights)  # a layout may hold objects that cannot be hashed
 
 
 class Models:
@@ -41,7 +56,10 @@ class Models:
         return None
 
     def parts(self, model: Any) -> list[Part] | None:
-        """All that a checkpoint holds of a model: its members, and its untrained state. None: just the members."""
+        """All that a checkpoint holds of a model: its members, and its untrained state. None: just the members.
+
+        Where arrays are immutable, the trained parts are its `Members.weights` and the others its buffers, in order.
+        """
         return None
 
     def statistics(self, model: Any) -> list[Tensor]:
@@ -82,6 +100,10 @@ class Autodiff:
     def staged(self, loss: Callable[..., Any], args: tuple[Any, ...]) -> Callable[..., Any] | None:
         """If the user compiled `loss`: a function of (derivative, cache key) that compiles the derivative too."""
         return None
+
+    def uncompiled(self, loss: Callable[..., Any]) -> Callable[..., Any]:
+        """`loss` without a compiler of the user's that would hide its changes to a model's buffers."""
+        return loss
 
     def traceable(self, loss: Callable[..., Any]) -> Callable[..., Any]:
         """`loss`, as the framework would call it if the user's own code did."""

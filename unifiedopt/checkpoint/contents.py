@@ -9,7 +9,7 @@ from unifiedopt.adapters.layout import LOOSE, Layout, Part
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.weights.checks import check_owner
-from unifiedopt.weights.tree import MAX_DEPTH, Structure, Tree, distinct
+from unifiedopt.weights.tree import MAX_DEPTH, Structure, Tree, distinct, places
 
 
 @dataclass(eq=False)
@@ -23,6 +23,8 @@ class Item:
     """Its index among the tree's leaves. None for a model's untrained state."""
     frozen: bool = False
     layout: Layout | None = None
+    buffer: tuple[int, int] | None = None
+    """Where arrays are immutable, for untrained state: the index of its model, and its own among that one's buffers."""
 
 
 class Contents:
@@ -32,7 +34,7 @@ class Contents:
         self.tree, self.backend = tree, tree.backend()
         self.backend.models.resolve(tree.leaves)
         self._items: dict[int, Item] = {}
-        self._next = 0
+        self._next = self._models = 0
         self.modules: dict[str, Any] = {}
         """The modules that have extra state, by the name of that state."""
         nesting = self._walk(tree.structure, tree.source, ())
@@ -71,13 +73,16 @@ class Contents:
 
     def _model(self, members: Members, model: Any, path: tuple[str, ...]) -> Any:
         first, self._next = self._next, self._next + len(members.weights)
+        index, self._models = self._models, self._models + 1
         parts = self.backend.models.parts(model)
         if parts is None:
             parts = [Part(name, weight, True) for name, weight in zip(members.names(), members.weights)]
-            positions: list[int | None] = list(range(first, self._next))
-        else:
-            by_id = {id(weight): first + index for index, weight in enumerate(self.tree.leaves[first : self._next])}
-            positions = [by_id.get(id(part.tensor)) for part in parts]
+        # An immutable array can be both a weight and a buffer.
+        sources = [part.tensor if part.trained or self.backend.in_place else None for part in parts]
+        positions = [
+            place if place is None else first + place for place in places(sources, self.tree.leaves[first : self._next])
+        ]
+        buffers = iter(range(len(members.buffers)))
         nodes = []
         for part, position in zip(parts, positions):
             name = "/".join((*path, part.name))
@@ -86,11 +91,32 @@ class Contents:
                 continue
             layout = part.layout and part.layout._replace(layer="/".join((*path, part.layout.layer.replace("/", "."))))
             live_name = name if position is None else self.tree.names[position]
-            nodes.append([part.name, self._add(Item(name, live_name, part.tensor, position, not part.trained, layout))])
-        return {"dict": nodes}
+            item = Item(name, live_name, part.tensor, position, not part.trained, layout)
+            item.buffer = (index, next(buffers)) if members.buffers and position is None else None
+            nodes.append([part.name, self._add(item)])
+        return _by_path(nodes) if type(model) is dict else {"dict": nodes}
+
+    def rebuilt(self, new: Mapping[Item, Tensor]) -> tuple[list[Tensor], Any]:
+        """Where arrays are immutable: the tree's leaves with these in place of the old, and their nesting."""
+        leaves, buffers = list(self.tree.leaves), [list(members.buffers) for members in self.tree.members]
+        for item, array in new.items():
+            if item.position is not None:
+                leaves[item.position] = array
+            elif item.buffer:
+                buffers[item.buffer[0]][item.buffer[1]] = array
+        return leaves, self.tree.rebuild(leaves, buffers)
 
     def _add(self, item: Item) -> Item:
         return self._items.setdefault(id(item.tensor if self.backend.in_place else item), item)
+
+
+def _by_path(nodes: list[list[Any]]) -> Any:
+    """A model that is a nest of dicts comes back as one."""
+    inner: dict[str, Any] = {}
+    for name, item in nodes:
+        key, is_deeper, rest = name.partition("/")
+        inner[key] = [*inner.get(key, []), [rest, item]] if is_deeper else item
+    return {"dict": [[key, _by_path(node) if type(node) is list else node] for key, node in inner.items()]}
 
 
 def _named(node: Any) -> Any:

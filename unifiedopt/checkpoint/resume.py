@@ -81,10 +81,9 @@ class Resumption:
         )
         if backend.in_place:
             return tree.source
-        new = {item.position: leaf for (item, _), leaf in zip(values, leaves)}
-        leaves = [new.get(position, leaf) for position, leaf in enumerate(tree.leaves)]
+        leaves, result = contents.rebuilt({item: leaf for (item, _), leaf in zip(values, leaves)})
         self._stepper.state.history.note(tree.names, leaves, leaves)
-        return tree.rebuild(leaves)
+        return result
 
     def new_weights(self) -> Any:
         """The saved weights in their nesting, on the selected backend. They reuse the snapshot's memory."""

@@ -43,21 +43,28 @@ def swapped_in(stepper: Stepper, tree: Tree) -> Iterator[Any]:
     def average(entry: Entry, weight: Tensor) -> Tensor:
         return backend.math.cast(backend.copy(entry.slots[AVERAGE]), backend.describe(weight).dtype)
 
-    if not backend.in_place:
-        yield tree.rebuild([average(e, w) if AVERAGE in e.slots else w for e, w in zip(entries, tree.leaves)])
+    def averaged() -> Any:
+        return tree.rebuild([average(e, w) if AVERAGE in e.slots else w for e, w in zip(entries, tree.leaves)])
+
+    if not (backend.in_place or any(members.lend for members in tree.members)):
+        yield averaged()
         return
     undo = contextlib.ExitStack()
     try:
         with stepper.turns.taken(), interrupts.held():
-            if state.traced and not backend.execution.is_tracing():
+            if backend.in_place and state.traced and not backend.execution.is_tracing():
                 undo.callback(_undo_traced_steps, stepper, *_copy_of_run(stepper))
             undo.callback(setattr, stepper, "averages_are_in", stepper.averages_are_in)
             stepper.averages_are_in = True
-            for entry, weight in dict(zip(entries, tree.leaves)).items():
-                if AVERAGE in entry.slots:
-                    undo.callback(backend.write, weight, backend.copy(weight))
-                    backend.write(weight, average(entry, weight))
-        yield tree.source
+            if backend.in_place:
+                for entry, weight in dict(zip(entries, tree.leaves)).items():
+                    if AVERAGE in entry.slots:
+                        undo.callback(backend.write, weight, backend.copy(weight))
+                        backend.write(weight, average(entry, weight))
+            else:
+                undo.callback(tree.rebuild, tree.leaves)
+            result = tree.source if backend.in_place else averaged()
+        yield result
     finally:
         with stepper.turns.taken(), interrupts.held():
             undo.close()

@@ -289,7 +289,7 @@ class Plan:
 def identity(tree: Tree, backend: Backend | None = None) -> Any:
     """Equal for two calls with the same weights. The entries hold on to those, so their ids stay their own."""
     in_place = (backend or tree.backend()).in_place
-    return list(map(id, tree.leaves)) if in_place else (tree.structure, tree.given_names)
+    return list(map(id, tree.leaves)) if in_place else (tree.signature(), tree.given_names)
 
 
 def _cells(entries: Sequence[Entry]) -> dict[tuple[Entry, str], Tensor]:

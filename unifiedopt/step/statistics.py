@@ -6,7 +6,7 @@ from typing import Any
 
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.step.recipes import Recipes
-from unifiedopt.weights.tree import Tree, distinct
+from unifiedopt.weights.tree import Buffers, Tree, distinct, places
 
 
 class WithStatistics(Tree):
@@ -15,14 +15,23 @@ class WithStatistics(Tree):
     def __init__(self, tree: Tree, statistics: list[list[Tensor]]) -> None:
         super().__init__(tree.source, [*tree.leaves, *(one for own in statistics for one in own)], tree.structure)
         self._tree, self._statistics, self.weight_count = tree, statistics, len(tree.leaves)
+        self.members = tree.members
 
     @functools.cached_property
     def names(self) -> Sequence[str]:
         names = list(self._tree.names)
         for (prefix, model), own in zip(self._tree.owners, self._statistics):
-            known = {id(part.tensor): part.name for part in self.backend().models.parts(model) or ()}
-            names += [prefix + known[id(one)] for one in own]
+            parts = [part for part in self.backend().models.parts(model) or () if not part.trained]
+            found = places(own, (part.tensor for part in parts))
+            names += [prefix + parts[place].name for place in found if place is not None]
         return distinct(names)
+
+    def rebuild(self, leaves: Sequence[Any], buffers: Buffers | None = None) -> Any:
+        values, buffers = iter(leaves[self.weight_count :]), []
+        for members, own in zip(self.members, self._statistics):
+            new = dict(zip(places(own, members.buffers), values))
+            buffers.append([new.get(place, buffer) for place, buffer in enumerate(members.buffers)])
+        return super().rebuild(leaves, buffers)
 
     def models(self) -> list[Any]:
         return self._tree.models() + [
@@ -31,7 +40,7 @@ class WithStatistics(Tree):
 
 
 def with_statistics(recipes: Recipes, tree: Tree) -> Tree:
-    if recipes.averages != "model" or not (backend := tree.backend()).in_place:
+    if recipes.averages != "model":
         return tree
-    statistics = [backend.models.statistics(model) for _, model in tree.owners]
+    statistics = [tree.backend().models.statistics(model) for _, model in tree.owners]
     return WithStatistics(tree, statistics) if any(statistics) else tree

@@ -8,7 +8,7 @@ from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.weights.checks import check_loss, check_owner, check_weight, unrelated_loss
 from unifiedopt.weights.pairs import Pairs, is_same_list
-from unifiedopt.weights.tree import Tree
+from unifiedopt.weights.tree import Buffers, Tree
 
 _handed_out: dict[Backend, weakref.ref[Tree]] = {}
 """The weights that last got gradients. A backward pass for other weights can reach them too, and would add to
@@ -67,16 +67,31 @@ def _check_weights(backend: Backend, tree: Tree) -> None:
 def _differentiate(
     backend: Backend, loss: Any, tree: Tree, args: tuple[Any, ...], has_aux: bool, how: dict[str, bool]
 ) -> Derivative:
-    def derivative(weights: list[Tensor], args: tuple[Any, ...]) -> Derivative:
-        def objective(leaves: list[Tensor]) -> tuple[Tensor, Any]:
-            result = function(tree.source if leaves is tree.leaves else tree.rebuild(leaves), *args)
-            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-                raise InvalidTypeError(f"with has_aux the loss must return (loss, aux), got {type(result).__name__}")
-            value, aux = result if has_aux else (result, None)
-            check_loss(backend, value)
-            return value, aux
+    def objective(weights: Any, args: tuple[Any, ...]) -> tuple[Tensor, Any]:
+        result = function(weights, *args)
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise InvalidTypeError(f"with has_aux the loss must return (loss, aux), got {type(result).__name__}")
+        value, aux = result if has_aux else (result, None)
+        check_loss(backend, value)
+        return value, aux
 
-        return backend.differentiate(objective, weights, **how)
+    def derivative(weights: list[Tensor], inputs: tuple[Buffers, tuple[Any, ...]]) -> Derivative:
+        def of_leaves(leaves: list[Tensor]) -> tuple[Tensor, Any]:
+            if not buffers:
+                return objective(tree.source if leaves is tree.leaves else tree.rebuild(leaves), inputs[1])
+            with tree.lent(leaves, inputs[0]) as (model, changed):
+                value, aux = objective(model, inputs[1])
+                return value, (aux, changed())
 
-    function, stage = backend.autodiff.traceable(loss), backend.autodiff.staged(loss, args)
-    return (stage(derivative, (tree.structure, has_aux)) if stage else derivative)(tree.leaves, args)
+        return backend.differentiate(of_leaves, weights, **how)
+
+    autodiff, buffers = backend.autodiff, [] if backend.in_place else [list(own.buffers) for own in tree.members]
+    function = autodiff.traceable(autodiff.uncompiled(loss) if any(own.lend for own in tree.members) else loss)
+    stage = autodiff.staged(loss, args)
+    value, aux, gradients = (stage(derivative, (tree.signature(), has_aux)) if stage else derivative)(
+        tree.leaves, (buffers, args)
+    )
+    if buffers:
+        aux, changed = aux
+        tree.keep_buffers(changed)
+    return value, aux, gradients

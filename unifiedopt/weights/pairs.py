@@ -28,7 +28,7 @@ class Pairs(Sequence[tuple[Tensor, Tensor]]):
     @property
     def gradients(self) -> Any:
         """The gradients, nested as the weights are. A model's come as a dict by name."""
-        return self.tree.rebuild(self.flat_gradients, plain=True)
+        return self.tree.nested(self.flat_gradients)
 
     def map(self, function: Callable[[Tensor], Tensor], sparse: bool = False) -> "Pairs":
         """The same pairs, with `function` applied to each gradient that is not None.

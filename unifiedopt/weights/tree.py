@@ -1,10 +1,11 @@
 """Any nesting of weights as a flat list, with what it takes to name them and put them back."""
 
+import contextlib
 import copy
 import functools
 import itertools
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
 from unifiedopt.adapters import registry
@@ -17,7 +18,12 @@ Structure: TypeAlias = "tuple[Any, Any, tuple[Structure, ...] | None] | None"
 """None for a tensor. Else (kind, keys, children): `kind` is a container type or `Members`, `keys` is a tuple
 for a mapping and a length otherwise, and `children` is None when they are all tensors."""
 
+Buffers: TypeAlias = Sequence[Sequence[Tensor]]
+"""Those of each model in a tree."""
+
 MAX_DEPTH = 100
+MODEL_KEY = "params"
+"""A plain dict with this key may be a model, as Flax Linen's variables are."""
 _TENSOR_TYPES = registry.owners.keys()
 _CONTAINER_OWNERS: dict[type, Backend] = {}
 
@@ -59,16 +65,65 @@ class Tree:
         return list(_models(self.structure))
 
     @functools.cached_property
+    def members(self) -> list[Members]:
+        """Those of each model in the nesting."""
+        return [members for _, members in _owners(self.structure, "")]
+
+    @functools.cached_property
     def owners(self) -> list[tuple[str, Any]]:
         """The models in the nesting, each after the start of its weights' names."""
-        return list(_owners(self.structure, ""))
+        return [(prefix, members.model) for prefix, members in _owners(self.structure, "")]
+
+    def signature(self) -> Any:
+        """`structure` without its arrays, which a cache must not keep alive."""
+        return _signature(self.structure) if self.members else self.structure
 
     def holds_model(self) -> bool:
         return any(model is not None for model in self.models())
 
-    def rebuild(self, leaves: Sequence[Any], plain: bool = False) -> Any:
-        """The same nesting around other values. With `plain`, a model becomes a dict by name."""
-        return _rebuild(self.structure, self.source, iter(leaves), plain)
+    def rebuild(self, leaves: Sequence[Any], buffers: Buffers | None = None) -> Any:
+        """The same nesting around new weights. Models that change in place get them."""
+        own = iter(buffers or ())
+
+        def model(members: Members, values: list[Any]) -> Any:
+            new = next(own, None)
+            return members.rebuild(values, new) if new else members.rebuild(values)
+
+        return _rebuild(self.structure, self.source, iter(leaves), model)
+
+    def nested(self, values: Sequence[Any], of_buffer: Callable[[Tensor], Any] = lambda buffer: None) -> Any:
+        """The same nesting around any values. A model that changes in place becomes a dict by name."""
+
+        def model(members: Members, own: list[Any]) -> Any:
+            if members.layout is None or members.lend:
+                return dict(zip(members.names(), own))
+            return members.rebuild(own, list(map(of_buffer, members.buffers)))
+
+        return _rebuild(self.structure, self.source, iter(values), model)
+
+    @contextlib.contextmanager
+    def lent(self, leaves: Sequence[Any], buffers: Buffers) -> Iterator[tuple[Any, Callable[[], Buffers]]]:
+        """The nesting around arrays that may be traced, and a function that gives the buffers after a forward pass."""
+        own, readers = iter(buffers), []
+
+        def model(members: Members, values: list[Any]) -> Any:
+            given = list(next(own))
+            if members.lend is None:
+                readers.append(given.copy)
+                return members.rebuild(values, given) if given else members.rebuild(values)
+            lent, changed = stack.enter_context(members.lend(values, given))
+            readers.append(changed)
+            return lent
+
+        with contextlib.ExitStack() as stack:
+            yield _rebuild(self.structure, self.source, iter(leaves), model), lambda: [read() for read in readers]
+
+    def keep_buffers(self, buffers: Buffers) -> None:
+        """Give the models that change in place what a forward pass has made of their buffers."""
+        for members, new in zip(self.members, buffers):
+            if members.lend and new:
+                members.rebuild(members.weights, new)
+                members.buffers = new
 
     def flatten_gradients(self, gradients: Any) -> list[Any]:
         """One gradient for each weight, from a nesting like the weights' or, for a model, a list."""
@@ -84,13 +139,16 @@ def flatten(weights: Any) -> Tree:
             # model.named_parameters(). Those of several models, chained, repeat names.
             weights = dict(zip(distinct(name for name, _ in weights), (weight for _, weight in weights)))
     leaves: list[Tensor] = []
-    structure = _flatten(weights, leaves, ())
+    models: list[Members] = []
+    structure = _flatten(weights, leaves, models, ())
     if not leaves:
         raise InvalidValueError(
             "there are no weights; a generator such as model.parameters() can be used only once, "
             "and a Keras model must be built first"
         )
-    return Tree(weights, leaves, structure)
+    tree = Tree(weights, leaves, structure)
+    tree.members = models
+    return tree
 
 
 def flat_tree(leaves: list[Tensor], names: Sequence[str] | None = None) -> Tree:
@@ -111,6 +169,14 @@ def distinct(names: Iterable[str]) -> list[str]:
     return result
 
 
+def places(wanted: Iterable[Tensor], among: Iterable[Tensor]) -> list[int | None]:
+    """The index of each wanted array. An immutable one can be several weights, and those are matched in order."""
+    free: defaultdict[int, deque[int]] = defaultdict(deque)
+    for place, array in enumerate(among):
+        free[id(array)].append(place)
+    return [own.popleft() if (own := free[id(array)]) else None for array in wanted]
+
+
 def listed(names: Sequence[str], most: int = 6) -> str:
     """Some names, for a message."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
@@ -120,16 +186,24 @@ def listed(names: Sequence[str], most: int = 6) -> str:
 def _models(structure: Structure) -> Iterator[Any]:
     kind, keys, children = structure or (None, 1, None)
     if children is None:
-        model = kind.rebuild(kind.weights) if type(kind) is Members else None
+        model = kind.model if type(kind) is Members else None
         yield from itertools.repeat(model, len(keys) if type(keys) is tuple else keys)
     for child in children or ():
         yield from _models(child)
 
 
-def _owners(structure: Structure, prefix: str) -> Iterator[tuple[str, Any]]:
+def _signature(structure: Structure) -> Structure:
+    if structure is None:
+        return None
+    kind, keys, children = structure
+    bare = Members([], list, list, kind.layout) if type(kind) is Members else kind
+    return bare, keys, children and tuple(map(_signature, children))
+
+
+def _owners(structure: Structure, prefix: str) -> Iterator[tuple[str, Members]]:
     kind, keys, children = structure or (None, 1, None)
     if type(kind) is Members:
-        yield prefix, kind.rebuild(kind.weights)
+        yield prefix, kind
     for key, child in zip(_labels(keys), children or ()):
         yield from _owners(child, f"{prefix}{key}/")
 
@@ -141,12 +215,12 @@ def without_wrappers(name: str, wrappers: Sequence[str]) -> str:
     return ".".join([*(part for part in inner if not (part in wrappers and part.startswith("_"))), last])
 
 
-def _flatten(node: Any, leaves: list[Tensor], path: tuple[Any, ...]) -> Structure:
+def _flatten(node: Any, leaves: list[Tensor], models: list[Members], path: tuple[Any, ...]) -> Structure:
     kind = type(node)
     keys: Any
     if kind is list or kind is tuple:
         keys, values = len(node), node
-    elif kind is dict:
+    elif kind is dict and MODEL_KEY not in node:
         keys, values = tuple(node), node.values()
     elif kind in _TENSOR_TYPES or (kind not in _CONTAINER_OWNERS and registry.owner(node)):
         leaves.append(node)
@@ -156,7 +230,9 @@ def _flatten(node: Any, leaves: list[Tensor], path: tuple[Any, ...]) -> Structur
     elif members := _members(node):
         if not set(map(type, members.weights)) <= _TENSOR_TYPES:
             for name, weight in zip(members.names(), members.weights):
-                _flatten(weight, [], (*path, name))
+                _flatten(weight, [], [], (*path, name))
+        members.model = node
+        models.append(members)
         leaves += members.weights
         return members, len(members.weights), None
     elif isinstance(node, Mapping):
@@ -175,7 +251,7 @@ def _flatten(node: Any, leaves: list[Tensor], path: tuple[Any, ...]) -> Structur
         return kind, keys, None
     if len(path) == MAX_DEPTH:
         raise InvalidValueError(f"the weights are nested more than {MAX_DEPTH} deep, or contain themselves")
-    children = tuple([_flatten(value, leaves, (*path, key)) for key, value in zip(_labels(keys), values)])
+    children = tuple([_flatten(value, leaves, models, (*path, key)) for key, value in zip(_labels(keys), values)])
     return kind, keys, children if any(children) else None
 
 
@@ -183,7 +259,8 @@ def _members(node: Any) -> Members | None:
     known = _CONTAINER_OWNERS.get(type(node))
     for backend in [known] if known else registry.in_use():
         if members := backend.models.members(node):
-            _CONTAINER_OWNERS[type(node)] = backend
+            if type(node) is not dict:
+                _CONTAINER_OWNERS[type(node)] = backend
             return members
     return None
 
@@ -235,20 +312,20 @@ def _in_order(node: Any, kind: Any, path: tuple[Any, ...]) -> list[Any]:
     return list(node)
 
 
-def _rebuild(structure: Structure, source: Any, leaves: Iterator[Any], plain: bool) -> Any:
+def _rebuild(structure: Structure, source: Any, leaves: Iterator[Any], model: Callable[[Members, Any], Any]) -> Any:
     if structure is None:
         return next(leaves)
     kind, keys, children = structure
     if children is not None:
         parts = source.values() if isinstance(source, Mapping) else source
-        leaves = iter([_rebuild(child, part, leaves, plain) for child, part in zip(children, parts)])
+        leaves = iter([_rebuild(child, part, leaves, model) for child, part in zip(children, parts)])
     if kind is dict:
         return dict(zip(keys, leaves))
     values = list(itertools.islice(leaves, keys if type(keys) is int else len(keys)))
     if kind is list or source is None:
         return None if source is None else values
     if type(kind) is Members:
-        return dict(zip(kind.names(), values)) if plain and kind.layout is None else kind.rebuild(values)
+        return model(kind, values)
     if isinstance(source, dict):
         rebuilt = copy.copy(source)
         rebuilt.update(zip(keys, values))
