@@ -1,15 +1,17 @@
 """JAX's operations. Most have NumPy's names already."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
-from unifiedopt.adapters.math import Math, Tensor
+from unifiedopt.adapters.math import Lengths, Math, Tensor, Widths
 
 
 class JaxMath(Math):
     stop_gradient = staticmethod(jax.lax.stop_gradient)
     complex = staticmethod(jax.lax.complex)
-    log_softmax = staticmethod(jax.nn.log_softmax)
+    log_softmax, softmax, gelu = map(staticmethod, (jax.nn.log_softmax, jax.nn.softmax, jax.nn.gelu))
 
     def identical(self, a: Tensor, b: Tensor) -> Tensor:
         return jax.lax.bitcast_convert_type(a, jnp.int16) == jax.lax.bitcast_convert_type(b, jnp.int16)
@@ -22,6 +24,23 @@ class JaxMath(Math):
 
     def take(self, table: Tensor, indices: Tensor) -> Tensor:
         return jnp.take(table, indices, axis=0)
+
+    def takes_half(self, name: str, x: Tensor) -> bool:
+        return name in ("matmul", "conv")  # the compiler fuses the casts around the others
+
+    def held_as(self, dtype: str) -> str:
+        return str(jax.dtypes.canonicalize_dtype(dtype).name)
+
+    def conv(self, x: Tensor, kernel: Tensor, stride: Lengths, padding: Widths) -> Tensor:
+        space = "DHW"[-len(stride) :]
+        layouts = f"N{space}C", f"{space}IO", f"N{space}C"
+        return jax.lax.conv_general_dilated(x, kernel, stride, padding, dimension_numbers=layouts, precision="highest")
+
+    def max_pool(self, x: Tensor, size: Lengths, stride: Lengths) -> Tensor:
+        return jax.lax.reduce_window(x, -math.inf, jax.lax.max, (1, *size, 1), (1, *stride, 1), "VALID")
+
+    def avg_pool(self, x: Tensor, size: Lengths, stride: Lengths) -> Tensor:
+        return jax.lax.reduce_window(x, 0.0, jax.lax.add, (1, *size, 1), (1, *stride, 1), "VALID") / math.prod(size)
 
 
 MATH = JaxMath(jnp)

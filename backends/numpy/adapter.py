@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import autograd.numpy as anp
 import numpy as np
 from autograd.core import make_vjp
 from autograd.extend import defvjp, primitive
@@ -12,25 +11,11 @@ from autograd.numpy.numpy_boxes import ArrayBox
 from autograd.tracer import getval, isbox
 
 from unifiedopt.adapters.base import Array, Backend, Derivative, Objective, Spec, Watch, dtype_name, watch_attributes
-from unifiedopt.adapters.math import Math, Tensor
+from unifiedopt.adapters.math import Tensor
 from unifiedopt.adapters.memory import Memory, array_addresses
+from unifiedopt_backends.numpy.math import MATH
 
 _SIGNATURE = operator.attrgetter("shape", "strides", "dtype", "flags.writeable", "flags.aligned")
-
-
-class NumpyMath(Math):
-    stop_gradient = staticmethod(getval)
-    # Both arms of a `where` are computed, and so is the norm of a gradient that is then skipped.
-    multiply, divide = (staticmethod(np.errstate(all="ignore")(op)) for op in (operator.mul, operator.truediv))
-
-    def constant(self, value: float, like: Tensor) -> Tensor:
-        return like.dtype.type(value) if like.dtype.kind != "i" else value
-
-    def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        if isbox(a) or isbox(b):  # autograd's gradient of `where` does not undo broadcasting
-            zeros = np.zeros(np.broadcast_shapes(*map(anp.shape, (condition, a, b))), anp.result_type(a, b))
-            a, b = (x + zeros if isbox(x) and x.shape != zeros.shape else x for x in (a, b))
-        return anp.where(condition, a, b)
 
 
 class NumpyMemory(Memory):
@@ -56,7 +41,7 @@ class NumpyMemory(Memory):
 class NumpyBackend(Backend):
     name = "numpy"
     version = np.__version__
-    math = NumpyMath(anp)
+    math = MATH
     memory = NumpyMemory()
     tensor_types = (np.ndarray, np.generic, ArrayBox)
 

@@ -1,14 +1,18 @@
 """Paddle's operations under NumPy's names."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
+from paddle.nn import functional
 
-from unifiedopt.adapters.math import Math, Tensor
+from unifiedopt.adapters.math import Lengths, Math, Tensor, Widths
 
 
 class PaddleMath(Math):
+    """Paddle's softmax and cross-entropy raise every logit to within 64 of the largest, so they are not used."""
+
     power = staticmethod(paddle.pow)
     concatenate = staticmethod(paddle.concat)
     stop_gradient = staticmethod(paddle.Tensor.detach)
@@ -29,7 +33,10 @@ class PaddleMath(Math):
         return paddle.mean(x, axis, keepdim=keepdims)
 
     def max(self, x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
-        return paddle.amax(x, axis, keepdim=keepdims)
+        return _along_one_axis(paddle.amax, x, axis, keepdims)
+
+    def min(self, x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
+        return _along_one_axis(paddle.amin, x, axis, keepdims)
 
     def any(self, x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
         return paddle.any(x, axis, keepdim=keepdims)
@@ -41,9 +48,53 @@ class PaddleMath(Math):
         return paddle.gather(table, indices.reshape([-1])).reshape([*indices.shape, *table.shape[1:]])
 
     def embedding(self, table: Tensor, ids: Tensor, sparse: bool) -> Tensor:
-        if table.ndim != 2:
-            return self.take(table, ids)
-        return paddle.nn.functional.embedding(ids, table, sparse=sparse)
+        if not table.is_floating_point():
+            return self.take(table.astype("int64") if table.is_integer() else table, ids).astype(table.dtype)
+        if table.ndim == 2:
+            return functional.embedding(ids, table, sparse=sparse)
+        return functional.embedding(ids, table.reshape([table.shape[0], -1])).reshape([*ids.shape, *table.shape[1:]])
+
+    def takes_half(self, name: str, x: Tensor) -> bool:
+        return name in ("matmul", "conv") and x.place.is_gpu_place()
+
+    def positions(self, x: Tensor, axis: int) -> Tensor:
+        return paddle.arange(x.shape[axis], dtype="int32").to(x.place)
+
+    def pad(self, x: Tensor, widths: Widths, value: float) -> Tensor:
+        return functional.pad(x, [width for pair in widths for width in pair], value=value)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return functional.gelu(x, approximate=True)
+
+    def layer_norm(self, x: Tensor, scale: Tensor | None, bias: Tensor | None, epsilon: float) -> Tensor:
+        return functional.layer_norm(x, x.shape[-1:], scale, bias, epsilon)
+
+    def conv(self, x: Tensor, kernel: Tensor, stride: Lengths, padding: Widths) -> Tensor:
+        rank = len(stride)
+        kernel = self.transpose(kernel, (rank + 1, rank, *range(rank)))
+        return self._channels_first("conv", self.pad_space(x, padding, 0.0), kernel, None, list(stride))
+
+    def max_pool(self, x: Tensor, size: Lengths, stride: Lengths) -> Tensor:
+        if x.dtype == paddle.float64:  # the kernel gives nothing below float32's lowest number
+            return super().max_pool(x, size, stride)
+        return self.with_extremes(lambda x: self._channels_first("max_pool", x, list(size), list(stride)), x)
+
+    def avg_pool(self, x: Tensor, size: Lengths, stride: Lengths) -> Tensor:
+        return self._channels_first("avg_pool", x, list(size), list(stride))
+
+    def _channels_first(self, name: str, x: Tensor, *args: Any) -> Tensor:
+        rank = x.ndim - 2
+        result = getattr(functional, f"{name}{rank}d")(self.transpose(x, (0, rank + 1, *range(1, rank + 1))), *args)
+        return self.transpose(result, (0, *range(2, rank + 2), 1))
+
+
+def _along_one_axis(reduce: Callable[..., Tensor], x: Tensor, axis: Any, keepdims: bool) -> Tensor:
+    """The gradients of `amax` and `amin` are garbage for several axes, or beyond a few ranks. So they get a matrix."""
+    axes = range(x.ndim) if axis is None else [one % x.ndim for one in (axis if isinstance(axis, tuple) else [axis])]
+    kept = [one for one in range(x.ndim) if one not in axes]
+    lengths = [math.prod(x.shape[one] for one in part) for part in (kept, axes)]
+    result = reduce(paddle.transpose(x, [*kept, *axes]).reshape(lengths), 1)
+    return result.reshape([x.shape[one] if one in kept else 1 for one in range(x.ndim) if keepdims or one in kept])
 
 
 MATH = PaddleMath(paddle)

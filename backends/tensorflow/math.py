@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from unifiedopt.adapters.math import Math, Tensor
+from unifiedopt.adapters.math import Lengths, Math, Tensor, Widths
 
 
 def _binary(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -19,6 +19,7 @@ class TensorFlowMath(Math):
     sum = staticmethod(tf.reduce_sum)
     mean = staticmethod(tf.reduce_mean)
     max = staticmethod(tf.reduce_max)
+    min = staticmethod(tf.reduce_min)
     any = staticmethod(tf.reduce_any)
     cast = staticmethod(tf.cast)
     take = staticmethod(tf.gather)
@@ -26,6 +27,7 @@ class TensorFlowMath(Math):
     concatenate = staticmethod(tf.concat)
     relu = staticmethod(tf.nn.relu)
     log_softmax = staticmethod(tf.nn.log_softmax)
+    softmax = staticmethod(tf.nn.softmax)
     stop_gradient = staticmethod(tf.stop_gradient)
     log, log1p, expm1 = map(staticmethod, (tf.math.log, tf.math.log1p, tf.math.expm1))
     real, imag = map(staticmethod, (tf.math.real, tf.math.imag))
@@ -47,6 +49,34 @@ class TensorFlowMath(Math):
         if len(b.shape) == 1:
             return tf.tensordot(a, b, 1)
         return tf.linalg.matvec(b, a, transpose_a=True) if len(a.shape) == 1 else tf.matmul(a, b)
+
+    def takes_half(self, name: str, x: Tensor) -> bool:
+        return name in ("matmul", "conv")
+
+    def positions(self, x: Tensor, axis: int) -> Tensor:
+        return tf.range(tf.shape(x)[axis])
+
+    def pad(self, x: Tensor, widths: Widths, value: float) -> Tensor:
+        return tf.pad(x, widths, constant_values=self.constant(value, x))
+
+    def conv(self, x: Tensor, kernel: Tensor, stride: Lengths, padding: Widths) -> Tensor:
+        return tf.nn.convolution(self.pad_space(x, padding, 0.0), kernel, list(stride), "VALID")
+
+    def max_pool(self, x: Tensor, size: Lengths, stride: Lengths) -> Tensor:
+        if _lacks_pooling(x):
+            return super().max_pool(x, size, stride)
+        return self.with_extremes(lambda x: _pool("max", x, size, stride), x)
+
+    def avg_pool(self, x: Tensor, size: Lengths, stride: Lengths) -> Tensor:
+        return super().avg_pool(x, size, stride) if _lacks_pooling(x) else _pool("avg", x, size, stride)
+
+
+def _lacks_pooling(x: Tensor) -> bool:
+    return len(x.shape) == 5 and x.dtype == tf.float64
+
+
+def _pool(kind: str, x: Tensor, size: Lengths, stride: Lengths) -> Tensor:
+    return getattr(tf.nn, f"{kind}_pool{len(size)}d")(x, list(size), list(stride), "VALID")
 
 
 MATH = TensorFlowMath(tf)

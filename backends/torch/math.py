@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.nn import functional
 
-from unifiedopt.adapters.math import Math, Tensor
+from unifiedopt.adapters.math import Lengths, Math, Tensor, Widths
 
 
 class TorchMath(Math):
@@ -13,6 +14,8 @@ class TorchMath(Math):
     power = staticmethod(torch.pow)
     equal = staticmethod(torch.eq)
     log_softmax = staticmethod(torch.log_softmax)
+    softmax = staticmethod(torch.softmax)
+    argmax = staticmethod(torch.argmax)
     stop_gradient = staticmethod(torch.detach)
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
@@ -44,11 +47,53 @@ class TorchMath(Math):
     def max(self, x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
         return torch.amax(x, () if axis is None else axis, keepdims)
 
+    def min(self, x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
+        return torch.amin(x, () if axis is None else axis, keepdims)
+
     def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         return x.permute(tuple(axes))
 
     def embedding(self, table: Tensor, ids: Tensor, sparse: bool) -> Tensor:
-        return torch.nn.functional.embedding(ids, table, sparse=sparse) if table.ndim == 2 else table[ids]
+        return functional.embedding(ids, table, sparse=sparse) if table.ndim == 2 else table[ids]
+
+    def takes_half(self, name: str, x: Tensor) -> bool:
+        return True
+
+    def positions(self, x: Tensor, axis: int) -> Tensor:
+        return torch.arange(x.shape[axis], dtype=torch.int32, device=x.device)
+
+    def pad(self, x: Tensor, widths: Widths, value: float) -> Tensor:
+        return functional.pad(x, [width for pair in reversed(widths) for width in pair], value=value)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return functional.gelu(x, approximate="tanh")
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        rows = logits.reshape(-1, logits.shape[-1])
+        return functional.cross_entropy(rows, labels.reshape(-1).long(), reduction="none").reshape(labels.shape)
+
+    def layer_norm(self, x: Tensor, scale: Tensor | None, bias: Tensor | None, epsilon: float) -> Tensor:
+        return functional.layer_norm(x, x.shape[-1:], scale, bias, epsilon)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+        if mask is not None:
+            mask = mask.expand(*mask.shape[:-1], k.shape[-2])
+        return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
+
+    def conv(self, x: Tensor, kernel: Tensor, stride: Lengths, padding: Widths) -> Tensor:
+        both = [min(pair) for pair in padding]  # torch pads both ends alike
+        x = self.pad_space(x, tuple((before - n, after - n) for (before, after), n in zip(padding, both)), 0.0)
+        return _channels_first("conv", x, kernel.movedim((-1, -2), (0, 1)), None, stride, both)
+
+    def max_pool(self, x: Tensor, size: Lengths, stride: Lengths) -> Tensor:
+        return _channels_first("max_pool", x, size, stride)
+
+    def avg_pool(self, x: Tensor, size: Lengths, stride: Lengths) -> Tensor:
+        return _channels_first("avg_pool", x, size, stride)
+
+
+def _channels_first(name: str, x: Tensor, *args: Any) -> Tensor:
+    return getattr(functional, f"{name}{x.ndim - 2}d")(x.movedim(-1, 1), *args).movedim(1, -1)
 
 
 def _made_on(device: Any, x: Any) -> Any:

@@ -184,6 +184,14 @@ class Math:
         windows, axis = self.windows(x, size, stride), len(size) + 1
         return self.pick(windows, self.argmax(windows, axis), axis)
 
+    def with_extremes(self, pool: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """`max_pool` from a kernel that passes over NaN, and gives the lowest finite number in place of −inf."""
+        if self.is_known(x) and bool(self.sum(x) > -math.inf):
+            return pool(x)
+        nan, lowest, zero, one, two = (self.constant(value, x) for value in (math.nan, -math.inf, 0.0, 1.0, 2.0))
+        kind = pool(self.where(x > lowest, one, self.where(x <= lowest, zero, two)))
+        return self.where(kind > one, nan, self.where(kind < one, lowest, pool(x)))
+
     def avg_pool(self, x: Tensor, size: Lengths, stride: Lengths) -> Tensor:
         """Without padding."""
         return self.mean(self.windows(x, size, stride), axis=len(size) + 1)
