@@ -138,7 +138,7 @@ class Option:
     spans_groups: bool = False
     """There is one value for the whole optimizer, which a group cannot override."""
     native: bool = True
-    """False: the frameworks' kernels are not told of it, so none runs unless it has its default."""
+    """False: most kernels are not told of it, and run only at its default. A backend lists its exceptions."""
     name: str = ""
 
     def __set_name__(self, owner: type, name: str) -> None:

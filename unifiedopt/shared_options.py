@@ -14,6 +14,7 @@ from unifiedopt.options import (
     POSITIVE_COUNT,
     UP_TO_ONE,
     Configurable,
+    Number,
     flag,
     one_of,
     option,
@@ -32,6 +33,7 @@ FRAMEWORK_CONVENTIONS: dict[str, dict[str, Any]] = {
     "keras": {"step_counting": "shared", "weight_decay_mode": "decoupled"},
     "paddle": {},
     "optax": {"step_counting": "shared"},
+    "mlx": {"step_counting": "shared"},
     "tf1": {"step_counting": "shared", "sparse_update": "lazy"},
     "tf2": {"step_counting": "shared"},
     "djl": {"step_counting": "shared", "schedule_origin": 1},
@@ -41,6 +43,15 @@ FRAMEWORK_CONVENTIONS: dict[str, dict[str, Any]] = {
 
 def _check_lazy(name: str, value: Any) -> Any:
     return flag(name, value) if isinstance(value, bool | np.bool_ | None) else check_patterns(name, value)
+
+
+def _check_clip_value(name: str, value: Any) -> Any:
+    if not (isinstance(value, list | tuple) and len(value) == 2):
+        return POSITIVE(name, value)
+    low, high = (Number("a pair of finite numbers", lambda x: True)(name, limit) for limit in value)
+    if not low < high:
+        raise InvalidValueError(f"{name} must have its lower limit first, got {value!r}")
+    return high if low == -high else (low, high)
 
 
 def overridden(given: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,8 +87,8 @@ class SharedOptions(Configurable):
     )  # fmt: skip
     gradient_scale: float = option(NON_NEGATIVE, "Factor on every gradient.", default=1.0, kw_only=True)
     maximize: bool = option(flag, "Step up the gradient.", default=False, kw_only=True)
-    clip_value: float | None = option(
-        optional(POSITIVE), "Limit on each gradient value, on both sides.",
+    clip_value: float | tuple[float, float] | None = option(
+        optional(_check_clip_value), "Limit on each gradient value, on both sides, or its (lowest, highest).",
         default=None, kw_only=True,
     )  # fmt: skip
     clip_norm: float | None = option(
@@ -87,6 +98,10 @@ class SharedOptions(Configurable):
     global_clip_norm: float | None = option(
         optional(POSITIVE), "Limit on the norm of all gradients together.",
         default=None, kw_only=True, spans_groups=True,
+    )  # fmt: skip
+    clip_after_decay: bool = option(
+        flag, "An l2 decay is added first, so that g + λw is what is clipped and measured.",
+        default=False, kw_only=True, native=False,
     )  # fmt: skip
     track_global_norm: bool = option(
         flag, "Measure `global_norm` even when no other option needs it.",

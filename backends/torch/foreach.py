@@ -136,6 +136,8 @@ class Evaluation:
             result = self._total(result, detail) if self._total else result
         elif node.op == "transpose":
             result = first.permute(0, *(axis + (axis >= 0) for axis in detail))
+        elif node.op == "reshape":
+            result = first.reshape(len(first), *detail).clone()  # a view could be overwritten in place
         else:
             result = getattr(MATH, node.op)(*tensors, *([] if detail is None else [detail]))
         if type(args[0]) is Arrays and (result is first or node.op == "transpose"):

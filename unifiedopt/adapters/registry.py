@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 VARIABLE = "UNIFIEDOPT_BACKEND"
 DEFAULT = "numpy"
-BUILT_IN = ("numpy", "torch", "tensorflow", "paddle", "jax")
+BUILT_IN = ("numpy", "torch", "tensorflow", "paddle", "jax", "mlx")
 """Each is also the name of the framework's module, and of the extra that installs it."""
 ALIASES = {"pytorch": "torch", "tf": "tensorflow", "paddlepaddle": "paddle"}
 

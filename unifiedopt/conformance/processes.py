@@ -19,7 +19,7 @@ from unifiedopt.conformance.selection import Selection
 Progress: TypeAlias = Callable[[BackendRecord, int | None, bool], None]
 """Takes a record as far as it has got, its final number of runs if known, and whether its process has ended."""
 
-SLOWEST_FIRST = ("jax", "tensorflow", "paddle", "torch", "numpy")
+SLOWEST_FIRST = ("jax", "tensorflow", "mlx", "paddle", "torch", "numpy")
 """JAX needs Numba kernels of its own. TensorFlow compiles most of those that the later backends find in the cache."""
 QUIET = {"TF_CPP_MIN_LOG_LEVEL": "2", "OMP_WAIT_POLICY": "PASSIVE"}
 """OpenMP's threads would spin between the tiny steps, on the cores that the other backends need."""

@@ -122,6 +122,9 @@ class Tracer:
     def transpose(self, x: Node, axes: tuple[int, ...]) -> Any:
         return self.apply("transpose", x, detail=axes)
 
+    def reshape(self, x: Node, shape: tuple[int, ...]) -> Any:
+        return self.apply("reshape", x, detail=shape)
+
     def _scalar(self, node: Node) -> Node:
         return self.node("scalar", (node,), None, Level.TENSOR) if node.level == Level.HOST else node
 

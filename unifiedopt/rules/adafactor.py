@@ -26,6 +26,10 @@ def factored_axes(h: Any) -> tuple[int, int] | None:
     return min(axes[-2:], key=order.index), max(axes[-2:], key=order.index)
 
 
+def decays_with_the_step(h: Any) -> bool:
+    return bool(h.relative_decay and h.weight_decay and h.weight_decay_mode == "decoupled")
+
+
 class Adafactor(DecoupledDecay):
     """RMSprop in almost no memory, with steps relative to the size of the weight."""
 
@@ -43,6 +47,13 @@ class Adafactor(DecoupledDecay):
     factored_axes: str = option(one_of("last", "largest"), "Which two axes are factored.", default="last", kw_only=True)
     min_dim_size_to_factor: int = option(
         COUNT, "Factor only if both axes are at least this long.", default=0, kw_only=True
+    )
+    relative_decay: bool = option(
+        flag,
+        "A decoupled decay has the step's factor in place of η, and comes after rms(w) is taken.",
+        default=False,
+        kw_only=True,
+        native=False,
     )
 
     equation = (
@@ -63,6 +74,7 @@ class Adafactor(DecoupledDecay):
             "factored_axes": "largest",
             "min_dim_size_to_factor": 128,
         },
+        "mlx": {"learning_rate": 0.01, "epsilon_1": 1e-30, "epsilon_mode": "added", "relative_decay": True},
     }
     uses_shape = follows_axis_order = True
 
@@ -73,6 +85,10 @@ class Adafactor(DecoupledDecay):
 
         axes = factored_axes(h)
         return {"row": without(axes[1]), "column": without(axes[0])} if axes else {"v": Slot()}
+
+    @staticmethod
+    def decay_strength(h: Any) -> Any:
+        return 0.0 if decays_with_the_step(h) else h.weight_decay
 
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:
@@ -99,4 +115,6 @@ class Adafactor(DecoupledDecay):
         u = g / floored(root)
         rate = xp.minimum(h.lr, 1 / xp.sqrt(h.t)) if h.relative_step else h.lr
         size = xp.maximum(rms(w if h.size_after_decay else h.weight_before_decay), h.epsilon_2)
+        if decays_with_the_step(h):
+            w = w - rate * h.weight_decay * size * h.decaying_weight
         return w - rate * size / xp.maximum(rms(u) / h.clip_threshold, 1.0) * u

@@ -48,6 +48,9 @@ class Adam(TwoMoments):
     amsgrad_mode: str = option(
         one_of("raw", "corrected"), "AMSGrad keeps the maximum of v, or of v̂.", default="raw", kw_only=True
     )
+    bias_correction: bool = option(
+        flag, "False: nothing is divided by 1 − βᵗ.", default=True, kw_only=True, native=False
+    )
 
     equation = CORRECTED_MOMENTS + "w ← w − ηm̂ / (√v̂ + ε)"
     paper = "Kingma and Ba (2015), Adam: A Method for Stochastic Optimization"
@@ -56,6 +59,7 @@ class Adam(TwoMoments):
         "keras": {"epsilon": 1e-7, "epsilon_mode": "before_correction"},
         "paddle": {},
         "optax": {"amsgrad_mode": "corrected"},
+        "mlx": {"bias_correction": False},
         "tf1": {"epsilon_mode": "before_correction", "sparse_update": "dense"},
         "tf2": {"epsilon": 1e-7, "epsilon_mode": "before_correction"},
     }
@@ -67,6 +71,8 @@ class Adam(TwoMoments):
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:
         c1, c2 = moments(xp, g, s, h)
+        if not h.bias_correction:
+            c1 = c2 = 1.0
         if not h.amsgrad:
             v_hat = s.v / c2
         elif h.amsgrad_mode == "raw":
@@ -92,6 +98,7 @@ class AdamW(Adam):
         "keras": Adam.conventions["keras"] | {"weight_decay": 0.004},
         "paddle": {},
         "optax": Adam.conventions["optax"] | {"weight_decay": 1e-4},
+        "mlx": Adam.conventions["mlx"],
         "djl": {"epsilon_mode": "before_correction"},
     }
 
@@ -105,6 +112,7 @@ class Adamax(TwoMoments):
         default="on_gradient",
         kw_only=True,
     )
+    bias_correction: bool = same_as(Adam, "bias_correction", default=True, kw_only=True)
 
     equation = "m ← β₁m + (1 − β₁)g\nu ← max(β₂u, |g| + ε)\nw ← w − ηm / ((1 − β₁ᵗ)u)"
     paper = Adam.paper
@@ -113,6 +121,7 @@ class Adamax(TwoMoments):
         "keras": {"epsilon": 1e-7, "epsilon_mode": "on_divisor"},
         "paddle": {"epsilon_mode": "on_maximum"},
         "optax": {},
+        "mlx": {"epsilon_mode": "on_divisor", "bias_correction": False},
         "tf2": {"epsilon": 1e-7, "epsilon_mode": "on_divisor", "sparse_update": "lazy"},
     }
 
@@ -127,7 +136,8 @@ class Adamax(TwoMoments):
 
         s.m = average(s.m, g, h.beta_1)
         s.u = xp.maximum(guarded(h.beta_2 * s.u, "on_maximum"), guarded(xp.abs(g), "on_gradient"))
-        return w - h.lr / bias_correction(xp, h.beta_1, h.t) * s.m / guarded(s.u, "on_divisor")
+        c1 = bias_correction(xp, h.beta_1, h.t) if h.bias_correction else 1.0
+        return w - h.lr / c1 * s.m / guarded(s.u, "on_divisor")
 
 
 def log_momentum_warmup(xp: Namespace, psi: float, t: Tensor) -> Tensor:

@@ -33,6 +33,7 @@ class Adagrad(Optimizer):
         "keras": {"initial_accumulator_value": 0.1, "epsilon": 1e-7, "epsilon_mode": "inside_root"},
         "paddle": {},
         "optax": {"initial_accumulator_value": 0.1, "epsilon": 1e-7, "epsilon_mode": "inside_root"},
+        "mlx": {"epsilon": 1e-8},
         "tf1": {"initial_accumulator_value": 0.1, "epsilon": 0.0},
         "tf2": {"initial_accumulator_value": 0.1, "epsilon": 1e-7},
     }
@@ -61,6 +62,7 @@ class Adadelta(Optimizer):
         "keras": {"epsilon": 1e-7},
         "paddle": {},
         "optax": {"learning_rate": 1.0, "rho": 0.9},
+        "mlx": {"rho": 0.9},
         "tf1": {"epsilon": 1e-8},
         "tf2": {"epsilon": 1e-7, "sparse_update": "lazy"},
     }
@@ -118,6 +120,7 @@ class RMSprop(Optimizer):
         "keras": {"rho": 0.9, "epsilon": 1e-7},
         "paddle": {},
         "optax": {"rho": 0.9, "epsilon": 1e-8},
+        "mlx": {"rho": 0.99, "epsilon": 1e-8, "epsilon_mode": "outside_root"},
         "tf1": {"rho": 0.9, "epsilon": 1e-10, "initial_accumulator_value": 1.0},
         "tf2": {
             "rho": 0.9,

@@ -16,7 +16,7 @@ class Lion(DecoupledDecay):
 
     equation = "w ← (1 − ηλ)w − η sign(β₁m + (1 − β₁)g)\nm ← β₂m + (1 − β₂)g"
     paper = "Chen et al. (2023), Symbolic Discovery of Optimization Algorithms"
-    conventions = {"keras": {}, "optax": {"weight_decay": 1e-3}}
+    conventions = {"keras": {}, "optax": {"weight_decay": 1e-3}, "mlx": {}}
 
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:

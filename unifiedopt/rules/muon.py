@@ -29,6 +29,10 @@ def is_matrix(h: Any) -> bool:
     return len(h.shape) == 2 and 0 not in h.shape
 
 
+def gets_adam(h: Any) -> bool:
+    return h.other_ranks == "adam" and not is_matrix(h)
+
+
 def newton_schulz(xp: Namespace, x: Tensor, h: Any) -> Tensor:
     """Push the singular values of a wide matrix of norm 1 towards 1."""
     a, b, c = h.ns_coefficients
@@ -38,12 +42,29 @@ def newton_schulz(xp: Namespace, x: Tensor, h: Any) -> Tensor:
     return x
 
 
+def orthogonalised(xp: Namespace, x: Tensor, shape: tuple[int, ...], h: Any) -> Tensor:
+    """`x` is a matrix of this shape."""
+    x = x / (xp.maximum(xp.norm(x), h.epsilon) if h.epsilon_mode == "floor" else xp.norm(x) + h.epsilon)
+    if shape[0] > shape[1]:  # the iteration's cost grows with the square of the rows
+        return xp.transpose(newton_schulz(xp, xp.transpose(x, (1, 0)), h), (1, 0))
+    return newton_schulz(xp, x, h)
+
+
+def orthogonalised_flat(xp: Namespace, x: Tensor, h: Any) -> Tensor:
+    """For more than two axes: the first one indexes the rows, and the others together the columns."""
+    order = axis_order(h)
+    shape = tuple(h.shape[axis] for axis in order)
+    flat = shape[0], math.prod(shape[1:])
+    x = xp.reshape(orthogonalised(xp, xp.reshape(xp.transpose(x, order), flat), flat, h), shape)
+    return xp.transpose(x, tuple(map(order.index, range(len(order)))))
+
+
 def adam_update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:
     """The step of a weight that is not a matrix."""
     epsilon = h.epsilon if h.adam_epsilon is None else h.adam_epsilon
     adam = SimpleNamespace(lr=h.lr, t=h.t, beta_1=h.adam_beta_1, beta_2=h.adam_beta_2, epsilon=epsilon)
     if not (h.adam_nesterov and h.nesterov):
-        adam.amsgrad, adam.epsilon_mode = False, h.adam_epsilon_mode
+        adam.amsgrad, adam.bias_correction, adam.epsilon_mode = False, True, h.adam_epsilon_mode
         return Adam.update(xp, w, g, s, adam)
     if h.adam_epsilon_mode == "before_correction":  # Nadam has no such option
         adam.epsilon = epsilon / xp.sqrt(bias_correction(xp, adam.beta_2, h.t))
@@ -91,6 +112,14 @@ class Muon(DecoupledDecay):
         static=True,
         native=False,
     )
+    other_ranks: str = option(
+        one_of("adam", "flattened"),
+        "AdamW; or a step along X for a vector, and for a kernel a matrix of its first axis by the rest, "
+        "with r and c from its last two axes.",
+        default="adam",
+        kw_only=True,
+        native=False,
+    )
 
     equation = (
         "b ← μb + (1 − μ)g\nX = μb + (1 − μ)g,  X ← X / max(‖X‖, ε)\n"
@@ -118,12 +147,13 @@ class Muon(DecoupledDecay):
             "adam_nesterov": True,
             "adam_weight_decay": 0.0,
         },
+        "mlx": {"weight_decay": 0.01, "weight_decay_mode": "l2", "epsilon_mode": "added", "other_ranks": "flattened"},
     }
     uses_shape = follows_axis_order = True
 
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:
-        return {"b": Slot()} if is_matrix(h) else TwoMoments.slots(h)
+        return TwoMoments.slots(h) if gets_adam(h) else {"b": Slot()}
 
     @staticmethod
     def decay_strength(h: Any) -> Any:
@@ -131,7 +161,7 @@ class Muon(DecoupledDecay):
 
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:
-        if not is_matrix(h):
+        if gets_adam(h):
             return adam_update(xp, w, g, s, h)
 
         def mix(b: Tensor, g: Tensor) -> Tensor:
@@ -142,10 +172,7 @@ class Muon(DecoupledDecay):
 
         s.b = mix(s.b, g)
         x = mix(corrected(s.b, h.t + 1), corrected(g, h.t)) if h.nesterov else corrected(s.b, h.t)
-        x = x / (xp.maximum(xp.norm(x), h.epsilon) if h.epsilon_mode == "floor" else xp.norm(x) + h.epsilon)
-        rows, columns = h.shape
-        if rows > columns:  # the iteration's cost grows with the square of the rows
-            x = xp.transpose(newton_schulz(xp, xp.transpose(x, (1, 0)), h), (1, 0))
-        else:
-            x = newton_schulz(xp, x, h)
-        return w - h.lr * STEP_SCALES[h.step_scale](*(h.shape[axis] for axis in axis_order(h))) * x
+        if len(h.shape) < 2 or 0 in h.shape:
+            return w - h.lr * x
+        x = orthogonalised(xp, x, h.shape, h) if is_matrix(h) else orthogonalised_flat(xp, x, h)
+        return w - h.lr * STEP_SCALES[h.step_scale](*(h.shape[axis] for axis in axis_order(h)[-2:])) * x

@@ -19,6 +19,7 @@ class SGD(Optimizer):
     dampening: float = option(
         UP_TO_ONE, "τ. After its first step, the buffer gets (1 − τ)g.", default=0.0, kw_only=True, native=False
     )
+    dampens_first_step: bool = option(flag, "The first step is dampened too.", default=False, kw_only=True)
 
     equation = "w ← w − ηg"
     paper = "Robbins and Monro (1951), A Stochastic Approximation Method"
@@ -27,6 +28,7 @@ class SGD(Optimizer):
         "keras": {"learning_rate": 0.01, "rate_in_buffer": True},
         "paddle": {},
         "optax": {},
+        "mlx": {"dampens_first_step": True},
         "tf1": {},
         "tf2": {"learning_rate": 0.01, "rate_in_buffer": True, "sparse_update": "lazy"},
     }
@@ -37,7 +39,9 @@ class SGD(Optimizer):
 
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:
-        share = xp.where(h.t == 1, 1.0, 1 - h.dampening) if h.dampening else None
+        share = 1 - h.dampening if h.dampening else None
+        if h.dampening and not h.dampens_first_step:
+            share = xp.where(h.t == 1, 1.0, share)
         return w - momentum_step(g, h.lr, s, h.momentum, h.nesterov, h.rate_in_buffer, share)
 
 

@@ -44,7 +44,7 @@ def needed(roots: list[Node], stored: dict[int, str]) -> list[Node]:
 def split(task: Task) -> Passes | None:
     """None if the program does more than a loop over the weight's elements can."""
     program = trace(task)
-    found = _axes(task) if program.operations.isdisjoint({"matmul", "transpose"}) else None
+    found = _axes(task) if program.operations.isdisjoint({"matmul", "transpose", "reshape"}) else None
     if found is None:
         return None
     axes, input_axes = found

@@ -1,4 +1,4 @@
-"""The optimizers of torch, Keras, Paddle and optax: their arguments and state under our names.
+"""The optimizers of torch, Keras, Paddle, optax and MLX: their arguments and state under our names.
 
 Formulas and defaults are not here. They are each rule's `conventions`.
 """
@@ -317,9 +317,37 @@ OPTAX = (
     ),
 )
 
+# MLX
+
+
+def _mlx(name: str, spelled: Mapping[str, str | Argument], slots: Mapping[str, str], **more: Any) -> Native:
+    arguments, required = {**_same("learning_rate"), **spelled}, () if name == "Adafactor" else _RATE
+    return Native("mlx", f"mlx.optimizers.{name}", name.lower(), arguments, slots, required=required, **more)
+
+
+_MLX_ADAFACTOR = {"eps": several("epsilon_1", "epsilon_2"), "decay_rate": "beta_2_decay"}
+
+MLX = (
+    _mlx("SGD", _same("momentum", "weight_decay", "dampening", "nesterov"), {"v": "b"}),
+    _mlx("Adagrad", {"eps": "epsilon"}, {"v": "a"}),
+    _mlx("AdaDelta", {"rho": "rho", "eps": "epsilon"}, {"v": "a", "u": "s"}),
+    _mlx("RMSprop", {"alpha": "rho", "eps": "epsilon"}, {"v": "a"}),
+    _mlx("Adam", {**_BETAS, **_same("bias_correction")}, _same("m", "v")),
+    _mlx("AdamW", {**_BETAS, **_same("weight_decay", "bias_correction")}, _same("m", "v")),
+    _mlx("Adamax", _BETAS, {"m": "m", "v": "u"}),
+    _mlx("Lion", {"betas": _BETAS["betas"], **_same("weight_decay")}, _same("m")),
+    _mlx(
+        "Adafactor",
+        {**_MLX_ADAFACTOR, **_same("clip_threshold", "weight_decay", "relative_step")},
+        {"exp_avg_sq_row": "row", "exp_avg_sq_col": "column", "exp_avg_sq": "v"},
+        only={"beta_1": None, "scale_parameter": True, "warmup_init": False},
+    ),
+    _mlx("Muon", _same("momentum", "weight_decay", "nesterov", "ns_steps"), {"v": "b"}),
+)
+
 NATIVES = {
     like: {native.name: native for native in natives}
-    for like, natives in {"torch": TORCH, "keras": KERAS, "paddle": PADDLE, "optax": OPTAX}.items()
+    for like, natives in {"torch": TORCH, "keras": KERAS, "paddle": PADDLE, "optax": OPTAX, "mlx": MLX}.items()
 }
 """By framework, as `like=` names it, and by class name."""
 

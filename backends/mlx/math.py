@@ -1,0 +1,50 @@
+"""MLX's operations. Most have NumPy's names already."""
+
+from typing import Any
+
+import mlx.core as mx
+
+from unifiedopt.adapters.math import Lengths, Math, Tensor, Widths
+
+DTYPES = {str(dtype).rpartition(".")[2]: dtype for dtype in vars(mx).values() if isinstance(dtype, mx.Dtype)}
+NAMES: dict[Any, str] = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def on_cpu() -> bool:
+    """An array belongs to no device. Operations run on the default one."""
+    return bool(mx.default_device() == mx.cpu)
+
+
+class MlxMath(Math):
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return x.astype(DTYPES[dtype])
+
+    def constant(self, value: float, like: Tensor) -> Tensor:
+        return mx.array(value, like.dtype)
+
+    def held_as(self, dtype: str) -> str:
+        return "complex64" if dtype == "complex128" else dtype
+
+    def take(self, table: Tensor, indices: Tensor) -> Tensor:
+        return mx.take(table, mx.array(indices), axis=0)
+
+    def takes_half(self, name: str, x: Tensor) -> bool:
+        return name in ("matmul", "conv", "attention") and not on_cpu()
+
+    def conv(self, x: Tensor, kernel: Tensor, stride: Lengths, padding: Widths) -> Tensor:
+        if x.dtype == mx.float64:  # MLX's own kernels for layers stop at float32
+            return super().conv(x, kernel, stride, padding)
+        return mx.conv_general(self.pad_space(x, padding, 0.0), mx.moveaxis(kernel, -1, 0), list(stride))
+
+    def layer_norm(self, x: Tensor, scale: Tensor | None, bias: Tensor | None, epsilon: float) -> Tensor:
+        return (super().layer_norm if x.dtype == mx.float64 else mx.fast.layer_norm)(x, scale, bias, epsilon)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+        if q.ndim != 4 or q.dtype == mx.float64:
+            return super().attention(q, k, v, mask, causal, scale)
+        if causal:  # MLX's own mask aligns the last query with the last key
+            mask = "causal" if q.shape[-2] == k.shape[-2] else self.causal_mask(q, k)
+        return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask)
+
+
+MATH = MlxMath(mx)
