@@ -22,6 +22,9 @@ PROBE_STEPS = 12
 VISIBLE = 1e-3
 """The least error that counts as a difference: ten times the bound of float32."""
 SEARCH_LIMIT = 32
+FED_BACK_DECAY = 0.05
+"""The share of a strong L2 decay for a rule that is not made for one. Fed back through Muon's orthogonalisation,
+all of it would magnify rounding a hundredfold, on any engine."""
 
 Point: TypeAlias = dict[str, Any]
 """A value for each axis: the options that choose among formulas, "decays" and "shape". It may also hold `like`."""
@@ -120,6 +123,8 @@ class _Space:
         like = {"like": point["like"]} if point.get("like") else {}
         mode = self.rule.resolved(like)["weight_decay_mode"]
         decay = settings.strong_decay(mode, self._rate) if point["decays"] else 0.0
+        if mode == "l2" != self.rule.options["weight_decay_mode"].default:
+            decay *= FED_BACK_DECAY
         chosen = {axis: point[axis] for axis in self._option_axes}
         return like | self._numbers | chosen | {"learning_rate": settings.changing(self._rate), "weight_decay": decay}
 
