@@ -17,6 +17,7 @@ from unifiedopt.adapters.math import Tensor
 from unifiedopt.adapters.memory import Memory
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 
+from ..keras import support_when_imported
 from .autodiff import JaxAutodiff
 from .compiled import JitRunner
 from .execution import JaxExecution
@@ -164,3 +165,6 @@ def _numbers(tensor: Tensor) -> Tensor:
 
 def _is_committed(tensor: Tensor) -> bool:
     return isinstance(tensor, jax.Array) and not isinstance(tensor, jax.core.Tracer) and tensor.committed
+
+
+support_when_imported("jax")

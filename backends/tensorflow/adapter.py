@@ -11,20 +11,21 @@ import numpy as np
 import tensorflow as tf
 
 from unifiedopt.adapters.base import Array, Backend, Derivative, Objective, Spec, Watch, watch_attributes
-from unifiedopt.adapters.capabilities import Interop
 from unifiedopt.adapters.fallback import attempt
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.adapters.memory import Memory
 from unifiedopt.weights.sparse import DenseRows, SparseRows
 
-from . import bridge, distributed  # noqa: F401  (the bridge now, so that Keras can load a model that has one)
+from ..keras import bridge  # noqa: F401  (now, so that Keras can load a model that has one)
+from . import distributed
 from .compiled import XlaRunner
 from .math import MATH
-from .models import KerasModels, Tapes, gradients_from
+from .models import LayersAndModules, Modules, Tapes, gradients_from
 from .native import find_kernel
 from .tracing import TensorFlowExecution
 from .variables import PRIVATE, plain_variable, unwrapped
 
+_RUNS_KERAS = keras.backend.backend() == "tensorflow"
 _SHAPE, _DTYPE = map(operator.methodcaller, ("_shape_tuple", "_datatype_enum"))
 _DEVICE = operator.attrgetter("backing_device")
 
@@ -44,8 +45,9 @@ class TensorFlowBackend(Backend):
     name = "tensorflow"
     version = tf.__version__
     math = MATH
-    tensor_types = (tf.Tensor, tf.Variable, keras.Variable, tf.IndexedSlices, tf.SparseTensor)
-    models, autodiff, execution, interop = KerasModels(), Tapes(), TensorFlowExecution(), Interop(__package__)
+    tensor_types = (tf.Tensor, tf.Variable, tf.IndexedSlices, tf.SparseTensor, *[keras.Variable] * _RUNS_KERAS)
+    models = LayersAndModules() if _RUNS_KERAS else Modules()
+    autodiff, execution = Tapes(), TensorFlowExecution()
 
     @functools.cached_property
     def memory(self) -> Memory | None:  # type: ignore[override]

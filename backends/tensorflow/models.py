@@ -1,4 +1,4 @@
-"""Keras models and `tf.Module`s as weights, and gradient tapes."""
+"""`tf.Module`s as weights, and gradient tapes."""
 
 import contextlib
 import threading
@@ -14,49 +14,46 @@ from unifiedopt.adapters.layout import Part
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidValueError
 
-from ..keras.layouts import layouts
-from .names import structural_names
+from ..keras.models import KerasModels
+from ..keras.names import structural_names
 from .variables import unwrapped
 
 
-class KerasModels(Models):
+class Modules(Models):
     has_layers = True
 
     def members(self, container: Any) -> Members | None:
-        if not isinstance(container, keras.Layer | tf.Module):
+        if not isinstance(container, tf.Module):
             return None
         weights = list(container.trainable_variables)
-        return Members(weights, lambda: self._names(weights), lambda values: container)
-
-    def label(self, weights: Sequence[Tensor]) -> list[str] | None:
-        return structural_names(weights) if all(isinstance(w, keras.Variable) for w in weights) else None
+        return Members(weights, lambda: _names(weights), lambda values: container)
 
     def parts(self, model: Any) -> list[Part]:
-        is_keras = isinstance(model, keras.Layer)
-        variables, meanings = (model.weights, layouts(model)) if is_keras else (model.variables, {})
-        trained = set(map(id, model.trainable_variables))
-        return [
-            Part(name, v, id(v) in trained, meanings.get(id(v))) for name, v in zip(self._names(variables), variables)
-        ]
+        variables, trained = model.variables, set(map(id, model.trainable_variables))
+        return [Part(name, v, id(v) in trained) for name, v in zip(_names(variables), variables)]
 
     def statistics(self, model: Any) -> list[Tensor]:
-        variables = model.weights if isinstance(model, keras.Layer) else model.variables
         trained = set(map(id, model.trainable_variables))
-        return [v for v in variables if id(v) not in trained and "float" in str(v.dtype)]
-
-    def is_layer_weight(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, keras.Variable) and "/" in tensor.path and tensor.name.endswith("kernel")
+        return [v for v in model.variables if id(v) not in trained and "float" in str(v.dtype)]
 
     def constrain(self, weights: list[Tensor], trained: Callable[[], list[Tensor]]) -> None:
         for weight in filter(_constraint, trained() if any(map(_constraint, weights)) else ()):
-            weight.assign(weight.constraint(tf.convert_to_tensor(unwrapped(weight))))
+            weight.assign(weight.constraint(tf.convert_to_tensor(weight)))
 
-    def _names(self, variables: Sequence[Tensor]) -> list[str]:
-        return self.label(variables) or [variable.name.removesuffix(":0") for variable in variables]
+
+class LayersAndModules(KerasModels, Modules):
+    """For a Keras that runs on TensorFlow."""
+
+
+def _names(variables: Sequence[Tensor]) -> list[str]:
+    """A module may hold Keras layers."""
+    if all(isinstance(variable, keras.Variable) for variable in variables):
+        return structural_names(variables)
+    return [variable.name.removesuffix(":0") for variable in variables]
 
 
 def _constraint(weight: Tensor) -> Any:
-    return getattr(weight, "constraint", None)
+    return None if isinstance(weight, keras.Variable) else getattr(weight, "constraint", None)
 
 
 class Tapes(Autodiff, threading.local):

@@ -17,6 +17,7 @@ from unifiedopt.adapters.memory import Memory
 from unifiedopt.engines.native import Native
 from unifiedopt.weights.sparse import DenseRows, SparseRows
 
+from ..keras import support_when_imported
 from . import shards
 from .execution import TorchExecution
 from .foreach import ForeachRunner
@@ -173,3 +174,6 @@ def _guards(tensors: Sequence[Tensor]) -> Watch | None:
 def _layout(tensor: Tensor) -> Any:
     strides = tensor.stride() if tensor.layout is torch.strided else None
     return tensor.shape, strides, tensor.dtype, tensor.device, tensor.is_neg(), tensor.is_conj(), tensor.requires_grad
+
+
+support_when_imported("torch")

@@ -8,7 +8,7 @@ from unifiedopt.adapters import registry
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.weights.sparse import SparseRows, densified
-from unifiedopt.weights.tree import Tree, flat_tree
+from unifiedopt.weights.tree import HOLDERS, Tree, flat_tree, unwrapped
 
 TWO_ARGUMENTS = "call apply_gradients(gradients, weights)"
 
@@ -60,14 +60,14 @@ class Pairs(Sequence[tuple[Tensor, Tensor]]):
         return f"<Pairs of {len(self)} weights, loss={self.loss!r}>"
 
 
-def check_argument_order(weights: Tree, gradients: list[Any]) -> None:
+def check_argument_order(weights: Tree, gradients: list[Any], advice: str = TWO_ARGUMENTS) -> None:
     backend = weights.backend()
 
     def has_variables(values: list[Any]) -> bool:
-        return any(isinstance(value, backend.tensor_types) and backend.is_variable(value) for value in values)
+        return any(isinstance(v, backend.tensor_types) and backend.is_variable(v) for v in map(unwrapped, values))
 
     if has_variables(gradients) and not has_variables(weights.leaves):
-        raise InvalidValueError(f"the gradients are trainable variables and the weights are not; {TWO_ARGUMENTS}")
+        raise InvalidValueError(f"the gradients are trainable variables and the weights are not; {advice}")
 
 
 def split_pairs(
@@ -77,18 +77,19 @@ def split_pairs(
 
     `differentiated` is what `gradient` last saw, and `recent` the ids of the last step's weights.
     """
-    firsts, seconds = _columns(pairs)
+    firsts, seconds = columns(pairs)
     for weights, gradients in ((firsts, seconds), (seconds, firsts)):
-        if differentiated and is_same_list(weights, differentiated.leaves):
+        leaves = list(map(unwrapped, weights)) if HOLDERS else weights
+        if differentiated and is_same_list(leaves, differentiated.leaves):
             return differentiated, gradients
-        if list(map(id, weights)) == recent:
+        if list(map(id, leaves)) == recent:
             return flat_tree(weights), gradients
     names = dict(zip(map(id, differentiated.leaves), differentiated.names)) if differentiated else {}
     names = known_names() | names
 
     def is_weight(value: Any) -> bool:
         backend = registry.owner(value)
-        return id(value) in names or (backend is not None and backend.is_variable(value))
+        return id(value) in names or type(value) in HOLDERS or (backend is not None and backend.is_variable(value))
 
     def is_gradient(value: Any) -> bool:
         backend = registry.owner(value)
@@ -103,11 +104,12 @@ def split_pairs(
         problem = "the pairs are not all in one order" if weight_first else "either member could be the weight"
         raise InvalidValueError(f"cannot tell weights from gradients, as {problem}; {TWO_ARGUMENTS}")
     weights, gradients = (firsts, seconds) if weight_first.pop() else (seconds, firsts)
-    known = all(id(weight) in names for weight in weights)
-    return flat_tree(weights, [names[id(weight)] for weight in weights] if known else None), gradients
+    ids = [id(unwrapped(weight)) for weight in weights]
+    return flat_tree(weights, [names[key] for key in ids] if names.keys() >= set(ids) else None), gradients
 
 
-def _columns(pairs: Any) -> tuple[list[Any], list[Any]]:
+def columns(pairs: Any) -> tuple[list[Any], list[Any]]:
+    """The first members of the pairs, and the second."""
     is_collection = isinstance(pairs, Iterable) and not isinstance(pairs, Mapping | str)
     items = list(pairs) if is_collection and (type(pairs) in (list, zip) or not registry.owner(pairs)) else [None]
     if not items:
@@ -115,7 +117,19 @@ def _columns(pairs: Any) -> tuple[list[Any], list[Any]]:
     if not {tuple, list}.issuperset(map(type, items)) or set(map(len, items)) != {2}:  # type: ignore[arg-type]
         raise InvalidTypeError(f"one argument must be (weight, gradient) pairs; for gradients alone, {TWO_ARGUMENTS}")
     firsts, seconds = map(list, zip(*items))
-    return firsts, seconds
+    return _gradients_alone(firsts, seconds), _gradients_alone(seconds, firsts)
+
+
+def _gradients_alone(column: list[Any], weights: list[Any]) -> list[Any]:
+    """TensorLayerX's trainers zip what `gradient` returns with the weights, so a gradient comes in its own pair."""
+    if type(column[0]) is not tuple or any(type(pair) is not tuple or len(pair) != 2 for pair in column):
+        return column
+    if not is_same_list([weight for weight, _ in column], list(map(unwrapped, weights))):
+        raise InvalidValueError(
+            "the result of gradient() is zipped with other weights than it is for, or with them in another order; "
+            "it holds its weights, so pass it to apply_gradients as it is"
+        )
+    return [gradient for _, gradient in column]
 
 
 def is_same_list(a: Sequence[Any], b: Sequence[Any]) -> bool:

@@ -26,6 +26,8 @@ MODEL_KEY = "params"
 """A plain dict with this key may be a model, as Flax Linen's variables are."""
 _TENSOR_TYPES = registry.owners.keys()
 _CONTAINER_OWNERS: dict[type, Backend] = {}
+HOLDERS: dict[type, Callable[[Any], Tensor]] = {}
+"""Types that stand for the one weight inside them, as a Keras variable on torch does, and how to get that."""
 
 
 class Tree:
@@ -47,7 +49,7 @@ class Tree:
 
     def _labels(self) -> list[str] | None:
         flat = self.structure is not None and self.structure[0] in (list, tuple) and self.structure[2] is None
-        return self.backend().models.label(self.leaves) if flat else None
+        return self.backend().models.label(list(self.source)) if flat else None
 
     def backend(self) -> Backend:
         """The backend of the first weight. `checks.check_weight` makes sure that the others share it."""
@@ -151,6 +153,11 @@ def flatten(weights: Any) -> Tree:
     return tree
 
 
+def unwrapped(value: Any) -> Any:
+    """The weight that `value` stands for, if it is one of `HOLDERS`."""
+    return HOLDERS[type(value)](value) if type(value) in HOLDERS else value
+
+
 def flat_tree(leaves: list[Tensor], names: Sequence[str] | None = None) -> Tree:
     """A plain list of weights, optionally under other names than their positions."""
     tree = flatten(leaves)
@@ -222,8 +229,11 @@ def _flatten(node: Any, leaves: list[Tensor], models: list[Members], path: tuple
         keys, values = len(node), node
     elif kind is dict and MODEL_KEY not in node:
         keys, values = tuple(node), node.values()
-    elif kind in _TENSOR_TYPES or (kind not in _CONTAINER_OWNERS and registry.owner(node)):
+    elif kind in _TENSOR_TYPES or (kind not in _CONTAINER_OWNERS and kind not in HOLDERS and registry.owner(node)):
         leaves.append(node)
+        return None
+    elif kind in HOLDERS:
+        leaves.append(HOLDERS[kind](node))
         return None
     elif node is None and path:
         return kind, 0, None

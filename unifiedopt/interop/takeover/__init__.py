@@ -4,8 +4,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from unifiedopt.adapters import registry
-from unifiedopt.adapters.base import Backend
+from unifiedopt.adapters import keras, registry
+from unifiedopt.adapters.capabilities import Interop
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.interop.takeover import assembly
 from unifiedopt.interop.takeover.snapshot import Handover, Snapshot
@@ -54,30 +54,29 @@ def from_native(
 
 def settings_of(optimizer: Any) -> tuple[Optimizer, dict[str, tuple[int, ...]]]:
     """`from_native` without the state, whichever backend is selected, and the shapes of the weights by name."""
-    for backend in _candidates(optimizer):
-        with registry.use_backend(backend.name):
-            if snapshot := _snapshot(backend, Handover(optimizer, settings_only=True)):
+    for backend, interop in _candidates(optimizer):
+        with registry.use_backend(backend):
+            if snapshot := interop.takeover.snapshot(Handover(optimizer, settings_only=True)):
                 shapes = {name: tuple(item.weight.shape) for name, item in assembly.by_name(snapshot).items()}
                 return assembly.configure(snapshot, {}), shapes
     raise _not_an_optimizer(optimizer)
 
 
 def _read(handover: Handover) -> Snapshot:
-    for backend in _candidates(handover.optimizer):
-        if snapshot := _snapshot(backend, handover):
-            return snapshot
+    for _, interop in _candidates(handover.optimizer):
+        if snapshot := interop.takeover.snapshot(handover):
+            return snapshot  # type: ignore[no-any-return]
     raise _not_an_optimizer(handover.optimizer)
 
 
-def _snapshot(backend: Backend, handover: Handover) -> Snapshot | None:
-    # optax is a package of its own, and if it is not imported, this is none of its optimizers.
-    if backend.interop is None or (backend.name == "jax" and "optax" not in sys.modules):
-        return None
-    return backend.interop.takeover.snapshot(handover)  # type: ignore[no-any-return]
-
-
-def _candidates(optimizer: Any) -> Iterator[Backend]:
-    return registry.in_use(type(optimizer).__module__.partition(".")[0])
+def _candidates(optimizer: Any) -> Iterator[tuple[str, Interop]]:
+    """The backends that the optimizer may run on, each with what reads it."""
+    if isinstance(optimizer, getattr(sys.modules.get("keras"), "Optimizer", ())):
+        yield sys.modules["keras"].backend.backend(), keras.interop()
+    for backend in registry.in_use(type(optimizer).__module__.partition(".")[0]):
+        # optax is a package of its own, and if it is not imported, this is none of its optimizers.
+        if backend.interop and (backend.name != "jax" or "optax" in sys.modules):
+            yield backend.name, backend.interop
 
 
 def _not_an_optimizer(value: Any) -> InvalidTypeError:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import keras
-import tensorflow as tf
 from keras.optimizers import schedules as theirs
 
 from unifiedopt import schedules
@@ -17,7 +16,10 @@ from unifiedopt.rates import LearningRate
 from unifiedopt.schedules import Schedule
 from unifiedopt.weights.tree import flatten
 
-from .variables import unwrapped
+from . import support
+from .rates import as_written
+
+MODULES = ("keras.src.optimizers", "keras.src.backend.torch.optimizers")
 
 
 def snapshot(handover: Handover) -> Snapshot | None:
@@ -25,13 +27,14 @@ def snapshot(handover: Handover) -> Snapshot | None:
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         return None
     handover.takes("Keras")
-    native = identify("keras", optimizer, ("keras.src.optimizers",))
+    native = identify("keras", optimizer, MODULES)
+    models = support(keras.backend.backend()).MODELS
     if optimizer.built:
         weights = list(optimizer._trainable_variables)
     elif handover.tree:
-        weights = handover.tree.leaves
+        weights = [leaf if (own := models.variable_of(leaf)) is None else own for leaf in handover.tree.leaves]
     elif handover.settings_only:
-        weights = [keras.Variable(tf.zeros((2, 2)))]
+        weights = [keras.Variable("zeros", (2, 2))]
     else:
         raise InvalidValueError("this Keras optimizer is not built, so it knows no weights; pass them as weights")
 
@@ -45,7 +48,7 @@ def snapshot(handover: Handover) -> Snapshot | None:
     trained = []
     for index, weight in enumerate(weights):
         _check_plain(weight)
-        item = Trained(weight, native, options, count=step)
+        item = Trained(models.weight_of(weight), native, options, count=step)
         lists = dict(native.slots)
         if native.name == "Muon" and optimizer._should_use_adamw(weight):
             item, lists = _muon_fallback(item, optimizer, shared), {"momentums": "m", "adam_velocities": "v"}
@@ -54,16 +57,16 @@ def snapshot(handover: Handover) -> Snapshot | None:
         if optimizer.built:
             item.decays = optimizer._use_weight_decay(weight)
             item.slots = {
-                ours: getattr(optimizer, n)[index] for n, ours in lists.items() if getattr(optimizer, n, None)
+                ours: getattr(optimizer, n)[index].value for n, ours in lists.items() if getattr(optimizer, n, None)
             }
         else:
             item.decays = not optimizer._is_excluded_from_weight_decay(weight)
         if native.name == "SGD" and "b" in item.slots:
-            item.slots["b"] = -unwrapped(item.slots["b"])  # Keras adds its buffer to the weight
+            item.slots["b"] = -item.slots["b"]  # Keras adds its buffer to the weight
         if pending:
             # Keras unscales each gradient as it comes, and we unscale their mean.
             share = (optimizer.loss_scale_factor or 1.0) / window
-            item.slots[ACCUMULATED] = unwrapped(optimizer._accumulated_gradients[index]) * share
+            item.slots[ACCUMULATED] = optimizer._accumulated_gradients[index].value * share
         if native.name == "Nadam" and optimizer.built:
             item.products["mu_product"] = float(optimizer._u_product.numpy())
         trained.append(item)
@@ -71,7 +74,7 @@ def snapshot(handover: Handover) -> Snapshot | None:
 
 
 def _check_plain(weight: Tensor) -> None:
-    name = repr(getattr(weight, "path", weight.name))
+    name = repr(getattr(weight, "path", getattr(weight, "name", "a weight")))
     if getattr(weight, "overwrite_with_gradient", False):
         raise cannot_carry(name, "it is overwritten with its gradient")
 
@@ -100,14 +103,14 @@ def _muon_fallback(item: Trained, optimizer: Any, shared: dict[str, Any]) -> Tra
     return Trained(item.weight, adamw, adamw.read(values) | shared, ratio, count=item.count)
 
 
-class KerasRate:
+class KerasSchedule:
     """A Keras schedule as a function of our step. It counts calls, of which the last in a window updates."""
 
     def __init__(self, schedule: Any, window: int) -> None:
         self._schedule, self._window = schedule, window
 
     def __call__(self, step: int) -> float:
-        return float(self._schedule(tf.constant((step + 1) * self._window - 1, tf.int64)))
+        return float(self._schedule(keras.ops.convert_to_tensor((step + 1) * self._window - 1, "int")))
 
     def __repr__(self) -> str:
         return f"<Keras's {type(self._schedule).__name__}>"
@@ -117,12 +120,12 @@ def _rate(optimizer: Any, window: int) -> LearningRate:
     rate = optimizer._learning_rate
     if isinstance(rate, theirs.LearningRateSchedule):
         try:
-            return (window == 1 and _translate(rate)) or KerasRate(rate, window)
+            return (window == 1 and _translate(rate)) or KerasSchedule(rate, window)
         except UnifiedOptError:  # arguments that Keras takes and our schedule does not
-            return KerasRate(rate, window)
+            return KerasSchedule(rate, window)
     if callable(rate):
         raise cannot_carry("a rate that is a function of nothing", "pass the rate by update as learning_rate=")
-    return float(str(rate.numpy()))  # 0.001 as it was written, not its float32 neighbour
+    return as_written(rate.numpy())
 
 
 def _translate(s: Any) -> Schedule | None:

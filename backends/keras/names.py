@@ -16,7 +16,7 @@ def structural_names(variables: Sequence[Tensor]) -> list[str]:
     """Keras numbers unnamed layers across the whole process, as in `dense_7/kernel`. Here the layers of a kind
     are numbered within their parent instead: `dense`, `dense.1`, `dense.2`. The dot keeps these apart from
     Keras's numbers, so a pattern that was written for those matches nothing instead of the wrong layer."""
-    generated = {_letters(kind.__name__) for kind in _subclasses(keras.Layer)} | {"variable"}
+    generated = {_letters(kind.__name__) for kind in subclasses(keras.Layer)} | {"variable"}
     siblings: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
     names = []
     for variable in variables:
@@ -38,7 +38,7 @@ def _letters(name: str) -> str:
     return name.replace("_", "").lower()
 
 
-def _subclasses(kind: Any) -> Iterator[Any]:
+def subclasses(kind: Any) -> Iterator[Any]:
     yield kind
     for subclass in kind.__subclasses__():
-        yield from _subclasses(subclass)
+        yield from subclasses(subclass)

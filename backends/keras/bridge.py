@@ -1,0 +1,183 @@
+"""`as_keras`: a Keras optimizer whose step is ours. Importing this module lets Keras load models that have one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from unifiedopt.adapters.compilers import is_compiling, uncompiled
+from unifiedopt.adapters.math import HOST, Tensor
+from unifiedopt.errors import InvalidTypeError, UnsupportedError
+from unifiedopt.interop.link import claim, scale_to, unchanged_rate
+from unifiedopt.optimizer import Optimizer, stepper_of
+from unifiedopt.program.slots import AVERAGE
+from unifiedopt.rates import check_rate_value
+from unifiedopt.schedules import Schedule
+from unifiedopt.step.recipes import check_engine
+from unifiedopt.step.restore import check_traceable
+from unifiedopt.step.state import Entry, Progress, complete
+from unifiedopt.weights.checks import check_weight
+from unifiedopt.weights.tree import flat_tree
+
+from . import support
+from .rates import KerasRate, as_written
+
+RATE_KEY = "dial"
+"""What .keras files call the value of the `learning_rate` variable."""
+DATA = np.ndarray, keras.Variable
+"""What Keras's own optimizers take for a gradient, besides a tensor."""
+KERAS_OPTIONS = {
+    "weight_decay": "weight_decay",
+    "clipnorm": "clip_norm",
+    "clipvalue": "clip_value",
+    "global_clipnorm": "global_clip_norm",
+    "gradient_accumulation_steps": "accumulate_steps",
+    "ema_overwrite_frequency": "ema_decay",
+}
+
+
+@keras.saving.register_keras_serializable("unifiedopt")
+class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
+    def __init__(self, optimizer: Optimizer, name: str | None = None, loss_scale_factor: float | None = None) -> None:
+        # Given a number, Keras would make a float32 variable, which rounds the rate.
+        super().__init__(lambda: 0.0, name=name, loss_scale_factor=loss_scale_factor)
+        self.unified = optimizer
+        """The unifiedopt optimizer that makes the steps and holds the state."""
+        self._learning_rate = support(keras.backend.backend()).Steps.new_rate(self)
+        self._learning_rate.assign(unchanged_rate(optimizer))
+        self._rate_at_start = unchanged_rate(optimizer)
+
+    # Rates
+
+    @property
+    def learning_rate(self) -> Tensor:
+        if callable(self.unified.learning_rate):
+            return self._scheduled_rate() * self._learning_rate.value
+        return self._learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: Any) -> None:
+        if callable(value):
+            raise InvalidTypeError("learning_rate must be a number; give a uo.schedules object to the optimizer itself")
+        rate = check_rate_value("learning_rate", float(value))
+        if callable(self.unified.learning_rate):
+            rate = scale_to(rate, float(self._scheduled_rate()), as_written(self._learning_rate.numpy()))
+        self._learning_rate.assign(rate)
+
+    def _scheduled_rate(self) -> Tensor:
+        state, rate = stepper_of(self.unified).state, stepper_of(self.unified).recipes.rates[-1]
+        if state.traced and state.backend and state.backend.execution.is_tracing():
+            return rate.at(state.xp, state.progress.step)
+        return rate.at(HOST, self.unified.step_count)
+
+    # State
+
+    def build(self, variables: Sequence[Tensor]) -> None:
+        """Make all state now, as Keras variables: Keras saves and loads those, and builds before it loads."""
+        if self.built:
+            self._check_variables_are_known(variables)
+            return
+        variables = list(variables)
+        trained = [variable for variable in variables if not self._overwrite_variable_with_gradient(variable)]
+        framework = support(keras.backend.backend())
+        with framework.Steps.outside_trace():
+            averages = self._build_state(framework, trained) if trained else []
+        super().build(variables)
+        if len(averages) == len(variables) > 0:  # where `keras.callbacks.SwapEMAWeights` looks for them
+            self.use_ema, self._model_variables_moving_average = True, averages
+
+    def _build_state(self, framework: Any, weights: list[Tensor]) -> list[Tensor]:
+        """Returns those of the moving averages that can stand in for their weights."""
+        tree = self._tree = flat_tree(weights)
+        self.unified = optimizer = claim(self.unified, tree)
+        stepper, backend = stepper_of(optimizer), tree.backend()
+        state, entries = stepper.state, stepper.find(tree, follows=False)
+        recipes = {entry: recipe for entry in entries if (recipe := stepper.recipes.of(entry.name))}
+        specs = {entry: check_weight(backend, entry.name, entry.weight) for entry in recipes}
+        for entry, recipe in recipes.items():
+            check_traceable(entry.name, entry.count, entry.products, recipe)
+            if callable(recipe.rate.source) and not isinstance(recipe.rate.source, Schedule):
+                raise UnsupportedError(
+                    "Keras can neither trace nor save a learning_rate that is a Python function; "
+                    "use a uo.schedules object"
+                )
+        check_engine(stepper.recipes)
+        if stepper.traced_settings is None and unchanged_rate(optimizer) != self._rate_at_start:
+            self._learning_rate.assign(unchanged_rate(optimizer))
+
+        state.keep(backend, entries)
+        stepper.bridged = set(entries)
+        steps = framework.Steps(stepper, tree)
+        steps.start(list(recipes))
+        self._rate = KerasRate(optimizer, steps, framework.MODELS.weight_of(self._learning_rate))
+        self._rate.put_in_force()
+        stepper.traced_settings("learning_rate")
+
+        # Files hold the variables by position, so their order is the same on every framework.
+        averages: dict[Entry, Tensor] = {}
+        with keras.name_scope(self.name):
+            for name in Progress._fields[: 4 if stepper.recipes.measures else 3]:
+                self._track_variable(steps.variable(steps.counter(name), name))
+            if recipes:
+                self._track_variable(steps.counts(list(recipes)))
+            for entry, recipe in recipes.items():
+                declared = recipe.slots(*specs[entry][:2])
+                complete(backend, entry, entry.weight, specs[entry], declared)
+                for name in declared:
+                    cell = steps.slot(entry, name)
+                    self._track_variable(steps.variable(cell, f"{entry.name}/{name}".replace("/", "_")))
+                    if name == AVERAGE and backend.describe(entry.slots[name]).dtype == specs[entry].dtype:
+                        averages[entry] = cell
+        self._run = steps.runner(self._step, self.variables)
+        return [averages[entry] for entry in entries if entry in averages]
+
+    def finalize_variable_values(self, var_list: Sequence[Tensor]) -> None:
+        """Keras would end `fit` by overwriting the weights with their averages. Here the trained ones stay."""
+
+    # The step
+
+    def _backend_apply_gradients(self, grads: list[Any], trainable_variables: list[Tensor]) -> None:
+        if is_compiling():
+            return uncompiled(UnifiedOptimizer._backend_apply_gradients)(self, grads, trainable_variables)
+        for theirs, ours in KERAS_OPTIONS.items():
+            if getattr(self, theirs) is not None:
+                raise UnsupportedError(f"{theirs} is set on the bridge; give the unifiedopt optimizer {ours} instead")
+        stepper = stepper_of(self.unified)
+        if stepper.averages_are_in:
+            raise UnsupportedError("the weights hold their averages here; train outside opt.averaged(...)")
+        given = {
+            self._var_key(variable): keras.ops.convert_to_tensor(g, variable.dtype) if isinstance(g, DATA) else g
+            for variable, g in zip(trainable_variables, grads)
+        }
+        self._run([given.get(self._var_key(variable)) for variable in self._tree.source])
+        return None
+
+    def _step(self, gradients: list[Any]) -> None:
+        self._rate.put_in_force()  # another bridge over these weights shares their state, but not this rate
+        stepper_of(self.unified).apply(self._tree, gradients)
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        raise UnsupportedError("give the unifiedopt optimizer exclude_from_weight_decay=[patterns] instead")
+
+    # Saving
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "settings": self.unified.to_config(),
+            RATE_KEY: as_written(self._learning_rate.numpy()),
+            "loss_scale_factor": self.loss_scale_factor,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "UnifiedOptimizer":
+        from unifiedopt.config import from_config
+
+        optimizer = cls(from_config(dict(config["settings"])), config["name"], config["loss_scale_factor"])
+        optimizer._learning_rate.assign(check_rate_value("the saved rate", config[RATE_KEY]))
+        return optimizer
+
+
+def bridge(optimizer: Optimizer, _: None) -> UnifiedOptimizer:
+    return UnifiedOptimizer(optimizer)
