@@ -1,10 +1,11 @@
-"""A whole training step, `gradient` and `apply_gradients`, beside the framework's own loop with AdamW.
+"""A whole training step, `opt.compile`, beside the framework's own loop with AdamW.
 
 python benchmarks/training.py torch
 """
 
 import argparse
 import functools
+import sys
 
 from harness import SIZES, duration, header, race, random_arrays, row
 from peers import RATE
@@ -21,36 +22,31 @@ def loss(weights, x):
 
 
 def our_loop(weights, x):
-    optimizer, held, function = uo.AdamW(RATE), [uo.variables(weights)], loss
-    if uo.backend() == "jax":
-        import jax
+    def loop(make_step):
+        step, held = make_step(uo.AdamW(RATE)), [uo.variables(weights)]
 
-        function, carry = jax.jit(loss), [uo.AdamW(RATE).init(held[0]), held[0]]
+        def run():
+            held[0], value = step(held[0], x)
+            wait(value)
 
-        @functools.partial(jax.jit, donate_argnums=0)
-        def update(opt, weights, x):
-            pairs = opt.gradient(loss, weights, x)
-            return opt, opt.apply_gradients(pairs), pairs.loss
+        return run
 
-        def jitted_step():
-            *carry[:], value = update(*carry, x)
-            value.block_until_ready()
+    def two_calls(optimizer):
+        function = sys.modules["jax"].jit(loss) if uo.backend() == "jax" else loss
 
-    def step():
-        held[0] = optimizer.apply_gradients(optimizer.gradient(function, held[0], x))
+        def step(weights, x):
+            pairs = optimizer.gradient(function, weights, x)
+            return optimizer.apply_gradients(pairs), pairs.loss
 
-    if uo.backend() == "tensorflow":
-        return compiled_modes(lambda: our_loop_in_place(uo.variables(weights), x))
-    return {"eager": step} | ({"one jit": jitted_step} if uo.backend() == "jax" else {})
+        return step
+
+    modes = {"compile": loop(lambda optimizer: optimizer.compile(loss))}
+    return modes | ({"two calls": loop(two_calls)} if uo.backend() in ("jax", "mlx") else {})
 
 
-def our_loop_in_place(variables, x):
-    optimizer = uo.AdamW(RATE)
-
-    def step():
-        optimizer.apply_gradients(optimizer.gradient(loss, variables, x))
-
-    return step
+def wait(value):
+    if hasattr(value, "block_until_ready"):
+        value.block_until_ready()
 
 
 def compiled_modes(make_step):
@@ -89,6 +85,7 @@ def tensorflow_loop(weights, x):
             with tf.GradientTape() as tape:
                 value = loss(variables, x)
             optimizer.apply(tape.gradient(value, variables), variables)
+            return value
 
         return step
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from unifiedopt.adapters import registry
+from unifiedopt.adapters import keras, registry
 from unifiedopt.adapters.compilers import is_compiling, uncompiled
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptError, UnsupportedError
@@ -16,6 +16,7 @@ from unifiedopt.options import COUNT, flag
 from unifiedopt.program.slots import Product, Slot
 from unifiedopt.shared_options import SharedOptions
 from unifiedopt.step import averaging, editing, norms
+from unifiedopt.step.compiled import CompiledStep
 from unifiedopt.step.recipes import Recipes
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.gradient import Differentiator
@@ -203,6 +204,16 @@ class Optimizer(SharedOptions):
         differentiate.recent = None  # no call may follow the step: see `interrupts.release`
         return result
 
+    def compile(self, loss: Callable[..., Any], has_aux: bool = False) -> Callable[..., tuple[Any, ...]]:
+        """Both calls as `step(weights, *args)`, which returns `(weights, loss)`, or `(weights, loss, aux)`.
+
+        On JAX, TensorFlow and MLX it is one compiled program. The state stays this optimizer's.
+        """
+        if not callable(loss):
+            raise InvalidTypeError(f"loss must be a function of (weights, *args), got {type(loss).__name__}")
+        # A method, since Python looks for signals after calling any other object, before its result is stored.
+        return CompiledStep(self, loss, flag("has_aux", has_aux)).step
+
     def init(self, weights: Any) -> "Optimizer":
         """Make the state of `weights` now, which otherwise their first step does. `jax.lax.scan` needs that."""
         editing.init(self._stepper, flatten(weights), afresh=False)
@@ -293,7 +304,7 @@ class Optimizer(SharedOptions):
 
     def as_keras(self) -> Any:
         """A Keras optimizer, for `model.compile`, that steps with these settings."""
-        return self._bridge("tensorflow", None)
+        return keras.interop().bridge.bridge(self, None)
 
     def as_optax(self, learning_rate: Any = None) -> Any:
         """The pure form: an `optax.GradientTransformation` with these settings.

@@ -13,6 +13,7 @@ from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.tree import Tree
 
 from . import distributed, pytree
+from .compiler import JaxCompiler
 from .math import MATH
 
 _device_count = functools.cache(jax.device_count)
@@ -22,10 +23,13 @@ class JaxExecution(Execution):
     xp = Mixed(MATH, jnp.asarray)
     largest_count = 2**31 - 1
     keeps_products = True
+    compiler = JaxCompiler()
     enrol = staticmethod(pytree.enrol)
     is_tracing = staticmethod(pytree.is_tracing)
 
     def run(self, stepper: Stepper, tree: Tree, gradients: list[Any]) -> Any:
+        if stepper.is_compiling:
+            return stepper.step(tree, gradients)
         if pytree.is_tracing():
             pytree.check_is_carried(stepper)
             stepper.state.count_in_cells(tree.backend())

@@ -3,29 +3,56 @@
 import functools
 import math
 import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from unifiedopt.adapters.capabilities import Execution
+from unifiedopt.adapters.capabilities import Compiler, Execution
 from unifiedopt.adapters.math import HOST, Mixed, Tensor
 from unifiedopt.errors import UnsupportedError
 from unifiedopt.rates import Rate
+from unifiedopt.step import interrupts
 from unifiedopt.step.recipes import Recipes
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.tree import Tree
 
 from . import distributed
 from .math import MATH
-from .variables import counter
+from .variables import counter, plain_variable
 
 XP = Mixed(MATH, lambda value: tf.constant(value, tf.float64))
 _EAGER_TURN = threading.RLock()
 """Two optimizers that stepped one variable at once would each update a copy, and one update would be lost."""
 
 
+class TensorFlowCompiler(Compiler):
+    def compile(self, function: Callable[..., Any], given: Sequence[Any]) -> Callable[..., Any]:
+        # AutoGraph converts what the loss calls only under a function that has it on.
+        traced = tf.function(lambda arrays, numbers: function((), None, (), arrays, numbers), reduce_retracing=False)
+        traced.get_concrete_function(*given[3:])
+        return lambda *inputs: traced(*inputs[3:])
+
+    def can_start(self) -> bool:
+        return tf.executing_eagerly() and not tf.distribute.has_strategy()
+
+    def is_array(self, value: Any) -> bool:
+        return isinstance(value, np.ndarray | np.generic) or tf.is_tensor(value)
+
+    def number(self, value: float, like: Tensor) -> Tensor:
+        return tf.constant(value, like.dtype if type(value) is float else None)
+
+    def numbers(self, values: list[float]) -> Tensor:
+        return tf.constant(values, tf.float64)
+
+    def own(self, cell: Tensor) -> Tensor:
+        return plain_variable(cell) if type(cell) is np.ndarray else cell
+
+
 class TensorFlowExecution(Execution):
     xp = XP
+    compiler = TensorFlowCompiler()
     counter = staticmethod(counter)
 
     def is_tracing(self) -> bool:
@@ -36,6 +63,9 @@ class TensorFlowExecution(Execution):
             distributed.step_once(functools.partial(_step, stepper), stepper, tree, gradients)
         else:
             _step(stepper, tree, gradients)
+
+    def settle(self, stepper: Stepper) -> None:
+        _settle(stepper)
 
     def distinct_rows(self, indices: Tensor, height: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         indices = tf.cast(indices, tf.int64)
@@ -48,8 +78,17 @@ class TensorFlowExecution(Execution):
         return distinct, places, tf.size(distinct), in_range
 
 
+def _settle(stepper: Stepper) -> None:
+    """The user's own traces count in variables for good. Those of `opt.compile` can be given new counts."""
+    if stepper.state.traced and stepper.on_change is None and tf.executing_eagerly():
+        with stepper.turns.taken(), interrupts.held():
+            stepper.state.count_on_host()
+            stepper.traced_names = set()
+
+
 def _step(stepper: Stepper, tree: Tree, gradients: list[Any]) -> None:
     if tf.executing_eagerly():
+        _settle(stepper)
         with _EAGER_TURN:
             stepper.step(tree, gradients)
         return
@@ -66,8 +105,9 @@ def _step(stepper: Stepper, tree: Tree, gradients: list[Any]) -> None:
 
 
 def start_tracing(stepper: Stepper, tree: Tree) -> None:
-    if not stepper.state.traced:
+    if not (stepper.on_change or stepper.is_compiling):
         with tf.init_scope():
+            _settle(stepper)
             stepper.find(tree)  # the values of a replaced weight can be read only outside the trace
             stepper.state.count_in_cells(tree.backend())
             stepper.on_change = stepper.traced_settings = TracedSettings(stepper.recipes)

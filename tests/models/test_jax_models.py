@@ -67,6 +67,8 @@ def ours(**options):
         ("jitted loss", "train", {}),
         ("jitted loss", "eval", {}),
         ("jitted loss", "train", {"pytree": False}),
+        ("compile", "train", {}),
+        ("compile", "eval", {"pytree": False}),
         ("nnx.jit", "train", {}),
         ("nnx.grad", "train", {}),
     ],
@@ -85,8 +87,11 @@ def test_nnx_trains_as_with_its_own_optimizer(way, mode, base):
         opt.apply_gradients(opt.gradient(loss, model, X))
         return opt
 
+    step = opt.compile(loss)
     for _ in range(3):
-        if way == "nnx.jit":
+        if way == "compile":
+            assert step(model, X)[0] is model
+        elif way == "nnx.jit":
             opt = jitted(opt, model)
         elif way == "nnx.grad":
             assert opt.apply_gradients(nnx.grad(loss)(model, X), model) is model
@@ -113,12 +118,14 @@ def test_nnx_resumes_with_its_statistics_and_random_keys(tmp_path):
     assert_same(resumed.averages(), opt.averages(), 0)
 
 
-def test_the_average_of_an_nnx_model_covers_its_statistics_and_is_taken_out_again():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_average_of_an_nnx_model_covers_its_statistics_and_is_taken_out_again(compiled):
     import jax
 
     model, opt, means, function = nnx_model(), ours(ema_decay=0.5), [], jax.jit(loss)
+    step = opt.compile(loss) if compiled else lambda *args: opt.apply_gradients(opt.gradient(function, *args))
     for _ in range(3):
-        opt.apply_gradients(opt.gradient(function, model, X))
+        step(model, X)
         means.append(np.asarray(model.norm.mean[...]))
     before = arrays(model)
     with opt.averaged(model) as averaged:
@@ -126,7 +133,7 @@ def test_the_average_of_an_nnx_model_covers_its_statistics_and_is_taken_out_agai
         np.testing.assert_allclose(model.norm.mean[...], means[0] / 4 + means[1] / 4 + means[2] / 2, rtol=1e-6)
         np.testing.assert_array_equal(model.last.kernel[...], opt.averages()["first/kernel/value"])
         with pytest.raises(uo.UnsupportedError, match="averages"):
-            opt.apply_gradients(opt.gradient(function, model, X))
+            step(model, X)
     assert_same(model, before, 0)
 
 
@@ -209,6 +216,8 @@ def test_equinox_trains_as_with_its_own_filters(tmp_path):
             opt, model = uo.load(tmp_path / "run", into=make(1))
         elif step == 2:
             model = opt.apply_gradients(derivative(model, X), model)
+        elif step == 3:
+            model, _ = opt.compile(loss)(model, X)
         else:
             model = opt.apply_gradients(opt.gradient(function, model, X))
     assert_same(model, theirs)

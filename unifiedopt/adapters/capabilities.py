@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -114,6 +115,56 @@ class Autodiff:
         return contextlib.nullcontext()
 
 
+@dataclass(frozen=True)
+class Packing:
+    """The form in which a compiled step is passed the optimizer's cells. Equal ones can share a program."""
+
+    def pack(self, cells: list[Tensor]) -> list[Tensor]:
+        return cells
+
+    def unpack(self, bundle: list[Tensor]) -> list[Tensor]:
+        return bundle
+
+
+class Compiler(ABC):
+    """What `opt.compile` needs to make one program of a training step. `Execution` must have its hooks for a trace."""
+
+    @abstractmethod
+    def compile(self, function: Callable[..., Any], given: Sequence[Any]) -> Callable[..., Any]:
+        """`function`, compiled, and traced now for the arguments `given`: nested lists of arrays and None.
+
+        The first argument and result are the weights, and the second the state, whose memory may be reused.
+        Where weights change in place, both are empty.
+        """
+
+    @abstractmethod
+    def can_start(self) -> bool:
+        """False inside a trace of the user's own, where a step is the two calls."""
+
+    @abstractmethod
+    def is_array(self, value: Any) -> bool:
+        """Whether arguments of this type are passed to a program, and not built into it."""
+
+    @abstractmethod
+    def number(self, value: float, like: Tensor) -> Tensor:
+        """A Python argument, as an array that can meet the weight `like`."""
+
+    @abstractmethod
+    def numbers(self, values: list[float]) -> Tensor:
+        """Rates and options, as one vector of the widest float that `Execution.xp` computes in."""
+
+    def form(self, array: Tensor) -> Any:
+        """Equal for two weights that one program can take."""
+        return array.shape, array.dtype
+
+    def own(self, cell: Tensor) -> Tensor:
+        """A slot, which may be a NumPy array of the Numba kernels, as a cell that programs may take over."""
+        return cell
+
+    def packing(self, cells: list[Tensor]) -> Packing:
+        return Packing()
+
+
 class Execution:
     """Where a step runs: under the framework's traces, or on several workers."""
 
@@ -123,6 +174,7 @@ class Execution:
     """Under a trace, counts stop here and do not wrap."""
     keeps_products = False
     """Whether a trace keeps a rule's running products. It must, if options can change between traced steps."""
+    compiler: Compiler | None = None
 
     def run(self, stepper: Any, tree: Any, gradients: list[Any]) -> Any:
         """Call `stepper.step`, with whatever a trace or the other workers need around it."""

@@ -40,7 +40,7 @@ def read_numbers(state: State, batch: Cohort, rate: Tensor, step: Tensor, gradie
 
 
 def _numbers(xp: Any, recipe: Recipe, rate: Tensor, step: Tensor, count: Tensor, products: dict[str, Any]) -> Numbers:
-    values = recipe.values
+    values = recipe.values | recipe.inputs if recipe.inputs else recipe.values
     t = (step if values["step_counting"] == "shared" else count) + 1.0
     if recipe.products and recipe.has_settled(products):
         values = values | products

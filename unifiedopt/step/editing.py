@@ -4,14 +4,16 @@ from collections.abc import Callable, Mapping
 
 from unifiedopt.adapters.base import Backend
 from unifiedopt.errors import InvalidValueError, UnsupportedError
+from unifiedopt.program.slots import AVERAGE, MASTER
 from unifiedopt.step import replacement, restore
 from unifiedopt.step.state import Entry, Progress, Saved, check_same_shape, complete
+from unifiedopt.step.statistics import with_statistics
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.checks import check_weight
 from unifiedopt.weights.tree import Tree, listed
 
 
-def init(stepper: Stepper, tree: Tree, afresh: bool) -> None:
+def init(stepper: Stepper, tree: Tree, afresh: bool, of_statistics: bool = True) -> None:
     """Make the state that the trainable weights lack or, `afresh`, all of it anew."""
     backend = tree.backend()
     backend.models.resolve(tree.leaves)
@@ -38,6 +40,12 @@ def init(stepper: Stepper, tree: Tree, afresh: bool) -> None:
         state.keep(backend, entries)
         for entry, spec in specs.items():
             complete(backend, entry, weights[entry], spec, trained[entry].slots(spec.shape, spec.dtype))
+        if of_statistics and not backend.in_place:  # a loop's state cannot grow in its first step
+            whole = with_statistics(stepper.recipes, tree)
+            for name, statistic in list(zip(whole.names, whole.leaves))[len(entries) :]:
+                spec, entry = backend.describe(statistic), state.entries.setdefault(name, Entry(name))
+                declared = stepper.recipes.of_no_group().slots(spec.shape, spec.dtype)
+                complete(backend, entry, statistic, spec, {n: declared[n] for n in (MASTER, AVERAGE) if n in declared})
 
 
 def replace(

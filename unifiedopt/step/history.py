@@ -4,7 +4,7 @@ import math
 import operator
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,12 +50,15 @@ class History:
         earlier = {id(array): name for name, reference in self._before.items() if (array := reference()) is not None}
         return earlier | {id(array): name for name, array in self._after.items()}
 
-    def check(self, tree: Tree, names: Sequence[str], entries: Sequence[Any]) -> None:
+    def is_current(self, weights: Sequence[Tensor], names: Sequence[str]) -> bool:
+        return all(map(operator.is_, weights, map(self._after.get, names)))
+
+    def check(self, tree: Tree, names: Sequence[str], has_slots: Callable[[], Any]) -> None:
         """Refuse weights that would get another weight's state, or one that has moved on without them."""
-        if not all(map(operator.is_, tree.leaves, map(self._after.get, names))):
+        if not self.is_current(tree.leaves, names):
             self._check_names(tree, names)
             self.check_current(tree.leaves, names)
-            self._check_same_model(tree, names, any(entry.slots for entry in entries))
+            self._check_same_model(tree, names, has_slots)
 
     def check_current(self, weights: Sequence[Tensor], names: Sequence[str]) -> None:
         for name, weight in zip(names, weights):
@@ -85,7 +88,7 @@ class History:
         if any(positional):
             self._lists.add(tuple(names))
 
-    def _check_same_model(self, tree: Tree, names: Sequence[str], has_slots: bool) -> None:
+    def _check_same_model(self, tree: Tree, names: Sequence[str], has_slots: Callable[[], Any]) -> None:
         """New arrays under old names are an edit, such as clipping, or another model. Only their values tell."""
         backend = tree.backend()
         pairs = [(self._after[name], new) for name, new in zip(names, tree.leaves) if name in self._after]
@@ -96,7 +99,7 @@ class History:
         last, given = (np.concatenate([sample(backend, array) for array in side]) for side in zip(*largest))
         size = np.linalg.norm
         with np.errstate(all="ignore"):
-            is_unrelated = has_slots and len(given) >= SAMPLED_VALUES and abs(np.corrcoef(last, given)[0, 1]) < 0.5
+            is_unrelated = len(given) >= SAMPLED_VALUES and abs(np.corrcoef(last, given)[0, 1]) < 0.5 and has_slots()
             # These are the results that an earlier call set aside. Few values could be as near by chance.
             near = min(0.25, 1e-6 ** (1 / max(len(given), 1)))
             has_returned = any(

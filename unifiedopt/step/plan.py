@@ -18,10 +18,11 @@ from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.program import stages
 from unifiedopt.program.slots import ACCUMULATED, AVERAGE, MASTER, STAGE_SLOTS, Slot
 from unifiedopt.program.task import Live, Task
-from unifiedopt.step.recipes import Recipe, Recipes
+from unifiedopt.step.recipes import Recipe
 from unifiedopt.step.restore import check_traceable
 from unifiedopt.step.rows import RowConverter, as_sparse
 from unifiedopt.step.state import Entry, State, check_same_shape, check_slot_shape, complete
+from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.checks import REAL_DTYPES, WORKING_DTYPES, check_gradient, check_weight
 from unifiedopt.weights.sparse import SparseRows
 from unifiedopt.weights.tree import Tree
@@ -52,12 +53,13 @@ class Plan:
         tree: Tree,
         entries: list[Entry],
         gradients: list[Any],
-        recipes: Recipes,
-        state: State,
+        stepper: Stepper,
         stage: stages.Stage,
         varies: bool = False,
     ) -> None:
         self.backend = backend = tree.backend()
+        recipes, state = stepper.recipes, stepper.state
+        self._keeps_products = backend.execution.keeps_products or (stepper.is_compiling and not stepper.on_change)
         self.entries, self.stage, self.varies = entries, stage, varies
         self.names = [entry.name for entry in entries]
         self.identity = identity(tree)
@@ -141,7 +143,7 @@ class Plan:
         if entry.spec is None or entry.spec.shape == spec.shape:
             for name in batch.declared.keys() & entry.slots.keys():
                 check_slot_shape(entry.name, name, entry.slots[name].shape, batch.declared[name], spec.shape)
-        if traced and not (entry.row or backend.execution.keeps_products):
+        if traced and not (entry.row or self._keeps_products):
             check_traceable(entry.name, entry.count, entry.products, recipe)
         each = self.varies and form == "dense" and kind != SPARSE and isinstance(engine, Kernels)
         if form == "rows" or form == "masked" or (self.varies and not each):  # its count moves apart from the others'
@@ -237,6 +239,9 @@ class Plan:
             self._watches[position] = self.backend.watch([gradient])
         return fits
 
+    def has_slots(self) -> bool:
+        return any(entry.slots for entry in self.entries)
+
     def counts_agree(self) -> bool:
         """Whether each batch can still share its numbers, after other plans have moved some of its weights."""
         shared = (batch.entries for batch in self.batches if batch.each is None and self.stage is not stages.accumulate)
@@ -278,7 +283,7 @@ class Plan:
         for batch in self.batches + self.idle:
             batch.slots = [entry.slots for entry in batch.entries]
         if state.traced:
-            state.give_rows(touched, self._recipes.product_names(trained) if backend.execution.keeps_products else ())
+            state.give_rows(touched, self._recipes.product_names(trained) if self._keeps_products else ())
         batches: list[Batch] = list(self.batches)
         self.runners, self.followers = choose.runners(backend, batches, weights, gradients, state.xp, self.varies)
         self.averaging = choose.runners(backend, list(self.idle), weights, gradients, state.xp, False)[0]

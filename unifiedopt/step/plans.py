@@ -36,7 +36,7 @@ def step(stepper: Stepper, tree: Tree, gradients: list[Any]) -> list[Tensor] | N
         plan = _plan_for(stepper, tree, gradients, stage)
     in_place = plan.backend.in_place
     if not (in_place or state.traced):
-        state.history.check(tree, plan.names, plan.entries)
+        state.history.check(tree, plan.names, plan.has_slots)
     weights = tree.leaves if in_place else list(tree.leaves)
     converted, rates = plan.convert(weights, gradients), read_rates(plan, state)
     if plan is not latest:
@@ -73,7 +73,7 @@ def _plan_for(stepper: Stepper, tree: Tree, gradients: list[Any], stage: stages.
     if stepper.state.traced:
         check_engine(stepper.recipes)
     has_ties = len(set(entries)) < len(entries)
-    plan = Plan(tree, entries, gradients, stepper.recipes, stepper.state, stage, varies and not has_ties)
+    plan = Plan(tree, entries, gradients, stepper, stage, varies and not has_ties)
     stepper.recipes.check_patterns(plan.names)
     return plan
 

@@ -24,6 +24,7 @@ Shape: TypeAlias = tuple[int, ...] | None
 
 PATTERN_OPTIONS = ("include_in_weight_decay", "exclude_from_weight_decay", "exclude_from_layer_adaptation", "lazy")
 AVERAGED_BY = {None: "model", "tf1": "updated"}
+RATE = "learning_rate"
 PRODUCT_ROUNDING = 1e-13
 """A running product this close to its steady value is taken as that, so it need not be stored."""
 RESOLVED_HERE = frozenset({*PATTERN_OPTIONS, "learning_rate", "schedule_origin", "like", "groups", "maximize"})
@@ -68,6 +69,8 @@ class Recipe:
     structure: tuple[tuple[str, Any], ...]
     """`values`, with `Live` in place of each number that the kernel does not depend on."""
     products: dict[str, Product]
+    inputs: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    """While `opt.compile` traces: what stands for some of `values`, and for the rate, under the key `RATE`."""
 
     def slots(self, shape: Shape, stored_dtype: str) -> dict[str, Slot]:
         """Every slot of a weight of this shape and dtype."""
@@ -82,7 +85,7 @@ class Recipe:
         return slots
 
     def steady_products(self, xp: Namespace, t: Tensor) -> dict[str, Tensor]:
-        h = SimpleNamespace(**self.values, t=t)
+        h = SimpleNamespace(**self.values | self.inputs, t=t)
         return {name: product.steady(xp, h) for name, product in self.products.items()}
 
     def departures(self, products: Mapping[str, float], t: float, beyond: float = PRODUCT_ROUNDING) -> dict[str, float]:
@@ -135,7 +138,8 @@ class Recipes:
         self.rates: list[Rate] = []
         """One for each group, then that of the other weights."""
         self.origins: dict[str, Origin] = {}
-        self._recipes: dict[Choice, Recipe] = {}
+        self.made: dict[Choice, Recipe] = {}
+        """Replaced by a new dict when those that were handed out are no longer good."""
         self._selection: Any = None
         self._checked: list[Pattern] = []
         self.refresh()
@@ -183,11 +187,11 @@ class Recipes:
         for old, new in zip(reversed(kept), reversed(rates)):
             old.source, old.multiplier, old.origin, old.by_name = new.settings
         self.rates = rates[: len(rates) - len(kept)] + kept
-        fresh = {choice: self._make(choice) for choice in self._recipes} if selection == self._selection else None
-        if fresh is None or any(fresh[choice].structure != old.structure for choice, old in self._recipes.items()):
-            self._selection, self._recipes = selection, {}
+        fresh = {choice: self._make(choice) for choice in self.made} if selection == self._selection else None
+        if fresh is None or any(fresh[choice].structure != old.structure for choice, old in self.made.items()):
+            self._selection, self.made = selection, {}
             return False
-        for choice, recipe in self._recipes.items():
+        for choice, recipe in self.made.items():
             recipe.values = fresh[choice].values
         return True
 
@@ -211,7 +215,7 @@ class Recipes:
                 changes[name] = declared.check(name, value)
         settings.update(changes)
         self.groups[group]._options.update(changes)
-        for choice, recipe in self._recipes.items():
+        for choice, recipe in self.made.items():
             if choice.group == group:  # a weight that is spared the decay keeps its 0
                 recipe.values = recipe.values | {name: value for name, value in changes.items() if recipe.values[name]}
         return True
@@ -243,9 +247,9 @@ class Recipes:
         return self._kept(Choice(len(self.groups), True, True, False, None))
 
     def _kept(self, choice: Choice) -> Recipe:
-        if choice not in self._recipes:
-            self._recipes[choice] = self._make(choice)
-        return self._recipes[choice]
+        if choice not in self.made:
+            self.made[choice] = self._make(choice)
+        return self.made[choice]
 
     def trainer_multiplier(self, name: str) -> float:
         """All that trainers, now and before a save, have multiplied this weight's rate by."""

@@ -3,9 +3,9 @@
 import copy
 import math
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -77,8 +77,20 @@ class Saved:
     """Nobody else needs `slots`, so they are taken out and become cells, and the state is never held twice."""
 
 
+class _OnLoan:
+    """Stands in for `State.entries` while compiled steps have the cells, and gets those back when it is read."""
+
+    def __get__(self, state: Any, owner: type) -> Any:
+        if state is not None and (end_loan := state.end_loan):
+            end_loan()
+        return self if state is None else vars(state)["entries"]
+
+
 class State:
     """The counts are Python numbers or, once `traced`, cells of the backend. The slots are cells either way."""
+
+    if not TYPE_CHECKING:
+        entries = _OnLoan()
 
     def __init__(self) -> None:
         self.backend: Backend | None = None
@@ -100,6 +112,7 @@ class State:
         self.superseded: list[Entry] = []
         """Weights whose state has gone to a replacement."""
         self.history = History()
+        self.end_loan: Callable[[], None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """No trace reads a copy, so that counts on the host."""

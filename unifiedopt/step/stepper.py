@@ -4,7 +4,6 @@ import contextlib
 import functools
 import gc
 import importlib
-import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -31,6 +30,13 @@ class Stepper:
     bridged: set[Entry] | None = None
     """The weights of the latest bridge."""
     checks_replicas = True
+
+    loan: Any = None
+    """The last `Loan` of the state to compiled steps."""
+    is_compiling = False
+    """`opt.compile` is tracing the step, and follows later changes by itself."""
+    revision = 0
+    """Counts the changes of the settings."""
 
     def __init__(self, recipes: Recipes) -> None:
         self.__setstate__({"recipes": recipes, "state": State(), "averages_are_in": False})
@@ -62,6 +68,7 @@ class Stepper:
             recipes = self.recipes
             if recipes.optimizer.accumulate_steps != recipes.window and self.state.host_progress().pending:
                 raise UnsupportedError("accumulate_steps can change only right after an update")
+            self.revision += 1
             if not recipes.follow(option):
                 self.forget_plans()
             if self.on_change:
@@ -83,6 +90,11 @@ class Stepper:
                 "the framework failed while the last step was being written, so some weights had that update and "
                 "some did not; load a checkpoint, or call opt.reset(weights) to go on with fresh state"
             )
+
+    def check_can_step(self) -> None:
+        if self.averages_are_in or self.state.is_torn:
+            self.check_whole()
+            raise UnsupportedError("the weights hold their averages here; apply gradients outside opt.averaged(...)")
 
     def report(self, counter: str) -> Any:
         """A counter for the user: a number, or a tensor under a trace."""
@@ -113,15 +125,10 @@ class Stepper:
 
     def step(self, tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
         """Returns the new weights where arrays are immutable. Signals stay held until `apply` ends."""
-        if self.turns.waiting:  # a tight loop would take the lock again before they have woken up
-            time.sleep(0.001)
+        self.turns.give_way()
         with self.turns.lock:
             interrupts.hold()
-            if self.averages_are_in or self.state.is_torn:
-                self.check_whole()
-                raise UnsupportedError(
-                    "the weights hold their averages here; apply gradients outside opt.averaged(...)"
-                )
+            self.check_can_step()
             return _planning().step(self, tree, gradients)  # type: ignore[no-any-return]
 
     def _trained(self, tree: Tree, gradients: list[Any]) -> list[Tensor]:

@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 
@@ -22,6 +23,11 @@ class Turns:
         self.waiting: list[None] = []
         _all[id(self)] = self
         _watch_forks()
+
+    def give_way(self) -> None:
+        """Before a step: a tight loop would take the lock again before those who wait have woken up."""
+        if self.waiting:
+            time.sleep(0.001)
 
     @contextlib.contextmanager
     def taken(self, timeout: float = -1) -> Iterator[None]:

@@ -17,7 +17,7 @@ from unifiedopt.program.slots import ACCUMULATED
 from unifiedopt.program.stages import Hyper
 from unifiedopt.step.counting import advance, incremented, read_numbers
 from unifiedopt.step.plan import SPARSE, Cohort, Plan
-from unifiedopt.step.recipes import Recipes
+from unifiedopt.step.recipes import RATE, Recipes
 from unifiedopt.step.state import Progress, State
 
 __all__ = ["Hyper", "read_rates", "update"]
@@ -33,7 +33,9 @@ def read_rates(plan: Plan, state: State) -> list[Tensor]:
     for batch in plan.batches:
         if batch.recipe is not recipe:
             recipe = batch.recipe
-            rate = recipe.rate.in_force(state.xp, step, recipe.choice.rate_name)
+            rate = recipe.inputs.get(RATE)
+            if rate is None:
+                rate = recipe.rate.in_force(state.xp, step, recipe.choice.rate_name)
         rates.append(rate)
     return rates
 

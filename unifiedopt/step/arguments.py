@@ -1,0 +1,94 @@
+"""A compiled step's arguments, as arrays that are passed to its program and constants that are built into it."""
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from unifiedopt.adapters.base import Backend
+from unifiedopt.adapters.capabilities import Compiler, Members
+from unifiedopt.adapters.math import Tensor
+from unifiedopt.errors import InvalidValueError
+from unifiedopt.weights.tree import MAX_DEPTH
+
+VALUES_BUILT_IN = 2
+"""A Python number that takes more values than this is passed as an array from then on."""
+ARRAY = ("array",)
+
+
+class Arguments:
+    """`split` gives a *form*, which is equal for two calls that one program can serve."""
+
+    def __init__(self, backend: Backend, compiler: Compiler) -> None:
+        self._backend, self._compiler = backend, compiler
+        self._array_types: set[type] = set()
+        self._values: defaultdict[Any, set[float]] = defaultdict(set)
+        self._built_in: set[Any] = set()
+        """The places of numbers that the loss cannot take as arrays, such as sizes."""
+        self._passed: list[Any] = []
+        self._models: list[Members] = []
+
+    def split(self, args: tuple[Any, ...], like: Tensor) -> tuple[Any, list[Any]]:
+        if self._array_types.issuperset(map(type, args)):
+            return len(args), list(args)
+        arrays: list[Any] = []
+        self._passed, self._models = [], []
+        form = self._split(args, arrays, like, ())
+        return len(args) if self._array_types.issuperset(map(type, args)) else form, arrays
+
+    def build_in_numbers(self, form: Any) -> bool:
+        """After a failed trace. True if numbers were passed as arrays, so that another try may succeed."""
+        passed, self._passed = [] if type(form) is int else self._passed, []
+        self._built_in.update(passed)
+        return bool(passed)
+
+    @contextlib.contextmanager
+    def joined(self, form: Any, arrays: list[Any]) -> Iterator[tuple[Any, ...]]:
+        """The last arguments that were split, around traced arrays."""
+        given, models = iter(arrays), iter(self._models)
+
+        def join(node: Any) -> Any:
+            if node is ARRAY:
+                return next(given)
+            kind, keys, content = node
+            if kind is Members:
+                own = next(models)
+                weights, buffers = (list(itertools.islice(given, len(part))) for part in (own.weights, own.buffers))
+                if own.lend:
+                    return stack.enter_context(own.lend(weights, buffers))[0]
+                return own.rebuild(weights, buffers) if buffers else own.rebuild(weights)
+            if keys is None:
+                return content
+            values = list(map(join, content))
+            if issubclass(kind, Mapping):
+                return (kind if kind is not defaultdict else dict)(dict(zip(keys, values)))
+            return kind(*values) if hasattr(kind, "_fields") else kind(values)
+
+        with contextlib.ExitStack() as stack:
+            yield tuple(arrays) if type(form) is int else join(form)
+
+    def _split(self, node: Any, arrays: list[Any], like: Tensor, place: tuple[Any, ...]) -> Any:
+        kind = type(node)
+        if kind in self._array_types or self._compiler.is_array(node):
+            self._array_types.add(kind)
+            arrays.append(node)
+            return ARRAY
+        if (kind is int or kind is float) and place not in self._built_in:
+            if len(seen := self._values[place]) <= VALUES_BUILT_IN:
+                seen.add(node)
+            if len(seen) > VALUES_BUILT_IN:
+                self._passed.append(place)
+                arrays.append(self._compiler.number(node, like))
+                return ARRAY
+        may_be_model = not (self._backend.in_place or kind in (list, tuple, dict, int, float, bool, str, type(None)))
+        if may_be_model and (members := self._backend.models.members(node)):
+            self._models.append(members)
+            arrays += *members.weights, *members.buffers
+            return Members, None, members.layout
+        if not isinstance(node, Mapping | list | tuple):
+            return kind, None, node
+        if len(place) == MAX_DEPTH:
+            raise InvalidValueError(f"the arguments are nested more than {MAX_DEPTH} deep, or contain themselves")
+        keys = tuple(node) if isinstance(node, Mapping) else range(len(node))
+        return kind, keys, [self._split(node[key], arrays, like, (*place, key)) for key in keys]
