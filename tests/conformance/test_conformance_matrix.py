@@ -22,8 +22,7 @@ from unifiedopt.rules import RULES
 FOLDER = os.environ.get("UNIFIEDOPT_TEST_RECORDS")
 OPTIMIZERS = list(RULES)
 SHARED_BY_ALL_FRAMEWORKS = ["sgd", "momentum", "adagrad", "adadelta", "rmsprop", "adam", "adamw", "adamax"]
-WITH_XLA = ("tensorflow", "jax")
-FUSED_KERNELS = {"numpy": "numba", "torch": "numba", "paddle": "numba", "jax": "numba", "tensorflow": "numba"}
+COMPILERS = {"tensorflow": "xla", "jax": "xla", "mlx": "mx.compile"}
 
 
 @functools.cache
@@ -36,7 +35,7 @@ def recorded(backend):
 @functools.cache
 def column(backend, optimizer):
     selection = Selection(depth="full" if FOLDER and recorded(backend).selection.depth == "full" else "wide")
-    rule, engines = RULES[optimizer], selection.engines_for(optimizer, backend in WITH_XLA)
+    rule, engines = RULES[optimizer], selection.engines_for(optimizer, backend in COMPILERS)
     cases = [make_case(rule, name, selection.depth) for name in usual_cases(rule, selection.depth)]
     if FOLDER:
         runs = [run for run in recorded(backend).runs if run.optimizer == optimizer]
@@ -62,10 +61,10 @@ def test_the_engines_that_were_compared_are_different_code(backend, optimizer):
     kernels = {run.engine: run.kernels for run in column(backend, optimizer).runs if run.case == "float32"}
     assert kernels["reference"] == {"reference": ["reference"]}
     assert kernels["ops"].keys() == {"ops"}
-    assert kernels["fused"] == {"fused": [FUSED_KERNELS[backend]]}
+    assert kernels["fused"] == {"fused": ["numba"]}
     assert ("native" in kernels["native"]) == (backend != "numpy")
-    if backend in WITH_XLA and optimizer == "adam":
-        assert kernels["compiled"] == {"fused": ["xla"]}
+    if backend in COMPILERS and optimizer == "adam":
+        assert kernels["compiled"] == {"fused": [COMPILERS[backend]]}
 
 
 @pytest.mark.backend(*BUILT_IN)

@@ -9,7 +9,7 @@ from unifiedopt.diagnosis.sides import Side
 from unifiedopt.diagnosis.trials import HALVING_STEPS, Bench, Trial
 from unifiedopt.interop.takeover.natives import NATIVES, has_default_rate
 
-BACKENDS = {"torch": "torch", "keras": "tensorflow", "paddle": "paddle", "optax": "jax"}
+BACKENDS = {"torch": "torch", "keras": "tensorflow", "paddle": "paddle", "optax": "jax", "mlx": "mlx"}
 ROUNDED = 2e-5
 
 
@@ -24,6 +24,8 @@ def needing(*likes):
 def build(like, call, arrays):
     """The optimizer that the source `call` makes, and its weights."""
     module = importlib.import_module(like)
+    if like == "mlx":
+        importlib.import_module("mlx.optimizers")
     with uo.use_backend(BACKENDS[like]):
         params = uo.variables(list(arrays))
     return eval(call, {like: module, "params": params, "schedule": falling}), params
@@ -43,6 +45,10 @@ def run_natively(like, call, bench, trial, before_each_step=None, window=1):
                 assert not trial.halving
                 updates, state = opt.update(gradients, state, params)
                 params = [weight + update for weight, update in zip(params, updates)]
+            elif like == "mlx":
+                if factor != 1:
+                    opt.learning_rate = opt.learning_rate * factor
+                params = opt.apply_gradients({"w": gradients}, {"w": params})["w"]
             elif like == "keras":
                 opt.learning_rate.assign(opt.learning_rate * factor)
                 opt.apply(gradients, params)
@@ -87,6 +93,10 @@ MATCHES = [
     ("paddle", "optax", "lamb", {}),
     ("torch", "optax", "adamw", {}),
     ("keras", "optax", "adagrad", {"weight_decay": 0.1}),
+    ("torch", "mlx", "adamw", {"beta_2": 0.9}),
+    ("torch", "mlx", "momentum", {"nesterov": True, "weight_decay": 0.1}),
+    ("torch", "mlx", "rmsprop", LARGE_EPSILON),
+    ("optax", "mlx", "lion", {}),
 ]
 
 

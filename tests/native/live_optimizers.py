@@ -219,11 +219,38 @@ def run_djl(name, options, problem):
     return run_keras({"AdamW": "AdamW"}[name], {"epsilon": 1e-8, "weight_decay": 0.01} | options | shifted, problem)
 
 
+def run_mlx(name, options, problem):
+    import mlx.core as mx
+    import mlx.optimizers
+
+    kind = getattr(mlx.optimizers, {"Momentum": "SGD", "Adadelta": "AdaDelta"}.get(name, name))
+    spelling = {"epsilon": "eps", "beta_2_decay": "decay_rate"} | ({"rho": "alpha"} if name == "RMSprop" else {})
+    arguments = spelled(kind, name, options, spelling)
+    if "beta_1" in arguments:
+        arguments["betas"] = arguments.pop("beta_1"), arguments.pop("beta_2")
+    if "epsilon_1" in arguments:
+        arguments["eps"] = arguments.pop("epsilon_1"), arguments.pop("epsilon_2", 1e-3)
+    optimizer = kind(**arguments)
+
+    def set_rate(rate):
+        optimizer.learning_rate = mx.array(rate, mx.float64)
+
+    if arguments.get("learning_rate"):
+        set_rate(arguments["learning_rate"])  # in place of its float32 neighbour
+    weights = {key: mx.array(value, mx.float64) for key, value in problem.weights().items()}
+    optimizer.init(weights)
+    for gradients in steps(options, problem, set_rate):
+        given = {key: mx.array(g, mx.float64) for key, g in gradients.items() if g is not None}
+        weights |= optimizer.apply_gradients(given, weights)
+    return {key: np.array(weight) for key, weight in weights.items()}
+
+
 LIVE = {
     "torch": ("torch", run_torch),
     "keras": ("tensorflow", run_keras),
     "paddle": ("paddle", run_paddle),
     "optax": ("jax", run_optax),
+    "mlx": ("mlx", run_mlx),
     "tf1": ("tensorflow", run_tf1),
     "tf2": ("tensorflow", run_tf2),
     "djl": ("tensorflow", run_djl),

@@ -59,22 +59,34 @@ LACKS = {
     ("optax", "Nadam"): {"momentum_decay"},
     ("optax", "Adafactor"): {"epsilon_2"},
     ("optax", "Muon"): {"adam_epsilon"},
+    ("mlx", "Adagrad"): {"lr_decay"},
+    ("mlx", "RMSprop"): {"momentum", "centered"},
+    ("mlx", "Adam"): {"amsgrad"},
+    ("mlx", "AdamW"): {"amsgrad"},
+    ("mlx", "Muon"): {"epsilon", "adam_beta_1", "adam_epsilon"},
     ("tf1", "Adam"): {"amsgrad"},
     ("djl", "AdamW"): {"amsgrad"},
 }
 """Options that a framework's optimizer does not have."""
+
+MLX_ALONE = {"Adam": [BETAS | {"bias_correction": True}], "Muon": [{"momentum": 0.8}]}
+MLX_DECAYS = ("SGD", "Momentum", "AdamW", "Lion", "Adafactor", "Muon")
 
 CONVENTIONS = [(like, rule.__name__) for rule in rules.RULES.values() for like in rule.conventions]
 
 
 def harsh_options(like, name):
     has_decay = like not in ("tf1", "tf2") and (like, name) not in (("paddle", "Ftrl"), ("torch", "Rprop"))
-    for options in HARSH[name]:
+    has_decay = has_decay and (like != "mlx" or name in MLX_DECAYS)
+    for options in HARSH[name] + (MLX_ALONE.get(name, []) if like == "mlx" else []):
         if LACKS.get((like, name), set()).isdisjoint(options):
-            if like != "torch" and options.keys() & {"dampening", "lr_decay"}:
+            if like not in ("torch", "mlx") and options.keys() & {"dampening", "lr_decay"}:
                 continue
             given = {"learning_rate": falling_rate} | ({"weight_decay": 0.3} if has_decay else {}) | options
-            yield {key: value for key, value in given.items() if (like, name, key) != ("tf1", "Adagrad", "epsilon")}
+            if (like, name) == ("mlx", "Adafactor"):
+                given["relative_step"] = False  # otherwise it reads no rate
+            lacking = ("tf1", "Adagrad", "epsilon"), ("mlx", "Adagrad", "initial_accumulator_value")
+            yield {key: value for key, value in given.items() if (like, name, key) not in lacking}
 
 
 def cases():
@@ -92,6 +104,8 @@ def bound(like, name):
         return 2e-2  # bfloat16
     if (like, name) == ("paddle", "Ftrl"):
         return 1e-4  # float32
+    if like == "mlx" and name not in ("Adam", "Adafactor", "Muon"):  # those three compute some factors in float32
+        return 1e-10
     return 1e-10 if like in ("torch", "optax") and (like, name) != ("optax", "Adafactor") else 2e-5
 
 
@@ -145,6 +159,10 @@ def test_sparse_gradients_move_the_same_rows(like, name, options):
             ("keras", "Muon", {"adam_weight_decay": None}),
             ("paddle", "Adamax", {"epsilon_mode": "on_gradient"}),
             ("paddle", "SGD", {"schedule_origin": 1}),
+            ("mlx", "AdamW", {"bias_correction": True}),
+            ("mlx", "Adamax", {"epsilon_mode": "on_gradient"}),
+            ("mlx", "Adafactor", {"relative_decay": False}),
+            ("mlx", "Muon", {"weight_decay_mode": "decoupled"}),
             ("optax", "LARS", {"norm_mode": "sum_of_norms"}),
         ]
     ],

@@ -12,9 +12,7 @@ from unifiedopt.engines.native import Native
 TWO = (("tall", (6, 4)), ("zeros", (4,)))
 
 
-@pytest.fixture(
-    params=[pytest.param(name, marks=pytest.mark.backend(name)) for name in ("torch", "tensorflow", "paddle", "jax")]
-)
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.backend(name)) for name in registry.BUILT_IN[1:]])
 def framework(request):
     return request.param
 
@@ -33,6 +31,8 @@ def test_the_frameworks_kernel_is_what_moves_the_weights(framework, monkeypatch)
         monkeypatch.setattr(
             optax, "scale_by_adam", lambda *a, real=optax.scale_by_adam: optax.chain(real(*a), optax.scale(0))
         )
+    elif framework == "mlx":
+        monkeypatch.setattr("mlx.optimizers.Adam.apply_single", lambda self, gradient, weight, state: weight)
     else:
         kernel = {
             "torch": "torch._fused_adam_",

@@ -9,7 +9,8 @@ from unifiedopt import rules
 from unifiedopt.adapters import registry
 from unifiedopt.engines.ops import OpsRunner
 
-FRAMEWORKS = TORCH, TF, PADDLE, JAX = "torch", "tensorflow", "paddle", "jax"
+FRAMEWORKS = TORCH, TF, PADDLE, JAX, MLX = "torch", "tensorflow", "paddle", "jax", "mlx"
+ALL_BUT_MLX = FRAMEWORKS[:-1]
 L2, DECOUPLED, UNSCALED = ({"weight_decay": 0.05, "weight_decay_mode": m} for m in ("l2", "decoupled", "unscaled"))
 EPSILON = {"epsilon": 3e-3}
 BETAS = EPSILON | {"beta_1": 0.8, "beta_2": 0.95}
@@ -20,24 +21,25 @@ ADDED = {"epsilon_mode": "added"}
 VARIANTS = [
     ("SGD", L2 | {"nesterov": True}, FRAMEWORKS),
     ("Momentum", DECOUPLED | {"nesterov": True}, FRAMEWORKS),
-    ("Momentum", L2 | {"rate_in_buffer": True}, FRAMEWORKS),
-    ("Momentum", UNSCALED | {"rate_in_buffer": True, "nesterov": True}, FRAMEWORKS),
-    ("Adagrad", L2 | EPSILON, (TORCH, TF, PADDLE)),
-    ("Adagrad", {"epsilon": 1e-4, "epsilon_mode": "inside_root", "initial_accumulator_value": 1e-4}, FRAMEWORKS),
+    ("Momentum", L2 | {"rate_in_buffer": True}, ALL_BUT_MLX),
+    ("Momentum", UNSCALED | {"rate_in_buffer": True, "nesterov": True}, ALL_BUT_MLX),
+    ("Adagrad", L2 | EPSILON, (TORCH, TF, PADDLE, MLX)),
+    ("Adagrad", {"epsilon": 1e-4, "epsilon_mode": "inside_root", "initial_accumulator_value": 1e-4}, ALL_BUT_MLX),
     ("Adadelta", L2 | {"epsilon": 1e-4, "learning_rate": 1.0}, FRAMEWORKS),
     ("RMSprop", DECOUPLED | EPSILON, (TF, PADDLE, JAX)),
     ("RMSprop", EPSILON | {"momentum": 0.7}, (TF, PADDLE, JAX)),
     ("RMSprop", EPSILON | {"momentum": 0.7, "rate_in_buffer": False}, (TF, PADDLE, JAX)),
     ("RMSprop", EPSILON | {"momentum": 0.7, "epsilon_mode": "outside_root"}, (TORCH, JAX)),
     ("RMSprop", L2 | {"momentum": 0.7, "like": "torch"}, (TORCH, JAX)),
+    ("RMSprop", EPSILON | {"epsilon_mode": "outside_root"}, (TORCH, JAX, MLX)),
     ("RMSprop", {"centered": True}, ()),
     ("RMSprop", {"centered": True, "like": "torch"}, ()),
     ("Adam", L2 | EPSILON | {"epsilon_mode": "before_correction", "clip_value": 0.01}, FRAMEWORKS),
-    ("Adam", UNSCALED | BETAS | {"amsgrad": True, "clip_norm": 0.02}, FRAMEWORKS),
-    ("AdamW", DECOUPLED | BETAS | {"amsgrad": True, "amsgrad_mode": "corrected"}, FRAMEWORKS),
+    ("Adam", UNSCALED | BETAS | {"amsgrad": True, "clip_norm": 0.02}, ALL_BUT_MLX),
+    ("AdamW", DECOUPLED | BETAS | {"amsgrad": True, "amsgrad_mode": "corrected"}, ALL_BUT_MLX),
     ("AdamW", {"global_clip_norm": 0.02, "ema_decay": 0.9}, FRAMEWORKS),
     ("Adamax", L2 | BETAS, (TORCH, JAX)),
-    ("Adamax", BETAS | {"epsilon_mode": "on_divisor"}, (TF,)),
+    ("Adamax", BETAS | {"epsilon_mode": "on_divisor"}, (TF, MLX)),
     ("Adamax", BETAS | {"epsilon_mode": "on_maximum"}, (PADDLE,)),
     ("Nadam", L2 | BETAS | {"momentum_decay": 1.0}, (TORCH, PADDLE)),
     ("Nadam", DECOUPLED | BETAS | {"momentum_warmup": False}, (TORCH, PADDLE, JAX)),
@@ -56,11 +58,11 @@ VARIANTS = [
     ("LARS", LARS | L2 | {"exclude_from_layer_adaptation": ["tall", "zeros"]}, (PADDLE, JAX)),
     ("LARS", LARS | DECOUPLED | {"nesterov": True}, (JAX,)),
     ("LARS", LARS | L2 | {"classic_momentum": False}, (JAX,)),
-    ("Lion", DECOUPLED, (JAX,)),
+    ("Lion", DECOUPLED, (JAX, MLX)),
     ("Adafactor", L2 | {"epsilon_1": 3e-3, "epsilon_2": 0.5}, (TORCH,)),
     ("Adafactor", DECOUPLED | {"epsilon_2": 0.5}, ("torch float64",)),
     ("Adafactor", DECOUPLED | {"size_after_decay": True, "clip_threshold": 0.7}, (TORCH,)),
-    ("Adafactor", DECOUPLED | {"like": "keras", "epsilon_1": 1e-4, "epsilon_2": 0.5}, (JAX,)),
+    ("Adafactor", DECOUPLED | {"like": "keras", "epsilon_1": 1e-4, "epsilon_2": 0.5}, (JAX, MLX)),
     ("Adafactor", UNSCALED | {"like": "optax"}, (JAX,)),
     ("Muon", {}, ()),
     ("Muon", DECOUPLED | {"like": "optax", "epsilon": 0.1}, (JAX,)),
@@ -68,9 +70,20 @@ VARIANTS = [
 ]
 """A rule, its options, and the frameworks that have a kernel for it."""
 
+MLX_ALONE = [
+    ("Momentum", L2 | {"dampening": 0.4}),
+    ("Momentum", {"dampening": 0.4, "like": "mlx"}),
+    ("AdamW", BETAS | {"like": "mlx"}),
+    ("Adamax", BETAS | {"like": "mlx"}),
+    ("Adafactor", {"like": "mlx", "weight_decay": 0.3, "epsilon_1": 1e-4, "epsilon_2": 0.5}),
+    ("Muon", {"like": "mlx", "epsilon": 0.1}),
+]
+"""With options that the other frameworks' kernels are never asked about."""
+
 
 def cases(with_kernel):
-    for index, (name, options, frameworks) in enumerate(VARIANTS):
+    alone = [(name, options, (MLX,)) for name, options in MLX_ALONE if with_kernel]
+    for index, (name, options, frameworks) in enumerate(VARIANTS + alone):
         for framework in FRAMEWORKS:
             for dtype in ("float64", "float32"):
                 if (framework in frameworks or f"{framework} {dtype}" in frameworks) == with_kernel:
