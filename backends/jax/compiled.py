@@ -65,7 +65,8 @@ class JitRunner(OpsRunner):
         return [np.array(scalars, task.dtype) for task, scalars in zip(tasks, super().numbers(tasks))]
 
     def norm_of(self, gradients: list[Any], slots: list[Slots], numbers: list[Any]) -> Tensor:
-        return _compiled_norm(self._shape, gradients, _only(self._measured, slots), numbers)
+        names = [[*own, "weight"] for own in self._measured] if self.measures_weights else self._measured
+        return _compiled_norm(self._shape, gradients, _only(names, slots), numbers)
 
     def apply(
         self, weights: list[Tensor], gradients: list[Any], slots: list[Slots], numbers: list[Any], norm: Tensor

@@ -77,6 +77,8 @@ def _tidy(number: float) -> float:
 
 def _written(native: Native, wanted: Mapping[str, Any]) -> tuple[str, Side]:
     """The call, and what it really computes."""
+    if isinstance(wanted["clip_value"], tuple):  # these calls take one limit for both sides
+        wanted = {**wanted, "clip_value": None}
     if native.like == "optax":
         return _chained(native, wanted)
     call, reached = _call(native, wanted)

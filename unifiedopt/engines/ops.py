@@ -102,7 +102,15 @@ class OpsRunner(Runner):
 
     @np.errstate(all="ignore")
     def measure(self, weights: list[Tensor], gradients: list[Any]) -> Tensor:
-        return self.norm_of(self.own(gradients), self.slots, self.numbers(self.measuring))
+        cells = self.slots
+        if self.measures_weights:
+            cells = [slots | {"weight": weight} for slots, weight in zip(cells, self.own(weights))]
+        return self.norm_of(self.own(gradients), cells, self.numbers(self.measuring))
+
+    @functools.cached_property
+    def measures_weights(self) -> bool:
+        """Whether the global norm depends on the weights. Then `norm_of` gets each among its slots."""
+        return any("weight" in trace(task).inputs for task in self.measuring)
 
     @np.errstate(all="ignore")  # both arms of a `where` are computed, and the unused one may divide by 0
     def prepare(self, weights: list[Tensor], gradients: list[Any], norm: Tensor, in_turn: bool) -> Write:
@@ -178,7 +186,7 @@ class OpsRunner(Runner):
             batches += [(task, span.start, evaluate, shared, names, slots_with_own_shape(task))] * count
         for place in order:
             task, start, evaluate, shared, names, shaped = batches[place]
-            arrays = shared | self.arrays(names, slots[place] | {"weight": weights[place]}, gradients[place], task)
+            arrays = shared | self.arrays(names, {"weight": weights[place]} | slots[place], gradients[place], task)
             outputs = evaluate(place - start, arrays)
             for name, value in outputs.items():
                 if name in shaped and tuple(value.shape) != shaped[name].shape:

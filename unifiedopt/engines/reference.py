@@ -20,7 +20,7 @@ class ReferenceRunner(OpsRunner):
     serves = ("reference",)
 
     def used(self, task: Task, cells: Slots) -> list[str]:
-        reads_gradients_alone = task.stage in (stages.accumulate, stages.measure)
+        reads_gradients_alone = task.stage in (stages.accumulate, stages.measure) and "weight" not in cells
         return [name for name in cells if name == ACCUMULATED or not reads_gradients_alone]
 
     def numbers(self, tasks: list[Task]) -> list[Sequence[Any]]:

@@ -1,6 +1,7 @@
 """The arithmetic around a rule, written once for every engine.
 
 The order is: accumulate, scale, clip by value, clip by norm, clip by global norm, decay, the rule, average.
+`clip_after_decay` moves an l2 decay in front of the clipping.
 
 A *stage* takes a namespace, one weight's arrays by name and the hyperparameters, and returns the arrays that
 it changes. Beside the rule's slots these are "weight", "gradient", "global_norm", "present" (which rows have
@@ -57,8 +58,10 @@ def update(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
         seen = old | {name: xp.where(arrays["present"], old[name], 0.0) for name in by_row}
 
     state = SimpleNamespace(**{name: seen[name] for name in slots})
-    h.weight_before_decay, h.gradient_before_decay = seen["weight"], _clipped(xp, arrays, h)
-    weight, gradient = _decayed(xp, h.weight_before_decay, h.gradient_before_decay, arrays, h)
+    clipped = _clipped(xp, arrays, h)
+    h.weight_before_decay = seen["weight"]
+    h.gradient_before_decay = clipped - _early_decay(xp, arrays, h) if _decays_early(h) else clipped
+    weight, gradient = _decayed(xp, h.weight_before_decay, clipped, arrays, h)
     h.decaying_weight = _decaying(xp, h.weight_before_decay, arrays, h)
     new = {"weight": h.rule.update(xp, weight, gradient, state, h)} | vars(state)
     if undeclared := sorted(vars(state).keys() - slots.keys()):
@@ -95,6 +98,15 @@ def filled_like(xp: Namespace, array: Tensor, value: Tensor) -> Tensor:
     return xp.where(array < array, array, value)
 
 
+def _decays_early(h: Hyper) -> bool:
+    """Whether the decay is part of what is clipped and measured, which then depends on the weight."""
+    return bool(h.clip_after_decay and h.weight_decay_mode == "l2" and h.rule.decay_strength(h))
+
+
+def _early_decay(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
+    return h.rule.decay_strength(h) * _decaying(xp, _full_precision(xp, arrays, h), arrays, h)
+
+
 def _full_precision(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
     weight = arrays["weight"]
     if h.stored_dtype == h.dtype:
@@ -126,10 +138,16 @@ def _scaled(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
 
 def _clipped_alone(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
     g = _scaled(xp, arrays, h)
+    is_range = isinstance(h.clip_value, tuple)
+    if _decays_early(h):
+        g = g + _early_decay(xp, arrays, h)
     if h.clip_value is not None:
-        limited = xp.minimum(xp.maximum(g, -h.clip_value), h.clip_value)
+        low, high = h.clip_value if is_range else (-h.clip_value, h.clip_value)
+        limited = xp.minimum(xp.maximum(g, low), high)
         # Clipping must not hide an overflow from the test that is there to catch it.
         g = xp.where(xp.abs(g) < float("inf"), limited, g) if h.skip_nonfinite else limited
+    if h.form == "masked" and (is_range or _decays_early(h)):  # both can fill the absent rows, which no norm spans
+        g = xp.where(arrays["present"], g, 0.0)
     if h.clip_norm is not None:
         g = h.clip_norm / xp.maximum(xp.norm(g), h.clip_norm) * g
     return g
@@ -148,7 +166,7 @@ def _decaying(xp: Namespace, w: Tensor, arrays: Arrays, h: Hyper) -> Tensor:
 
 def _decayed(xp: Namespace, w: Tensor, g: Tensor, arrays: Arrays, h: Hyper) -> tuple[Tensor, Tensor]:
     strength = h.rule.decay_strength(h)
-    if not strength or h.weight_decay_mode == "direction":
+    if not strength or h.weight_decay_mode == "direction" or _decays_early(h):
         return w, g
     decaying = _decaying(xp, w, arrays, h)
     if h.weight_decay_mode == "l2":

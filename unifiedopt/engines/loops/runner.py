@@ -85,9 +85,15 @@ class LoopRunner(Runner):
         self._addresses: list[int] = []
         self._gradient_addresses: list[int] = []
         self._occupied: Occupied | None = None
+        may_measure_weights = any(("clip_after_decay", True) in batch.task.structure for batch in batches)
+        self._reading = memory.access(self._pick(weights), False, frozenset()) if may_measure_weights else None
 
     def measure(self, weights: list[Tensor], gradients: list[Any]) -> Tensor:
-        return joint_norm(self.backend, [part.measure(weights, gradients) for part in self._parts])
+        addresses = self._reading.open(self._pick(weights), [])[0] if self._reading else []
+        norms = [part.measure(weights, gradients, addresses) for part in self._parts]
+        if self._reading:
+            self._reading.close()
+        return joint_norm(self.backend, norms)
 
     def prepare(self, weights: list[Tensor], gradients: list[Any], norm: Tensor, in_turn: bool) -> Write:
         own, access, parts = weights if self._takes_all else self._pick(weights), self._access, self._parts
@@ -183,12 +189,16 @@ class _Part:
             )
         ]
 
-    def measure(self, weights: list[Tensor], gradients: list[Any]) -> Tensor:
+    def measure(self, weights: list[Tensor], gradients: list[Any], addresses: list[int]) -> Tensor:
+        """`addresses` are those of the runner's weights, if any norm depends on them."""
         if self._measuring is None:
             task = self.batch.task._replace(stage=stages.measure)
             self._measuring = self._kernels.job(self.batch, task, self._real_shapes, self._memory)
             self._take_slots(weights)
         job = self._measuring
+        if "weight" in job.arrays:
+            _require_memory(addresses, "weight")
+            job.set_addresses("weight", addresses[self.span])
         copies = self.load_gradients(job, weights, gradients, None)
         self.load(job, weights, None, False)
         job.run()
