@@ -15,9 +15,10 @@ from unifiedopt.adapters.capabilities import Interop
 from unifiedopt.adapters.fallback import attempt
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.adapters.memory import Memory
-from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from unifiedopt.errors import InvalidTypeError, InvalidValueError
 
 from ..keras import support_when_imported
+from . import distributed
 from .autodiff import JaxAutodiff
 from .compiled import JitRunner
 from .execution import JaxExecution
@@ -63,10 +64,10 @@ class JaxBackend(Backend):
         return jax.device_put(copy)
 
     def to_numpy(self, tensor: Tensor) -> Array:
-        return np.array(_numbers(tensor))
+        return np.array(self.peek(tensor))
 
     def peek(self, tensor: Tensor) -> Array:
-        return np.asarray(_numbers(tensor))
+        return np.asarray(distributed.whole(_numbers(tensor)))
 
     def describe(self, tensor: Tensor) -> Spec:
         tensor = _numbers(tensor)
@@ -81,11 +82,6 @@ class JaxBackend(Backend):
     def scalar(self, value: float | Tensor, dtype: str, like: Tensor) -> Tensor:
         # Operations take a NumPy scalar as it is, and making an array of it costs more than they do.
         return np.dtype(dtype).type(value) if type(value) is float else jnp.asarray(value, dtype)
-
-    def why_read_only(self, weight: Tensor) -> str | None:
-        if _is_committed(weight) and not weight.is_fully_addressable:
-            raise UnsupportedError("arrays that span several processes are not supported here; use opt.as_optax()")
-        return None
 
     def is_deleted(self, tensor: Tensor) -> bool:
         return not isinstance(tensor, jax.core.Tracer) and tensor.is_deleted()

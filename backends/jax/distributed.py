@@ -41,8 +41,27 @@ def step(stepper: Stepper, tree: Tree, gradients: list[Any]) -> Any:
     return updated
 
 
+def traced_step(stepper: Stepper, tree: Tree, gradients: list[Any]) -> Any:
+    """Inside `opt.compile`, which itself puts the results where they belong."""
+    weights, gradients = list(tree.leaves), list(gradients)
+    for position, (name, weight) in enumerate(zip(tree.names, tree.leaves)):
+        if gradients[position] is not None and _must_gather(stepper, name, weight):
+            entry, everywhere = stepper.state.entries[name], _replicated(jax.typeof(weight).sharding)
+            gathered = jax.sharding.reshard((weight, gradients[position], entry.slots), everywhere)
+            weights[position], gradients[position], entry.slots = gathered
+    return stepper.step(Tree(tree.source, weights, tree.structure, tree.given_names), gradients)
+
+
+def whole(array: Tensor) -> Tensor:
+    """If other processes hold parts of it, they must all call this together."""
+    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+        return array
+    is_here = array.is_fully_addressable or array.is_fully_replicated
+    return array if is_here else jax.device_put(array, _replicated(array.sharding))
+
+
 def _is_live(value: Any) -> bool:
-    return isinstance(value, jax.Array) and not value.is_deleted() and value.is_fully_addressable
+    return isinstance(value, jax.Array) and not value.is_deleted()
 
 
 def _placed(array: Tensor, sharding: Any) -> Tensor:

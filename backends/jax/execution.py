@@ -29,7 +29,7 @@ class JaxExecution(Execution):
 
     def run(self, stepper: Stepper, tree: Tree, gradients: list[Any]) -> Any:
         if stepper.is_compiling:
-            return stepper.step(tree, gradients)
+            return distributed.traced_step(stepper, tree, gradients)
         if pytree.is_tracing():
             pytree.check_is_carried(stepper)
             stepper.state.count_in_cells(tree.backend())

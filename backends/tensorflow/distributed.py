@@ -1,7 +1,7 @@
-"""tf.distribute.MirroredStrategy. The replicas' gradients are added up, and one update is made for all mirrors.
+"""tf.distribute's mirrored strategies. The replicas' gradients are added up, and one update is made for all mirrors.
 
-The state lives once, beside the first mirror. Every new value reaches the others through the strategy, so they
-cannot differ.
+The state lives once on each worker, beside its first mirror. Every new value reaches the worker's other mirrors through
+the strategy, so they cannot differ.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,13 +16,16 @@ from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import UnsupportedError
 from unifiedopt.step import interrupts
 from unifiedopt.step.rows import RowConverter, as_sparse
+from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.checks import check_gradient, check_weight
 from unifiedopt.weights.sparse import DenseRows, SparseRows
 from unifiedopt.weights.tree import Tree
 
+from .workers import sum_over_workers
+
 MIRRORED = "mirrors of "
 """How the device of a mirrored variable starts."""
-SUPPORTED = ("MirroredStrategy", "OneDeviceStrategy")
+SUPPORTED = ("MirroredStrategy", "MultiWorkerMirroredStrategy", "OneDeviceStrategy")
 
 
 def mirrors(variable: Tensor) -> Sequence[Tensor]:
@@ -47,9 +50,7 @@ def check_variable(variable: Tensor) -> None:
 def _check_strategy(strategy: Any) -> None:
     kind = type(strategy)
     if not isinstance(strategy, tuple(getattr(tf.distribute, name) for name in SUPPORTED)):
-        raise UnsupportedError(
-            f"{kind.__name__} is not supported; of tf.distribute, only {' and '.join(SUPPORTED)} are"
-        )
+        raise UnsupportedError(f"{kind.__name__} is not supported; of tf.distribute, only {', '.join(SUPPORTED)} are")
 
 
 @dataclass
@@ -61,7 +62,7 @@ class _Call:
     gradients: list[Any]
 
 
-def step_once(step: Callable[[Tree, list[Any]], Any], owner: object, tree: Tree, gradients: list[Any]) -> None:
+def step_once(step: Callable[[Tree, list[Any]], Any], owner: Stepper, tree: Tree, gradients: list[Any]) -> None:
     """Under a strategy: call `step` for all replicas together, with the sum of their gradients."""
     _check_strategy(tf.distribute.get_strategy())
     if tf.distribute.in_cross_replica_context():
@@ -74,8 +75,11 @@ def step_once(step: Callable[[Tree, list[Any]], Any], owner: object, tree: Tree,
             raise UnsupportedError("every replica must apply its gradients with the same optimizer to the same weights")
         backend, first = tree.backend(), calls[0].tree
         columns = zip(first.names, first.leaves, zip(*(one.gradients for one in calls)))
+        totals = [_total(backend, name, weight, parts) for name, weight, parts in columns]
+        if strategy.num_replicas_in_sync > len(strategy.extended.worker_devices):
+            totals = sum_over_workers(strategy, owner, first, totals)
         with interrupts.held():  # the replicas' calls, which would release the signals, are in other threads
-            step(first, [_total(backend, name, weight, parts) for name, weight, parts in columns])
+            step(first, totals)
 
     tf.distribute.get_replica_context().merge_call(merged, args=(_Call(owner, tree, gradients),))
 

@@ -13,8 +13,9 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "
 
 
 class Results:
-    def __init__(self, folder, ranks):
-        self.folder, self._ranks = folder, ranks
+    def __init__(self, folder, count):
+        self.folder = folder
+        self._ranks = [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(count)]
 
     def __getitem__(self, scenario):
         """One result for each worker."""
@@ -40,7 +41,7 @@ def start(script, folder, environments):
         for process in processes:
             process.kill()
     assert not any(codes), "\n".join(log.read_text()[-3000:] for log in logs)
-    return Results(folder, [pickle.loads(log.with_suffix(".pickle").read_bytes()) for log in logs])
+    return Results(folder, len(logs))
 
 
 def arguments():

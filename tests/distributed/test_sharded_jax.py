@@ -34,10 +34,6 @@ def test_a_checkpoint_of_two_devices_resumes_on_one(process):
     problem.assert_resumes_on_one(process.folder / "run", "accumulate", saved_after=3)
 
 
-def test_arrays_of_several_processes_are_refused(process):
-    assert "span several processes" in process["several_processes"][0]
-
-
 def test_the_pure_form_shards_its_state(process):
     ((weights, state_is_split),) = process["pure_form"]
     assert state_is_split

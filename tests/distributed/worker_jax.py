@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from unittest import mock
 
 import distributed_problem as problem
 import jax
@@ -100,12 +99,6 @@ def saved_and_resumed():
     return outcome(opt, finish(opt, weights, "accumulate", range(3, STEPS)))
 
 
-def several_processes():
-    weights = placed(problem.initial())
-    with mock.patch.object(type(weights["w"]), "is_fully_addressable", False):
-        return problem.refusal(lambda: uo.Adam().apply_gradients(weights, weights))
-
-
 def pure_form():
     transformation, weights = CASES["lars"]().as_optax(), placed(problem.initial())
     state = transformation.init(weights)
@@ -129,5 +122,5 @@ serve(
     | {("set_mesh", case): call(explicit, case, True) for case in ("muon", "lazy")}
     | {("moved", "adamw"): moved, ("sparse", "lazy"): sparse_rows, ("resumed", "accumulate"): saved_and_resumed}
     | {("unplaced", "lazy"): unplaced_under_a_mesh}
-    | {"pure_form": pure_form, "several_processes": several_processes}
+    | {"pure_form": pure_form}
 )
