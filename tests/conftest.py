@@ -1,23 +1,25 @@
 """Which backends this environment is meant to have, and the fixture that runs a test on each.
 
-UNIFIEDOPT_TEST_BACKENDS lists them (default: all five). A listed backend that is missing fails its tests.
+UNIFIEDOPT_TEST_BACKENDS lists them (default: all six). A listed backend that is missing fails its tests.
 """
 
 import gc
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import unifiedopt as uo
 
-ALL_BACKENDS = "numpy,torch,tensorflow,paddle,jax"
+ALL_BACKENDS = "numpy,torch,tensorflow,paddle,jax,mlx"
 BACKENDS = os.environ.get("UNIFIEDOPT_TEST_BACKENDS", ALL_BACKENDS).split(",")
 
 os.environ.pop("UNIFIEDOPT_BACKEND", None)
 os.environ.setdefault("JAX_ENABLE_X64", "1")  # tests of the 32-bit mode use jax.enable_x64(False)
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for a job in the background
 gc.set_threshold(50_000)  # tracing and compiling make many objects, and each collection walks a whole framework
 
 settings.register_profile(
