@@ -9,23 +9,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import keras
-from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Array, Backend, Derivative, Objective, Spec, Watch
-from unifiedopt.adapters.capabilities import Autodiff, Execution
+from unifiedopt.adapters.capabilities import Autodiff
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.engines.batch import Slots
 from unifiedopt.errors import UnsupportedError
-from unifiedopt.interop.fixed_settings import TracedSettings
-from unifiedopt.step.stepper import Stepper
-from unifiedopt.weights.tree import Tree
 
 from ..keras.models import KerasModels
 from . import keras_variables as variables
 from .compiled import JitRunner
+from .keras_execution import KerasExecution
 from .keras_variables import Recording, current, is_carried, new_variable, outside_trace
 
 JAX = registry.load("jax")
@@ -33,40 +29,6 @@ JAX = registry.load("jax")
 
 class Layers(KerasModels):
     has_layers = True
-
-
-class KerasExecution(Execution):
-    xp, largest_count = JAX.execution.xp, JAX.execution.largest_count
-    is_tracing = staticmethod(JAX.execution.is_tracing)
-
-    def counter(self, value: Any) -> Tensor:
-        with outside_trace():
-            return new_variable(jnp.asarray(JAX.execution.counter(value)))
-
-    def run(self, stepper: Stepper, tree: Tree, gradients: list[Any]) -> None:
-        if self.is_tracing() or in_stateless_scope():
-            _check_is_carried(stepper, tree)
-            count_in_variables(stepper, tree)
-        stepper.step(tree, gradients)
-
-
-def count_in_variables(stepper: Stepper, tree: Tree) -> None:
-    if not stepper.state.traced:
-        with outside_trace():
-            stepper.find(tree)  # the values of a replaced weight can be read only outside the trace
-            stepper.state.count_in_cells(BACKEND)
-            stepper.on_change = stepper.traced_settings = TracedSettings(stepper.recipes, "traced steps", BACKEND)
-            stepper.forget_plans()
-
-
-def _check_is_carried(stepper: Stepper, tree: Tree) -> None:
-    entries = [stepper.state.entries.get(id(weight)) for weight in tree.leaves]
-    counts = [cell for entry in entries if entry and entry.row for cell in entry.row.vectors.values()]
-    if not all(map(is_carried, (stepper.state.counters.step, *counts))):
-        raise UnsupportedError(
-            "the state of this step would be lost: it is not among the variables that the traced function takes and "
-            "returns. Use opt.compile(loss), or stateless_apply of the latest opt.as_keras()"
-        )
 
 
 class KerasJitRunner(JitRunner):

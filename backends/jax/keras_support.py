@@ -7,13 +7,14 @@ import keras
 
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.math import Tensor
+from unifiedopt.interop.fixed_settings import TracedSettings
 from unifiedopt.step.state import COUNT, Entry
 
 from ..keras import bridge, steps  # noqa: F401  (the bridge now, so that Keras can load a model that has one)
 from ..keras.models import KerasModels
 from ..keras.names import subclasses
 from .adapter import JaxBackend
-from .keras_backend import BACKEND, count_in_variables
+from .keras_backend import BACKEND
 from .keras_variables import forget_traces, outside_trace
 from .models import Pytrees
 
@@ -30,8 +31,13 @@ class Steps(steps.Steps):
         return optimizer.add_variable((), "zeros", jnp.result_type(float).name, name="learning_rate")
 
     def start(self, trained: list[Entry]) -> None:
-        count_in_variables(self.stepper, self.tree)
-        state, rows = self.stepper.state, [entry.row for entry in trained if entry.row]
+        stepper, state = self.stepper, self.stepper.state
+        if stepper.on_change is None:
+            BACKEND.execution.settle(stepper)
+            state.count_in_cells(BACKEND)
+            stepper.on_change = stepper.traced_settings = TracedSettings(stepper.recipes, steps.BUILT, BACKEND)
+            stepper.forget_plans()
+        rows = [entry.row for entry in trained if entry.row]
         vectors, places = {id(row.vectors) for row in rows}, [row.place for row in rows]
         if rows and (len(vectors), places, *rows[0].vectors[COUNT].shape) != (1, [*range(len(trained))], len(trained)):
             # A trace gets only Keras's variables, so the counts move to one in the order of the weights.

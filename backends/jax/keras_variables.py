@@ -26,7 +26,7 @@ class Recording(keras.StatelessScope):  # type: ignore[misc]
     """Notes which other variables a function reads and assigns, such as those of a model that it closes over."""
 
     def __init__(self, values: Iterable[tuple[Tensor, Tensor]], carries_all: bool = False) -> None:
-        super().__init__(collect_losses=True)
+        super().__init__(collect_losses=True, initialize_variables=not carries_all)
         self.carries_all = carries_all
         """Whether the caller traces the function again, with the others as arguments too."""
         self.state_mapping.update((id(variable), value) for variable, value in values)

@@ -10,6 +10,8 @@ from unifiedopt.step.state import Entry
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.tree import Tree
 
+BUILT = "a Keras optimizer that is built"
+
 
 class Steps(ABC):
     """The steps of one bridge, and their state as Keras variables. Each `keras_support` has a subclass of this name.

@@ -86,7 +86,7 @@ class Steps(steps.Steps):
 
     def start(self, trained: list[Entry]) -> None:
         stepper = self.stepper
-        stepper.traced_settings = stepper.traced_settings or FixedSettings(stepper.recipes, "a built Keras optimizer")
+        stepper.traced_settings = stepper.traced_settings or FixedSettings(stepper.recipes, steps.BUILT)
 
     def new_cell(self, value: float) -> Tensor:
         return _numbers(value)

@@ -1,12 +1,15 @@
-"""`as_keras` in `fit`, beside Keras's own optimizers and the direct call."""
+"""`as_keras` in `fit`, beside Keras's own optimizers and the direct call, on the framework that Keras runs on."""
 
 import numpy as np
 import pytest
+from keras_runs import FRAMEWORK, assert_same, in_default_precision, only_on  # noqa: F401  (a fixture)
 
 import unifiedopt as uo
 
-pytestmark = [pytest.mark.backend("tensorflow"), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+pytestmark = [pytest.mark.backend(FRAMEWORK), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
+ROUNDING = 2e-7 if FRAMEWORK == "jax" else 1e-12
+"""JAX runs as it does by default, in 32 bits, and so keeps the rate in float32."""
 RANDOM = np.random.default_rng(0)
 IDS = np.array([[0, 1], [2, 3], [4, 1], [5, 0], [3, 2], [1, 4]])  # Keras's Adam goes wrong on repeats in a batch
 TARGETS = RANDOM.normal(size=(6, 2, 2)).astype("float32")
@@ -17,7 +20,9 @@ BATCHES = [(IDS[start : start + 2], TARGETS[start : start + 2]) for start in (0,
 def _import_keras():
     global keras, tf
     import keras
-    import tensorflow as tf
+
+    if FRAMEWORK == "tensorflow":
+        import tensorflow as tf
 
 
 def network(optimizer=None, dtype=None, constraint=None, **arguments):
@@ -38,7 +43,7 @@ def fit(model, epochs=2, **arguments):
 
 
 def loss_of(model, ids, targets):
-    return tf.reduce_mean((model(ids) - targets) ** 2)
+    return keras.ops.mean(keras.ops.subtract(model(ids), targets) ** 2)
 
 
 def train_directly(optimizer, epochs):
@@ -46,11 +51,6 @@ def train_directly(optimizer, epochs):
     for batch in BATCHES * epochs:
         optimizer.apply_gradients(optimizer.gradient(loss_of, model, *batch))
     return model
-
-
-def assert_same(a, b, tolerance=1e-5):
-    for ours, theirs in zip(a.get_weights(), b.get_weights(), strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance)
 
 
 def elaborate(**options):
@@ -61,7 +61,7 @@ def elaborate(**options):
     )
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", {"tensorflow": [False, True], "jax": [True], "torch": [False]}[FRAMEWORK])
 def test_fit_with_rate_callbacks_and_a_constraint(jit_compile):
     def run(optimizer):
         callbacks = [
@@ -98,7 +98,7 @@ def test_our_options_survive_save_and_load(tmp_path):
         averages = list(resumed.optimizer.unified.averages().values())
         for average, expected in zip(averages, direct.averages().values(), strict=True):
             np.testing.assert_allclose(average, expected, atol=1e-5)
-        assert float(resumed.optimizer.learning_rate) == pytest.approx(direct.learning_rate_at(4), rel=1e-12)
+        assert float(resumed.optimizer.learning_rate) == pytest.approx(direct.learning_rate_at(4), rel=ROUNDING)
 
 
 def test_counts_are_saved_in_the_order_of_the_weights_after_unfreezing(tmp_path):
@@ -112,15 +112,19 @@ def test_counts_are_saved_in_the_order_of_the_weights_after_unfreezing(tmp_path)
 
     model, optimizer = network(), uo.Adam(engine="ops")
     head = model.trainable_variables[1:]
-    optimizer.apply_gradients([tf.ones(w.shape) for w in head], head)
+    optimizer.apply_gradients([keras.ops.ones(w.shape) for w in head], head)
     optimizer.as_keras().build(head)
     bridge = build(optimizer)
-    optimizer.apply_gradients([tf.ones(head[1].shape)], head[1:])
-    store, path = {}, tf.train.Checkpoint(bridge=bridge).save(tmp_path / "run")
+    optimizer.apply_gradients([keras.ops.ones(head[1].shape)], head[1:])
+    store = {}
     bridge.save_own_variables(store)
+    loads = [lambda b: b.load_own_variables(store)]
+    if FRAMEWORK == "tensorflow":
+        path = tf.train.Checkpoint(bridge=bridge).save(tmp_path / "run")
+        loads.append(lambda b: tf.train.Checkpoint(bridge=b).restore(path))
 
-    for load in lambda b: b.load_own_variables(store), lambda b: tf.train.Checkpoint(bridge=b).restore(path):
-        optimizer.apply_gradients([tf.ones(head[1].shape)], head[1:])
+    for load in loads:
+        optimizer.apply_gradients([keras.ops.ones(head[1].shape)], head[1:])
         for receiver in bridge, build(uo.Adam()):
             load(receiver)
             assert counts(receiver.unified) == [0, 1, 2]
@@ -147,9 +151,8 @@ def test_an_eager_loop_where_a_rate_set_by_hand_scales_schedule_and_groups():
     model, bridge = network(), settings(1).as_keras()
     bridge.learning_rate = 0.2
     for batch in BATCHES:
-        with tf.GradientTape() as tape:
-            loss = loss_of(model, *batch)
-        bridge.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+        pairs = uo.SGD().gradient(loss_of, model, *batch)
+        bridge.apply([gradient for _, gradient in pairs], model.trainable_variables)
     assert_same(model, train_directly(settings(2, engine="reference"), 1))
     loaded = uo.SGD()
     loaded.load_state_dict(bridge.unified.state_dict())
@@ -175,7 +178,8 @@ def test_our_checkpoint_holds_a_rate_that_a_callback_has_set(rate, tmp_path):
 
 
 def test_every_way_to_set_a_constant_rate():
-    weight, settings = tf.Variable(np.float64(0)), uo.SGD(0.0)
+    dtype = np.float32 if FRAMEWORK == "jax" else np.float64
+    weight, settings = keras.Variable(dtype(0), dtype=dtype), uo.SGD(0.0)
     bridge = settings.as_keras()
     for rate, set_rate in [
         (0.1, lambda rate: setattr(settings, "learning_rate", rate)),
@@ -185,8 +189,9 @@ def test_every_way_to_set_a_constant_rate():
     ]:
         set_rate(rate)
         weight.assign(0)
-        bridge.apply([tf.constant(np.float64(1))], [weight])
-        assert -weight.numpy() == float(bridge.learning_rate) == rate
+        bridge.apply([np.ones((), dtype)], [weight])
+        assert -weight.numpy() == float(bridge.learning_rate) == dtype(rate)
+        assert settings.learning_rate_at(0) == rate
 
 
 def test_a_layer_that_is_unfrozen_starts_its_own_count():
@@ -200,6 +205,7 @@ def test_a_layer_that_is_unfrozen_starts_its_own_count():
     assert_same(model, expected)
 
 
+@only_on("tensorflow")
 def test_a_tensorflow_checkpoint_carries_the_state(tmp_path):
     def start():
         weight, bridge = tf.Variable([1.0, 2.0]), uo.Adam(0.1, engine="ops").as_keras()
@@ -222,18 +228,18 @@ def test_averages_for_evaluation():
     )
     assert_same(model, train_directly(uo.SGD(0.1, engine="reference"), 1))
     with settings.averaged(model):
-        np.testing.assert_allclose(model.history.history["val_loss"], loss_of(model, *BATCHES[0]), 1e-5)
-    assert model.history.history["val_loss"] != pytest.approx([float(loss_of(model, *BATCHES[0]))], 1e-3)
+        np.testing.assert_allclose(model.history.history["val_loss"], uo.to_numpy(loss_of(model, *BATCHES[0])), 1e-5)
+    assert model.history.history["val_loss"] != pytest.approx([uo.to_numpy(loss_of(model, *BATCHES[0])).item()], 1e-3)
 
 
 def test_refusals():
-    weights = [tf.Variable([1.0])]
+    weights = [keras.Variable([1.0])]
     clipped, built = uo.SGD().as_keras(), uo.SGD().as_keras()
     clipped.clipnorm = 1.0
     built.build(weights)
     for call, message in [
         (lambda: uo.SGD(lambda step: 0.1).as_keras().build(weights), "uo.schedules"),
-        (lambda: clipped.apply([tf.ones(1)], weights), "clip_norm"),
+        (lambda: clipped.apply([keras.ops.ones(1)], weights), "clip_norm"),
         (lambda: built.exclude_from_weight_decay(var_names=["bias"]), "patterns"),
         (lambda: setattr(built, "learning_rate", -1.0), "learning_rate must be"),
         (lambda: setattr(built, "learning_rate", keras.optimizers.schedules.CosineDecay(0.1, 5)), "uo.schedules"),

@@ -1,4 +1,5 @@
 import functools
+import os
 
 import numpy as np
 import pytest
@@ -6,14 +7,15 @@ from takeover_runs import ROUNDED, SHAPES, assert_same_run, draw, take_over
 
 import unifiedopt as uo
 
-pytestmark = pytest.mark.backend("tensorflow")
+FRAMEWORK = os.environ.get("KERAS_BACKEND", "tensorflow")
+pytestmark = pytest.mark.backend(FRAMEWORK)
 
 
 @pytest.fixture(autouse=True)
 def keras():
     import keras
 
-    uo.set_backend("tensorflow")
+    uo.set_backend(FRAMEWORK)
     return keras
 
 
@@ -110,7 +112,13 @@ def test_a_half_finished_accumulation_under_a_schedule(keras):
 )
 def test_schedules_become_ours(keras, name, arguments):
     rate = getattr(keras.optimizers.schedules, name)(*arguments)
-    opt, _ = take_over(runs("SGD", learning_rate=rate, momentum=0.8), ROUNDED, {"bias": (4,)})
+    if FRAMEWORK == "jax" and name == "CosineDecayRestarts":  # Keras's own fails in JAX's 64-bit mode
+        import jax
+
+        with jax.enable_x64(False):
+            opt, _ = take_over(runs("SGD", learning_rate=rate, momentum=0.8), 1e-4, {"bias": (4,)}, "float32")
+    else:
+        opt, _ = take_over(runs("SGD", learning_rate=rate, momentum=0.8), ROUNDED, {"bias": (4,)})
     assert isinstance(opt.learning_rate, uo.schedules.Schedule)
 
 
@@ -122,9 +130,7 @@ def test_a_schedule_of_the_users(keras):
     take_over(runs("SGD", learning_rate=Falling()), ROUNDED, {"bias": (4,)})
 
 
-def test_a_model_continues_after_fit_inside_tf_function(keras):
-    import tensorflow as tf
-
+def test_a_model_continues_after_fit_in_a_compiled_step(keras):
     x, y = draw(1, {"x": (8, 3), "y": (8, 2)}, "float32").values()
     start = draw(0, {"kernel": (3, 2), "bias": (2,)}, "float32")
 
@@ -138,12 +144,9 @@ def test_a_model_continues_after_fit_inside_tf_function(keras):
     whole, model = fitted(20), fitted(10)
     opt = uo.from_native(model.optimizer)
 
-    @tf.function
-    def step():
-        opt.apply_gradients(opt.gradient(lambda model: tf.reduce_mean((model(x) - y) ** 2), model))
-
+    step = opt.compile(lambda model, x, y: keras.ops.mean((model(x) - y) ** 2))
     for _ in range(10):
-        step()
+        step(model, uo.tensor(x), uo.tensor(y))
     assert_same_run(dict(zip(start, model.get_weights())), dict(zip(start, whole.get_weights())), start, 1e-4)
 
 
@@ -182,13 +185,12 @@ def test_a_constraint_holds_as_under_keras(keras):
 
 def test_a_half_finished_window_is_unscaled_once():
     import keras
-    import tensorflow as tf
 
     native, weight = (
         keras.optimizers.SGD(1.0, gradient_accumulation_steps=4, loss_scale_factor=128.0),
         keras.Variable([0.0]),
     )
     for _ in range(3):
-        native.apply([tf.constant([128.0])], [weight])
-    uo.from_native(native, [weight]).apply_gradients([tf.constant([128.0])], [weight])
+        native.apply([uo.tensor(np.float32([128]))], [weight])
+    uo.from_native(native, [weight]).apply_gradients([uo.tensor(np.float32([128]))], [weight])
     assert weight.numpy() == -1

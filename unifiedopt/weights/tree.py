@@ -233,8 +233,7 @@ def _flatten(node: Any, leaves: list[Tensor], models: list[Members], path: tuple
         leaves.append(node)
         return None
     elif kind in HOLDERS:
-        leaves.append(HOLDERS[kind](node))
-        return None
+        return _flatten(HOLDERS[kind](node), leaves, models, path)
     elif node is None and path:
         return kind, 0, None
     elif members := _members(node):
