@@ -1,5 +1,6 @@
 """MLX arrays. They are lazy, and only their Python handles ever change, so state follows names."""
 
+import copyreg
 import functools
 import operator
 from collections.abc import Sequence
@@ -17,12 +18,15 @@ from unifiedopt.errors import InvalidTypeError
 
 from . import native
 from .compiled import CompiledRunner
-from .execution import MlxExecution, evaluate
+from .execution import MlxExecution
 from .math import DTYPES, MATH, NAMES, on_cpu
 from .memory import MlxMemory
 from .models import Modules
+from .pickling import reduce_array
+from .transforms import evaluate
 
 _FORM = operator.attrgetter("shape", "dtype")
+copyreg.pickle(mx.array, reduce_array)
 
 
 class MlxBackend(Backend):

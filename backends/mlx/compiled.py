@@ -1,12 +1,10 @@
 """The traced update under `mx.compile`: on a GPU, and for what Numba does not take."""
 
-import functools
 from typing import Any
 
 import mlx.core as mx
 
 from unifiedopt.adapters.base import Backend
-from unifiedopt.adapters.fallback import attempt
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.engines.batch import Batch, Slots
 from unifiedopt.engines.ops import OpsRunner
@@ -14,12 +12,7 @@ from unifiedopt.engines.runner import COMPILING
 from unifiedopt.program.task import Task
 
 from .math import DTYPES
-
-
-@functools.cache
-def can_compile() -> bool:
-    """On the CPU, MLX calls the system's C++ compiler."""
-    return bool(attempt("mx.compile", lambda: mx.compile(lambda x: x * x + x)(mx.ones(2)).tolist() == [2, 2] or None))
+from .transforms import can_compile
 
 
 class CompiledRunner(OpsRunner):

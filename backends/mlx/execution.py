@@ -1,54 +1,90 @@
-"""When MLX's lazy graph is evaluated, and steps inside its transformations."""
+"""Eager steps, and `opt.compile` as one function under `mx.compile`."""
 
-import functools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
-from unifiedopt.adapters.capabilities import Execution
-from unifiedopt.adapters.math import Tensor
+from unifiedopt.adapters.capabilities import Compiler, Execution
+from unifiedopt.adapters.math import Mixed, Tensor
 from unifiedopt.errors import UnsupportedError
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.tree import Tree
 
-
-def evaluate(arrays: Any) -> bool:
-    """Compute the arrays in any nesting. False if they are placeholders of `mx.compile` or `mx.vmap`."""
-    try:
-        mx.eval(arrays)
-    except ValueError:
-        if not is_transforming():
-            raise
-        return False
-    return True
+from .math import DTYPES, MATH
+from .transforms import can_compile, is_transforming
 
 
-@functools.cache
-def _placeholder() -> Tensor:
-    leaked = []
-    mx.vmap(lambda x: leaked.append(x) or x)(mx.zeros(1))  # type: ignore[func-returns-value]
-    return leaked[0]
+def _widest(value: Any) -> Tensor:
+    return mx.array(value, DTYPES[MATH.widest(None)])
 
 
-def is_transforming() -> bool:
-    """MLX has no call for this, but it refuses to evaluate a placeholder with another error in a transformation."""
-    try:
-        mx.async_eval(_placeholder())
-    except RuntimeError:
-        return False
-    except ValueError:
-        pass
-    return True
+def _beside(value: Any, weight: Tensor) -> Tensor:
+    """MLX narrows float64 data, which only float64 weights must be spared."""
+    is_wide = weight.dtype == mx.float64 and np.result_type(value) == np.float64
+    return mx.array(value, mx.float64 if is_wide else None)
+
+
+class MlxCompiler(Compiler):
+    number = staticmethod(_beside)
+
+    def can_start(self) -> bool:
+        return not is_transforming() and can_compile()
+
+    def is_array(self, value: Any) -> bool:
+        return isinstance(value, mx.array | np.ndarray | np.generic)
+
+    def numbers(self, values: list[float]) -> Tensor:
+        return list(map(_widest, values))  # to index a vector would be an operation for each
+
+    def own(self, cell: Tensor) -> Tensor:
+        return mx.array(cell, DTYPES[cell.dtype.name]) if type(cell) is np.ndarray else cell
+
+    def compile(self, function: Callable[..., Any], given: Sequence[Any]) -> Callable[..., Any]:
+        compiled = mx.compile(function, inputs=mx.random.state, outputs=mx.random.state)  # or dropout would repeat
+
+        def run(weights: Any, state: Any, others: Any, arrays: Any, numbers: Any) -> Any:
+            arrays = [x if type(x) is mx.array else _beside(x, weights[0]) for x in arrays]
+            mx.eval(results := compiled(weights, state, others, arrays, numbers))
+            return results
+
+        def program(*inputs: Any) -> Any:
+            asked, results = first.pop() if first else ((), None)
+            return results if asked and all(map(operator.is_, asked, inputs)) else run(*inputs)
+
+        first = [(given, run(*given))]  # MLX compiles only by running, and a second run would draw other numbers
+        return program
 
 
 class MlxExecution(Execution):
+    xp = Mixed(MATH, _widest)
+    largest_count = 2**31 - 1
+    keeps_products = True
+    compiler = MlxCompiler()
+    is_tracing = staticmethod(is_transforming)
+
     def run(self, stepper: Stepper, tree: Tree, gradients: list[Any]) -> Any:
-        if is_transforming():
+        if not is_transforming():
+            self.settle(stepper)
+            updated = stepper.step(tree, gradients)
+            # Otherwise the graph would grow with every step, until the program looks at a weight.
+            mx.eval(updated, [entry.slots for entry in stepper.state.entries.values()])
+            return updated
+        if not stepper.is_compiling:
             raise UnsupportedError(
                 "a step cannot run inside mx.compile, mx.grad or mx.vmap, which would not carry the optimizer's "
                 "state; use step = opt.compile(loss), or compile the gradients alone and apply them outside"
             )
-        updated = stepper.step(tree, gradients)
-        # Otherwise the graph would grow with every step, until the program looks at a weight.
-        mx.eval(updated, [entry.slots for entry in stepper.state.entries.values()])
-        return updated
+        return stepper.step(tree, gradients)
+
+    def settle(self, stepper: Stepper) -> None:
+        if not stepper.is_compiling:
+            stepper.state.count_on_host()
+
+    def counter(self, value: Any) -> Tensor:
+        """An integer would become float32 in any product, so counts are float64 where there is that."""
+        if np.asarray(value).dtype.kind == "i" and MATH.widest(None) == "float32":
+            return mx.array(np.minimum(value, self.largest_count), mx.int32)
+        return _widest(np.asarray(value))

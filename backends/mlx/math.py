@@ -22,6 +22,12 @@ class MlxMath(Math):
     def constant(self, value: float, like: Tensor) -> Tensor:
         return mx.array(value, like.dtype)
 
+    def widest(self, like: Tensor) -> str:
+        return "float64" if on_cpu() else "float32"
+
+    def sign(self, x: Tensor) -> Tensor:
+        return mx.where(mx.isnan(x), x, mx.sign(x))  # MLX's is 0 for NaN, which would hide a run that has diverged
+
     def held_as(self, dtype: str) -> str:
         return "complex64" if dtype == "complex128" else dtype
 

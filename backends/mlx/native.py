@@ -114,7 +114,8 @@ class MlxKernel(NativeKernel):
                 field: slot for field, slot in NATIVES["mlx"][name].slots.items() if field in state and slot in own
             }
             state |= {field: _times(scale, own[slot]).reshape(state[field].shape) for field, slot in fields.items()}
-            updated.append(optimizer.apply_single(_times(scale, gradient), weight, state))
+            new = optimizer.apply_single(_times(scale, gradient), weight, state)
+            updated.append(mx.where(mx.isnan(state["m"]), mx.nan, new) if name == "Lion" else new)  # see `Math.sign`
             own |= {slot: _times(1 / scale, state[field]).reshape(own[slot].shape) for field, slot in fields.items()}
         return updated
 

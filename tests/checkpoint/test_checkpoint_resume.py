@@ -76,12 +76,12 @@ def test_a_run_moves_from_numpy_to_each_backend_and_back(backend, path, dtype, b
         assert_conforms(train(opt, weights, range(11, 15), dtype), unbroken, arrays(1000, dtype), bound)
 
 
-@pytest.mark.backend("torch", "tensorflow", "paddle", "jax")
+@pytest.mark.backend("torch", "tensorflow", "paddle", "jax", "mlx")
 def test_a_run_visits_every_backend(path):
     opt = busy_adam("reference")
-    unbroken = train(opt, start(), range(16))
+    unbroken = train(opt, start(), range(20))
     uo.save(path, busy_adam(), start())
-    for visit, name in enumerate(("torch", "tensorflow", "paddle", "jax")):
+    for visit, name in enumerate(("torch", "tensorflow", "mlx", "paddle", "jax")):
         uo.set_backend(name)
         opt, weights = uo.load(path)
         weights = train(opt, weights, range(4 * visit, 4 * visit + 4))
@@ -185,7 +185,7 @@ def test_tied_weights_stay_tied_or_are_refused(backend, path):
         uo.save(path, uo.Adam(), {"in": shared, "out": shared})
     with pytest.raises(uo.InvalidValueError, match="nothing for 'out'"):
         uo.load(path, into=uo.variables({"in": shared, "out": shared}))
-    if backend == "jax":
+    if backend in ("jax", "mlx"):
         with pytest.raises(uo.UnsupportedError, match="listed twice"):
             uo.load(path)
     else:

@@ -12,7 +12,7 @@ from core_support import assert_same, on, refused
 import unifiedopt as uo
 from unifiedopt.cli import main
 
-FRAMEWORKS = {"torch", "tensorflow", "paddle", "jax"}
+FRAMEWORKS = {"torch", "tensorflow", "paddle", "jax", "mlx"}
 frameworks = on(*sorted(FRAMEWORKS))
 
 
@@ -87,7 +87,7 @@ def test_weights_of_another_framework_than_the_selected_are_refused(backend):
 
 def test_the_backends_command(backend, capsys):
     assert main(["backends"]) == 0
-    lines = capsys.readouterr().out.splitlines()[:5]
+    lines = capsys.readouterr().out.splitlines()[:6]
     rows = {line[2:].split()[0]: line for line in lines}
     assert [name for name, line in rows.items() if line[0] == "*"] == [backend]
     assert metadata.version("numpy") in rows["numpy"]

@@ -29,6 +29,10 @@ def assert_same_parts(got, pairs, tolerance):
 )
 def test_a_complex_weight_is_a_pair_of_real_ones(backend, make, dtype, tolerance, tmp_path):
     opt, twin, gradients = make(), make(), [joined(gradient, dtype) for gradient in GRADIENTS]
+    if (backend, dtype) == ("mlx", "complex128"):
+        with refused(TypeError, "MLX has no complex128"):
+            uo.variables(joined(PAIRS, dtype))
+        return
     uo.save(tmp_path / "run", opt, advance(opt, uo.variables(joined(PAIRS, dtype)), gradients[:1]))
     opt, weights = uo.load(tmp_path / "run")
     assert_same_parts(advance(opt, weights, gradients[1:]), train(twin, PAIRS, GRADIENTS), tolerance)
@@ -37,8 +41,9 @@ def test_a_complex_weight_is_a_pair_of_real_ones(backend, make, dtype, tolerance
 
 
 def test_the_gradient_of_a_complex_weight_points_uphill(backend):
-    weight = uo.variables(np.array([3 + 4j]))
-    pairs = uo.SGD().gradient(lambda w: uo.ops.sum(abs(w * uo.tensor(np.array([1 + 0j]))) ** 2), weight)
+    dtype = "complex64" if backend == "mlx" else "complex128"
+    weight = uo.variables(np.array([3 + 4j], dtype))
+    pairs = uo.SGD().gradient(lambda w: uo.ops.sum(abs(w * uo.tensor(np.array([1 + 0j], dtype))) ** 2), weight)
     assert uo.to_numpy(pairs.gradients) == pytest.approx([6 + 8j])
     with refused(TypeError, "complex"):
         uo.Muon().apply_gradients(pairs)

@@ -184,7 +184,7 @@ def test_pairs_come_in_either_order(backend, order):
 def test_new_pairs_are_taken_only_when_their_order_is_certain(backend, order):
     opt, weight, gradient = uo.SGD(1.0), uo.variables([1.0]), uo.tensor([3.0])
     pairs = [(weight, gradient)[::order]]
-    if backend in ("numpy", "jax"):
+    if backend in ("numpy", "jax", "mlx"):
         with refused(ValueError, r"apply_gradients\(gradients, weights\)", opt, pairs):
             opt.apply_gradients(pairs)
     else:

@@ -174,7 +174,7 @@ def test_an_edit_of_a_half_precision_weight_holds(backend, dtype):
     opt, gradient = uo.SGD(2.0**-13), np.ones(2, dtype)
     weight = advance(opt, uo.variables(np.ones(2, dtype)), [gradient] * 2)
     edited = uo.tensor(np.array([1, 0.75], dtype))
-    if backend == "jax":
+    if backend in ("jax", "mlx"):
         weight = edited
     elif backend == "numpy":
         weight[...] = edited

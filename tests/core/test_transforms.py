@@ -152,7 +152,7 @@ def test_averages_are_swapped_in_and_always_out(backend):
     halfway = {name: (START[name] + trained[name]) / 2 for name in START}
     with pytest.raises(KeyboardInterrupt), opt.averaged(weights) as averaged:
         assert_close(averaged, halfway)
-        if backend != "jax":
+        if backend not in ("jax", "mlx"):
             with refused(RuntimeError, "hold their averages", opt, weights):
                 advance(opt, weights, gradients)
         raise KeyboardInterrupt
@@ -191,7 +191,7 @@ def test_accumulation_moves_nothing_in_between_and_counts_none_as_zero(backend):
 def test_a_weight_that_the_last_call_of_a_window_leaves_out_is_not_forgotten(backend):
     opt, (a, b) = uo.SGD(1.0, accumulate_steps=2), gradients_like(START, 2)
     weights = advance(opt, uo.variables(START), [a])
-    if backend == "jax":
+    if backend in ("jax", "mlx"):
         with refused(ValueError, "'bias' has accumulated gradients", opt, weights):
             advance(opt, {"kernel": weights["kernel"]}, [{"kernel": b["kernel"]}])
     else:

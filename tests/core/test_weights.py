@@ -38,10 +38,10 @@ def test_a_nesting_comes_back_as_it_went_in(backend):
     assert pairs.names == ["z/0/x", "z/0/y", "a/t/0", "a/u"]
     result = opt.apply_gradients(pairs.gradients, weights)
     assert list(result) == list(weights) and type(result["a"]) is collections.OrderedDict
-    assert (result is weights) == (backend != "jax")
+    assert (result is weights) == (backend not in ("jax", "mlx"))
     expected = {"z": [Point([0, 0], [0, 0]), None], "a": {"t": ([1, 1],), "u": [3, 3]}, "empty": {}}
     np.testing.assert_equal(uo.to_numpy(result), expected)
-    assert_same(y, [1, 1] if backend == "jax" else [0, 0])
+    assert_same(y, [1, 1] if backend in ("jax", "mlx") else [0, 0])
 
 
 shapes = st.lists(st.integers(0, 3), max_size=3).map(lambda shape: np.ones(shape))

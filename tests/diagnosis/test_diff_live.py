@@ -94,8 +94,8 @@ MATCHES = [
     ("torch", "optax", "adamw", {}),
     ("keras", "optax", "adagrad", {"weight_decay": 0.1}),
     ("torch", "mlx", "adamw", {"beta_2": 0.9}),
-    ("torch", "mlx", "momentum", {"nesterov": True, "weight_decay": 0.1}),
-    ("torch", "mlx", "rmsprop", LARGE_EPSILON),
+    ("optax", "mlx", "adadelta", {"learning_rate": 0.5, "rho": 0.8, "a.epsilon": 1e-4}),
+    ("paddle", "mlx", "adagrad", {}),
     ("optax", "mlx", "lion", {}),
 ]
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from live_optimizers import LIVE
 from native_problem import Problem, falling_rate
@@ -104,7 +105,7 @@ def bound(like, name):
         return 2e-2  # bfloat16
     if (like, name) == ("paddle", "Ftrl"):
         return 1e-4  # float32
-    if like == "mlx" and name not in ("Adam", "Adafactor", "Muon"):  # those three compute some factors in float32
+    if like == "mlx" and name not in ("Adam", "Adafactor"):  # those two compute some factors in float32
         return 1e-10
     return 1e-10 if like in ("torch", "optax") and (like, name) != ("optax", "Adafactor") else 2e-5
 
@@ -116,6 +117,8 @@ def error(like, name, options, problem, **ours):
         problem = replace(problem, steps=10)  # these steps are slow
     if (like, name) == ("paddle", "Ftrl"):
         problem = replace(problem, dtype="float32")
+    if (like, name) == ("mlx", "Muon"):  # mx.addmm rounds this one factor, and L2 decay magnifies that
+        ours["ns_coefficients"] = 3.4445, -4.775, float(np.float32(2.0315))
     got = problem.run(rules.find(name)(like=like, engine="reference", **options | ours))
     return problem.error(got, LIVE[like][1](name, options, problem))
 
