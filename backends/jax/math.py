@@ -10,6 +10,7 @@ from unifiedopt.adapters.math import Lengths, Math, Tensor, Widths
 
 class JaxMath(Math):
     stop_gradient = staticmethod(jax.lax.stop_gradient)
+    integer_matmul = staticmethod(jnp.matmul)
     complex = staticmethod(jax.lax.complex)
     log_softmax, softmax, gelu = map(staticmethod, (jax.nn.log_softmax, jax.nn.softmax, jax.nn.gelu))
 

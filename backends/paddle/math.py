@@ -11,7 +11,10 @@ from unifiedopt.adapters.math import Lengths, Math, Tensor, Widths
 
 
 class PaddleMath(Math):
-    """Paddle's softmax and cross-entropy raise every logit to within 64 of the largest, so they are not used."""
+    """Paddle's softmax and cross-entropy raise every logit to within 64 of the largest, so they are not used.
+
+    Nor is its product of integer matrices, which writes outside its result.
+    """
 
     power = staticmethod(paddle.pow)
     concatenate = staticmethod(paddle.concat)
@@ -44,6 +47,12 @@ class PaddleMath(Math):
     def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         return paddle.transpose(x, list(axes))
 
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        if min(a.ndim, b.ndim) > 2 and a.shape[:-2] != b.shape[:-2]:  # the backward pass fails for some of these
+            batch = paddle.broadcast_shape(a.shape[:-2], b.shape[:-2])
+            a, b = (x.expand([*batch, *x.shape[-2:]]) for x in (a, b))
+        return paddle.matmul(a, b)
+
     def take(self, table: Tensor, indices: Tensor) -> Tensor:
         return paddle.gather(table, indices.reshape([-1])).reshape([*indices.shape, *table.shape[1:]])
 
@@ -67,7 +76,9 @@ class PaddleMath(Math):
         return functional.gelu(x, approximate=True)
 
     def layer_norm(self, x: Tensor, scale: Tensor | None, bias: Tensor | None, epsilon: float) -> Tensor:
-        return functional.layer_norm(x, x.shape[-1:], scale, bias, epsilon)
+        if epsilon >= 1e-3 or x.dtype == paddle.float64:  # the kernel takes only a small epsilon, as float32
+            return super().layer_norm(x, scale, bias, epsilon)
+        return functional.layer_norm(x.unsqueeze(0), x.shape[-1:], scale, bias, epsilon).squeeze(0)  # no vectors
 
     def conv(self, x: Tensor, kernel: Tensor, stride: Lengths, padding: Widths) -> Tensor:
         rank = len(stride)

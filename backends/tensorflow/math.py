@@ -1,6 +1,7 @@
 """TensorFlow's operations under NumPy's names."""
 
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
@@ -27,7 +28,6 @@ class TensorFlowMath(Math):
     concatenate = staticmethod(tf.concat)
     relu = staticmethod(tf.nn.relu)
     log_softmax = staticmethod(tf.nn.log_softmax)
-    softmax = staticmethod(tf.nn.softmax)
     stop_gradient = staticmethod(tf.stop_gradient)
     log, log1p, expm1 = map(staticmethod, (tf.math.log, tf.math.log1p, tf.math.expm1))
     real, imag = map(staticmethod, (tf.math.real, tf.math.imag))
@@ -50,6 +50,8 @@ class TensorFlowMath(Math):
             return tf.tensordot(a, b, 1)
         return tf.linalg.matvec(b, a, transpose_a=True) if len(a.shape) == 1 else tf.matmul(a, b)
 
+    integer_matmul = matmul
+
     def takes_half(self, name: str, x: Tensor) -> bool:
         return name in ("matmul", "conv")
 
@@ -59,24 +61,25 @@ class TensorFlowMath(Math):
     def pad(self, x: Tensor, widths: Widths, value: float) -> Tensor:
         return tf.pad(x, widths, constant_values=self.constant(value, x))
 
+    def softmax(self, x: Tensor, axis: int) -> Tensor:
+        return tf.nn.softmax(x, axis) if len(x.shape) <= 5 else super().softmax(x, axis)  # oneDNN's limit
+
     def conv(self, x: Tensor, kernel: Tensor, stride: Lengths, padding: Widths) -> Tensor:
-        return tf.nn.convolution(self.pad_space(x, padding, 0.0), kernel, list(stride), "VALID")
+        return _channels_last("conv", self.pad_space(x, padding, 0.0), kernel, [1, *stride, 1])
 
     def max_pool(self, x: Tensor, size: Lengths, stride: Lengths) -> Tensor:
-        if _lacks_pooling(x):
+        if len(size) == 3:  # this kernel gives the whole gradient to every value near the largest
             return super().max_pool(x, size, stride)
-        return self.with_extremes(lambda x: _pool("max", x, size, stride), x)
+        return self.with_extremes(lambda x: _channels_last("max_pool", x, list(size), list(stride)), x)
 
     def avg_pool(self, x: Tensor, size: Lengths, stride: Lengths) -> Tensor:
-        return super().avg_pool(x, size, stride) if _lacks_pooling(x) else _pool("avg", x, size, stride)
+        if len(size) == 3 and x.dtype == tf.float64:  # there is no such kernel
+            return super().avg_pool(x, size, stride)
+        return _channels_last("avg_pool", x, list(size), list(stride))
 
 
-def _lacks_pooling(x: Tensor) -> bool:
-    return len(x.shape) == 5 and x.dtype == tf.float64
-
-
-def _pool(kind: str, x: Tensor, size: Lengths, stride: Lengths) -> Tensor:
-    return getattr(tf.nn, f"{kind}_pool{len(size)}d")(x, list(size), list(stride), "VALID")
+def _channels_last(name: str, x: Tensor, *args: Any) -> Tensor:
+    return getattr(tf.nn, f"{name}{len(x.shape) - 2}d")(x, *args, "VALID")
 
 
 MATH = TensorFlowMath(tf)

@@ -75,6 +75,9 @@ class TorchMath(Math):
     def layer_norm(self, x: Tensor, scale: Tensor | None, bias: Tensor | None, epsilon: float) -> Tensor:
         return functional.layer_norm(x, x.shape[-1:], scale, bias, epsilon)
 
+    def integer_matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        return a @ b if a.is_cpu else super().integer_matmul(a, b)
+
     def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
         if mask is not None:
             mask = mask.expand(*mask.shape[:-1], k.shape[-2])
@@ -83,7 +86,9 @@ class TorchMath(Math):
     def conv(self, x: Tensor, kernel: Tensor, stride: Lengths, padding: Widths) -> Tensor:
         both = [min(pair) for pair in padding]  # torch pads both ends alike
         x = self.pad_space(x, tuple((before - n, after - n) for (before, after), n in zip(padding, both)), 0.0)
-        return _channels_first("conv", x, kernel.movedim((-1, -2), (0, 1)), None, stride, both)
+        # A kernel with other strides fails in the backward pass on the CPU.
+        kernel = kernel.movedim((-1, -2), (0, 1)).clone(memory_format=torch.contiguous_format)
+        return _channels_first("conv", x, kernel, None, stride, both)
 
     def max_pool(self, x: Tensor, size: Lengths, stride: Lengths) -> Tensor:
         return _channels_first("max_pool", x, size, stride)

@@ -156,6 +156,12 @@ class Math:
         y = y if scale is None else y * scale
         return y if bias is None else y + bias
 
+    def integer_matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """`matmul`, which many frameworks have for floats only."""
+        if len(b.shape) == 1:
+            return self.sum(a * b, axis=-1)
+        return self.sum(a[..., None] * (b if len(a.shape) == 1 else b[..., None, :, :]), axis=-2)
+
     def causal_mask(self, query: Tensor, key: Tensor) -> Tensor:
         return self.positions(query, -2)[:, None] >= self.positions(key, -2)
 

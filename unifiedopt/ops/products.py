@@ -6,8 +6,8 @@ from typing import Any
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.ops.arguments import as_tensor
-from unifiedopt.ops.dispatch import backend_of, call, dtype_of, shape_of
-from unifiedopt.ops.elementwise import where
+from unifiedopt.ops.dispatch import INEXACT, backend_of, call, dtype_of, promote, shape_of
+from unifiedopt.ops.elementwise import cast, where
 from unifiedopt.weights.checks import shapes_agree
 
 
@@ -16,7 +16,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     left, right = shape_of(a), shape_of(b)
     if not (left and right and shapes_agree(left[-1:], right[-2:][:1])):
         raise InvalidValueError(f"matmul cannot multiply shapes {left} and {right}")
-    return call("matmul", a, b)
+    dtype = promote(map(dtype_of, (a, b)))
+    return call("matmul", a, b) if dtype in INEXACT else cast(call("integer_matmul", a, b), dtype)
 
 
 def attention(
