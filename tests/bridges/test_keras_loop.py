@@ -151,29 +151,6 @@ def test_a_compiled_step_follows_rates_other_models_and_metrics():
     assert_same(run(lambda opt, loss: opt.compile(loss, has_aux=True)), run(two_calls))
 
 
-def test_the_optimizer_is_read_and_set_in_the_middle_of_an_epoch():
-    """On JAX, `fit` holds the variables' values until someone asks the model for them."""
-
-    def start():
-        return uo.SGD(0.3, groups=[uo.Group("gamma", learning_rate=0.1)], skip_nonfinite=True)
-
-    def change(opt, step):
-        assert opt.step_count == step + 1
-        if step == 1:
-            opt.set_group(0, learning_rate=0.02)
-            opt.learning_rate = 0.05
-
-    opt, direct, expected = start(), start(), network()
-    callback = keras.callbacks.Callback()
-    callback.on_train_batch_end = lambda step, logs: change(opt, step)
-    model = fitted(opt.as_keras(), 3, callbacks=[callback])
-    for step in range(3):
-        train(direct, expected, 1)
-        change(direct, step)
-    assert_same(model, expected)
-    assert FRAMEWORK != "torch" or opt.kernels_in_use == ["numba"]
-
-
 @only_on("jax", "torch")
 def test_stateless_apply_is_pure_and_skips_an_overflow():
     variable, options = keras.Variable(X), {"gradient_accumulation_steps": 2}
@@ -217,3 +194,27 @@ def test_a_checkpoint_holds_the_buffers_of_a_wrapped_torch_module(tmp_path):
     uo.load(tmp_path / "run", into=twin)
     assert model.module.running_mean.any()
     torch.testing.assert_close(twin.module.state_dict(), model.module.state_dict())
+
+
+def test_the_optimizer_is_read_and_set_in_the_middle_of_an_epoch():
+    """On JAX, `fit` holds the variables' values until someone asks the model for them. It comes last, since
+    it clears JAX's caches."""
+
+    def start():
+        return uo.SGD(0.3, groups=[uo.Group("gamma", learning_rate=0.1)], skip_nonfinite=True)
+
+    def change(opt, step):
+        assert opt.step_count == step + 1
+        if step == 1:
+            opt.set_group(0, learning_rate=0.02)
+            opt.learning_rate = 0.05
+
+    opt, direct, expected = start(), start(), network()
+    callback = keras.callbacks.Callback()
+    callback.on_train_batch_end = lambda step, logs: change(opt, step)
+    model = fitted(opt.as_keras(), 3, callbacks=[callback])
+    for step in range(3):
+        train(direct, expected, 1)
+        change(direct, step)
+    assert_same(model, expected)
+    assert FRAMEWORK != "torch" or opt.kernels_in_use == ["numba"]

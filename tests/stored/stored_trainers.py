@@ -204,10 +204,10 @@ def keras_weights(model):
 
 
 def keras_pairs(model, call):
-    import tensorflow as tf
+    import keras
 
     trained = [(name, weight) for name, weight in keras_weights(model).items() if weight.trainable]
-    return [(weight, tf.constant(values(name, call, weight.shape))) for name, weight in trained]
+    return [(weight, keras.ops.array(values(name, call, weight.shape), "float64")) for name, weight in trained]
 
 
 def keras_outcome(opt, model):
@@ -264,7 +264,7 @@ class KerasBridge(Built):
 
     def outcome(self):
         bridge = self.model.optimizer
-        own = {"rate": np.array(bridge.learning_rate.numpy()), "iterations": int(bridge.iterations.numpy())}
+        own = {"rate": uo.to_numpy(bridge.learning_rate), "iterations": int(bridge.iterations.numpy())}
         return keras_outcome(bridge.unified, self.model) | own
 
 
@@ -275,7 +275,7 @@ class WholeKerasModel(KerasBridge):
     def open(self, path):
         import keras
 
-        uo.set_backend("tensorflow")
+        uo.set_backend(keras.backend.backend())
         self.model = keras.saving.load_model(path)
 
 

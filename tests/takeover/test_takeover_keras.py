@@ -188,9 +188,9 @@ def test_a_half_finished_window_is_unscaled_once():
 
     native, weight = (
         keras.optimizers.SGD(1.0, gradient_accumulation_steps=4, loss_scale_factor=128.0),
-        keras.Variable([0.0]),
+        keras.Variable([0.0], dtype="float64"),
     )
     for _ in range(3):
-        native.apply([uo.tensor(np.float32([128]))], [weight])
-    uo.from_native(native, [weight]).apply_gradients([uo.tensor(np.float32([128]))], [weight])
+        native.apply([uo.tensor(np.float64([128]))], [weight])
+    uo.from_native(native, [weight]).apply_gradients([uo.tensor(np.float64([128]))], [weight])
     assert weight.numpy() == -1
