@@ -1,6 +1,6 @@
 """Real models, trained side by side with the framework's own optimizer. Exits with 1 if the losses part.
 
-python benchmarks/models.py distilgpt2 | keras | paddle
+python benchmarks/models.py distilgpt2 | keras | paddle | mlx
 """
 
 import argparse
@@ -98,7 +98,40 @@ def paddle_resnet():
     return 12, ours, theirs
 
 
-MODELS = {"distilgpt2": distilgpt2, "keras": keras_mobilenet, "paddle": paddle_resnet}
+def mlx_transformer():
+    """MLX's side is compiled whole, as its manual advises."""
+    import mlx.core as mx
+    from mlx import nn, optimizers
+
+    def make():
+        mx.random.seed(0)
+        return nn.Sequential(nn.Embedding(512, 128), nn.TransformerEncoder(2, 128, 4), nn.Linear(128, 512))
+
+    tokens = mx.array(np.random.default_rng(0).integers(0, 512, (4, 33)))
+    model, twin, optimizer, native = make(), make(), uo.AdamW(1e-3, like="mlx"), optimizers.AdamW(1e-3)
+
+    def loss(model, tokens):
+        embed, encode, decode = model.layers
+        logits = decode(encode(embed(tokens[:, :-1]), "causal"))
+        return nn.losses.cross_entropy(logits, tokens[:, 1:], reduction="mean")
+
+    def update(tokens):
+        value, gradients = nn.value_and_grad(twin, loss)(twin, tokens)
+        native.update(twin, gradients)
+        return value
+
+    native.init(twin.trainable_parameters())
+    state, step = [twin.state, native.state], optimizer.compile(loss)
+    compiled = mx.compile(update, state, state)
+
+    def theirs(_):
+        mx.eval(value := compiled(tokens), state)
+        return value
+
+    return 12, lambda _: step(model, tokens)[1], theirs
+
+
+MODELS = {"distilgpt2": distilgpt2, "keras": keras_mobilenet, "paddle": paddle_resnet, "mlx": mlx_transformer}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

@@ -25,6 +25,8 @@ def ours(case: str, **options: object) -> uo.Optimizer:
 def our_step(case, weights, gradients, **options) -> Step:
     optimizer, held = ours(case, **options), [uo.variables(weights)]
     tensors = [uo.tensor(gradient) for gradient in gradients]
+    if uo.backend() == "mlx":  # its step evaluates the new weights
+        return lambda: held.append(optimizer.apply_gradients(tensors, held.pop()))
     if uo.backend() != "jax":
         return waiting(lambda: optimizer.apply_gradients(tensors, held[0]))
 
@@ -168,10 +170,40 @@ def jax_peers(case, weights, gradients, compiled) -> dict[str, Step]:
     return {"optax": optax_step(transformation, weights, gradients)} if transformation else {}
 
 
+def mlx_peers(case, weights, gradients, compiled) -> dict[str, Step]:
+    import mlx.core as mx
+    from mlx import optimizers
+
+    makers = {name.lower(): maker for name, maker in vars(optimizers).items() if isinstance(maker, type)} | {
+        "momentum": functools.partial(optimizers.SGD, momentum=0.9),
+        RECIPE: optimizers.AdamW,
+    }
+    if case not in makers:
+        return {}
+
+    def make(compiles):
+        optimizer, parameters = makers[case](RATE), {"w": uo.variables(weights)}
+        tensors = {"w": [uo.tensor(gradient) for gradient in gradients]}
+        averages = uo.variables(weights) if case == RECIPE else []
+        optimizer.init(parameters)
+        state = [parameters, optimizer.state, averages]
+
+        def update(tensors):
+            tensors = optimizers.clip_grad_norm(tensors, 1.0)[0] if case == RECIPE else tensors
+            parameters["w"][:] = optimizer.apply_gradients(tensors, parameters)["w"]
+            averages[:] = [old + 0.001 * (new - old) for old, new in zip(averages, parameters["w"])]
+
+        update = mx.compile(update, state, state) if compiles else update
+        return lambda: (update(tensors), mx.eval(state))
+
+    return {"eager": make(False), "mx.compile": make(True)}
+
+
 PEERS = {
     "numpy": numpy_peers,
     "torch": torch_peers,
     "paddle": paddle_peers,
     "tensorflow": tensorflow_peers,
     "jax": jax_peers,
+    "mlx": mlx_peers,
 }

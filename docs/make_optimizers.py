@@ -22,6 +22,7 @@ that you pass win. It reproduces conventions, not defects such as NaN or rounded
 
 Two conventions are not reproduced. `Nadam(like="tf2")` treats a sparse gradient as the dense one, which the original
 does not. Keras's Muon picks embeddings out by name for AdamW; use `groups` for that.
+MLX's Adafactor reads no rate under `relative_step`, and takes 0.01; here a rate that you pass is used.
 """
 
 

@@ -66,18 +66,16 @@ class MlxExecution(Execution):
     is_tracing = staticmethod(is_transforming)
 
     def run(self, stepper: Stepper, tree: Tree, gradients: list[Any]) -> Any:
-        if not is_transforming():
-            self.settle(stepper)
-            updated = stepper.step(tree, gradients)
-            # Otherwise the graph would grow with every step, until the program looks at a weight.
-            mx.eval(updated, [entry.slots for entry in stepper.state.entries.values()])
-            return updated
-        if not stepper.is_compiling:
+        if is_transforming() and not stepper.is_compiling:
             raise UnsupportedError(
                 "a step cannot run inside mx.compile, mx.grad or mx.vmap, which would not carry the optimizer's "
                 "state; use step = opt.compile(loss), or compile the gradients alone and apply them outside"
             )
-        return stepper.step(tree, gradients)
+        self.settle(stepper)
+        updated = stepper.step(tree, gradients)
+        if not stepper.is_compiling:  # or the graph would grow with every step, until the program looks at a weight
+            mx.eval(updated, [entry.slots for entry in stepper.state.entries.values()])
+        return updated
 
     def settle(self, stepper: Stepper) -> None:
         if not stepper.is_compiling:

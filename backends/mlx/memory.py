@@ -11,6 +11,9 @@ from unifiedopt.adapters.memory import Access, Memory, array_addresses, row_majo
 
 from .math import on_cpu
 
+REUSED_BYTES = 1 << 19
+"""Copying less than this is quicker than an operation of MLX."""
+
 
 class MlxMemory(Memory):
     numpy_slots = True
@@ -25,14 +28,26 @@ class MlxMemory(Memory):
         return np.array(tensor, order="C")
 
     def access(self, weights: Sequence[Tensor], writes: bool, by_rows: frozenset[int]) -> Access:
-        return _NewWeights(self) if writes else Access(self)
+        return _NewWeights(self, weights, by_rows) if writes else Access(self)
 
 
 class _NewWeights(Access):
+    """MLX cannot make an array without filling it. So a small new weight starts as a copy of the old one, and a large
+    one in the memory of its last value but one, which MLX copies instead if anyone else still holds it."""
+
+    def __init__(self, memory: Memory, weights: Sequence[Tensor], by_rows: frozenset[int]) -> None:
+        super().__init__(memory)
+        self._large = [k for k, weight in enumerate(weights) if weight.nbytes >= REUSED_BYTES and k not in by_rows]
+        self._earlier: dict[int, Tensor] = {}
+        self._new: list[Tensor] = []
+
     def open(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> tuple[list[int], list[int], list[int]]:
-        # An array made from NumPy's gets memory of its own at once, where `mx.zeros` waits for another thread.
+        spare, self._earlier = self._earlier, {place: mx.array(weights[place]) for place in self._large}
+        for array in spare.values():
+            array[(0,) * array.ndim] = 0  # any write gives a handle memory of its own
+        mx.eval(spare)
         views = list(map(np.asarray, weights))
-        self._new = [mx.array(view, weight.dtype) for view, weight in zip(views, weights)]
+        self._new = [spare[k] if k in spare else mx.array(view, weights[k].dtype) for k, view in enumerate(views)]
         return array_addresses(views), self._memory.addresses(gradients), self._memory.addresses(self._new)
 
     def close(self) -> list[Tensor]:

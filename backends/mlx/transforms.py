@@ -46,5 +46,10 @@ def _placeholder() -> Tensor:
 
 @functools.cache
 def can_compile() -> bool:
-    """On the CPU, MLX calls the system's C++ compiler."""
-    return bool(attempt("mx.compile", lambda: mx.compile(lambda x: x * x + x)(mx.ones(2)).tolist() == [2, 2] or None))
+    """On the CPU, MLX calls the system's g++. Without one, `mx.compile` leaves a function as it is."""
+
+    def trial() -> Any:
+        result, is_traced = mx.compile(lambda x: (x * x + x, is_transforming()))(mx.ones(2))
+        return is_traced and result.tolist() == [2, 2]
+
+    return bool(attempt("mx.compile", trial))
