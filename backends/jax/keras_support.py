@@ -7,7 +7,9 @@ import keras
 
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.math import Tensor
+from unifiedopt.errors import UnsupportedError
 from unifiedopt.interop.fixed_settings import TracedSettings
+from unifiedopt.rates import TensorRate
 from unifiedopt.step.state import COUNT, Entry
 
 from ..keras import bridge, steps  # noqa: F401  (the bridge now, so that Keras can load a model that has one)
@@ -32,6 +34,11 @@ class Steps(steps.Steps):
 
     def start(self, trained: list[Entry]) -> None:
         stepper, state = self.stepper, self.stepper.state
+        if any(isinstance(rate.source, TensorRate) for rate in stepper.recipes.rates):
+            raise UnsupportedError(
+                "on JAX, Keras's step would not see a variable that is given as learning_rate change; give a number, "
+                "and set the learning_rate of the Keras optimizer"
+            )
         if stepper.on_change is None:
             BACKEND.execution.settle(stepper)
             state.count_in_cells(BACKEND)

@@ -5,12 +5,14 @@ What is particular to a framework is in that framework's package, as `keras_supp
 
 import importlib
 import importlib.util
+import re
 import sys
 from typing import Any
 
 from unifiedopt.errors import UnsupportedError
 
 FRAMEWORKS = ("tensorflow", "jax", "torch")
+OLDEST = (3, 10)
 
 
 def support(framework: str) -> Any:
@@ -32,8 +34,10 @@ def support_when_imported(framework: str) -> None:
 
 
 def _set_up(framework: str) -> None:
-    backend = getattr(sys.modules["keras"], "backend", None)
-    if hasattr(backend, "backend") and backend.backend() == framework:  # type: ignore[union-attr]
+    """A Keras that is too old must not keep the framework's own models from training."""
+    keras = sys.modules["keras"]
+    version = tuple(map(int, re.findall(r"\d+", getattr(keras, "__version__", ""))))
+    if version >= OLDEST and keras.backend.backend() == framework:
         support(framework)
 
 

@@ -34,9 +34,9 @@ class KerasModels(Models):
         are_ours = all(isinstance(weight, keras.Variable) for weight in weights)
         return structural_names(weights) if are_ours else super().label(weights)
 
-    def parts(self, model: Any) -> list[Part] | None:
+    def parts(self, model: Any) -> list[Part]:
         if not isinstance(model, keras.Layer):
-            return super().parts(model)
+            return super().parts(model) or []
         trained, meanings = set(map(id, model.trainable_variables)), layouts(model)
         return [
             Part(name, self.weight_of(variable), id(variable) in trained, meanings.get(id(variable)))

@@ -38,15 +38,15 @@ class Parameters(KerasModels, TorchModels):
         variable = self._variables.get(id(weight))
         return variable if variable is not None and variable._value is weight else None
 
-    def parts(self, model: Any) -> list[Part] | None:
+    def parts(self, model: Any) -> list[Part]:
         parts = super().parts(model)
-        if parts is None or not isinstance(model, keras.Layer):
+        if not isinstance(model, keras.Layer):
             return parts
         # Keras makes no variables of the buffers of a torch module that it wraps.
         return parts + [
             part._replace(name=f"torch_module.{number}/{part.name}", layout=None)
             for number, module in enumerate(_wrapped(model))
-            for part in self.parts(module) or ()
+            for part in self.parts(module)
             if not isinstance(part.tensor, torch.nn.Parameter)
         ]
 
@@ -129,7 +129,7 @@ class Steps(steps.Steps):
         entry, spec = self.stepper.state.entries[id(weight)], self.backend.describe(weight)
         if recipe := self.stepper.recipes.of(entry.name):
             complete(self.backend, entry, weight, spec, recipe.slots(spec.shape, spec.dtype))
-        return entry  # type: ignore[no-any-return]
+        return entry
 
     def variable(self, cell: Tensor, name: str) -> Tensor:
         return cell

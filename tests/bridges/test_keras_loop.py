@@ -153,24 +153,19 @@ def test_a_compiled_step_follows_rates_other_models_and_metrics():
 
 @only_on("jax", "torch")
 def test_stateless_apply_is_pure_and_skips_an_overflow():
-    variable, options = keras.Variable(X), {"gradient_accumulation_steps": 2}
-    bridge, native = (
-        momentum(accumulate_steps=2, skip_nonfinite=True).as_keras(),
-        keras.optimizers.SGD(0.3, 0.8, **options),
-    )
-
-    def run(optimizer, gradients):
-        optimizer.build([variable])
-        weights, state = [variable.value], [own.value for own in optimizer.variables]
-        for gradient in gradients:
-            weights, state = optimizer.stateless_apply(state, [uo.tensor(gradient)], weights)
-        return uo.to_numpy(weights[0])
-
-    ours = run(bridge, [X, Y, X * np.inf, Y, Y, Y])
+    variable, bridge = keras.Variable(X.copy()), momentum(accumulate_steps=2, skip_nonfinite=True).as_keras()
+    bridge.build([variable])
+    weights, state = [variable.value], [own.value for own in bridge.variables]
+    for gradient in X, Y, X * np.inf, Y, Y, Y:
+        weights, state = bridge.stateless_apply(state, [uo.tensor(gradient)], weights)
     np.testing.assert_array_equal(variable.numpy(), X)
     assert (bridge.unified.step_count, bridge.unified.skipped_steps) == (0, 0)
     assert not bridge.unified.state()["variable"]["b"].any()
-    np.testing.assert_allclose(ours, run(native, [X, Y, Y, Y]), atol=1e-6)
+
+    result, native = uo.to_numpy(weights[0]), keras.optimizers.SGD(0.3, 0.8)
+    for mean in (X + Y) / 2, Y:
+        native.apply([uo.tensor(mean)], [variable])
+    np.testing.assert_allclose(result, variable.numpy(), atol=1e-6)
 
 
 @only_on("jax")
@@ -182,6 +177,8 @@ def test_a_jitted_function_that_would_lose_the_step_is_refused():
     for function in lambda: train(opt, model, 1), lambda: opt.apply_gradients([w.value for w in weights], weights):
         with pytest.raises(uo.UnsupportedError, match="opt.compile"):
             jax.jit(function)()
+    with pytest.raises(uo.UnsupportedError, match="would not see a variable"):
+        uo.SGD(keras.Variable(0.1)).as_keras().build(weights)
     np.testing.assert_equal(model.get_weights(), before)
 
 
