@@ -35,17 +35,18 @@ class Source:
 
 @cached_by_task
 def source_of(task: Task) -> Source | None:
-    is_plain = task.form == "dense" and (task.gradient_dtype or "gradient" not in trace(task).inputs)
-    passes = split(task) if is_plain and trace(task).operations <= OPERATIONS else None
-    if passes is None:
-        return None
-    writer = _Writer(task)
-    *earlier, last = passes.passes
-    kernels = [(writer.kernel(one), tuple(writer.sums.index(node.index) for node in one.sums)) for one in earlier]
-    return Source((*kernels, (writer.kernel(last), ())), writer.arrays, len(writer.sums))
+    passes = split(task) if is_dense(task) and trace(task).operations <= OPERATIONS else None
+    return passes and Writer(task).source(passes.passes)
 
 
-class _Writer:
+def is_dense(task: Task) -> bool:
+    """Whether the gradient is a whole array, of one dtype in every step."""
+    return task.form == "dense" and bool(task.gradient_dtype or "gradient" not in trace(task).inputs)
+
+
+class Writer:
+    """Takes each weight as one run of values. Subclasses go through it in other ways, with `place` and `loop`."""
+
     def __init__(self, task: Task) -> None:
         program = trace(task)
         names = dict.fromkeys([*program.inputs, *program.outputs])
@@ -59,52 +60,79 @@ class _Writer:
         root = "tl.sqrt_rn" if task.dtype == "float32" else "tl.sqrt"
         self.functions = {"where": "tl.where", "abs": "tl.abs", "sqrt": root}
 
+    def source(self, passes: list[Pass]) -> Source:
+        kernels = [(self.kernel(one), () if one is passes[-1] else self.norms(one)) for one in passes]
+        return Source(tuple(kernels), self.arrays, len(self.sums))
+
+    def norms(self, one: Pass) -> tuple[int, ...]:
+        return tuple(self.sums.index(node.index) for node in one.sums if node.op == "norm")
+
     def kernel(self, one: Pass) -> str:
         nodes = one.nodes()
-        loads = {n.index: one.stored.get(n.index, n.detail) for n in nodes if self.is_loaded(n, one)}
+        loads = {node.index: name for node in nodes if (name := self.loaded_from(node, one))}
         used = list(dict.fromkeys([*loads.values(), *one.stores, *one.numbers]))
-        lines = [
-            "block = tl.program_id(0).to(tl.int64)",
-            "weight = tl.load(owners + block)",
-            f"start = (block - tl.load(bounds + weight)) * {BLOCK}",
-            f"after_table = job + {len(self.arrays)} * weight_count",
-            f"scalars = (after_table + 1).to(tl.pointer_type({self.real})) + weight * tl.load(after_table)",
-            "length = tl.where(tl.load(scalars) != 0, tl.load(bounds + weight_count + 1 + weight) - start, 0)",
-            f"zero = tl.full((), 0, {self.real})",
-            f"one = tl.full((), 1, {self.real})",
-            f"i = tl.arange(0, {BLOCK})",
-        ]
-        lines += [f"at_{name} = tl.load(job + {self.arrays.index(name)} * weight_count + weight)" for name in used]
+        lines = [f"at_{name} = {self.word(name)}" for name in used]
         lines += [f"n{node.index} = {self.value(node)}" for node in nodes if node.level == Level.TENSOR]
         for name, node in one.numbers.items():
-            is_first = "(start == 0) & (tl.load(scalars) != 0)"
+            is_first = "(part == 0) & takes_part"
             lines.append(f"tl.store(at_{name}.to(tl.pointer_type({self.real})), n{node.index}, mask={is_first})")
         if arrays := [node for node in nodes if node.level == Level.ARRAY]:
-            # Only a whole, aligned block can be moved in vectors.
-            aligned = f"({' | '.join(f'at_{name}' for name in used)}) % {VECTOR_BYTES} == 0"
-            lines += [f"if (length >= {BLOCK}) & ({aligned}):", *indented(self.block(one, arrays, loads, used, True))]
-            lines += ["else:", *indented(self.block(one, arrays, loads, used, False))]
+            lines += self.loop(one, arrays, loads, used)
+        return self.function(lines)
+
+    def function(self, body: list[str]) -> str:
+        lines = [
+            "block = tl.program_id(0).to(tl.int64)",
+            *self.place(),
+            f"after_table = job + {len(self.arrays)} * weight_count",
+            f"scalars = (after_table + 1).to(tl.pointer_type({self.real})) + weight * tl.load(after_table)",
+            "takes_part = tl.load(scalars) != 0",
+            f"zero = tl.full((), 0, {self.real})",
+            f"one = tl.full((), 1, {self.real})",
+        ]
         head = "def kernel(job, owners, bounds, partials, totals, norm, weight_count, block_count):"
-        return "\n".join([head, *indented(lines)]) + "\n"
+        return "\n".join([head, *indented(lines + body)]) + "\n"
+
+    def place(self) -> list[str]:
+        """Sets this block's `weight`, and which `part` of it the block is."""
+        return ["weight = tl.load(owners + block)", "part = block - tl.load(bounds + weight)"]
+
+    def word(self, name: str) -> str:
+        """This weight's entry in a row of the table."""
+        return f"tl.load(job + {self.arrays.index(name)} * weight_count + weight)"
+
+    def loop(self, one: Pass, nodes: list[Node], loads: dict[int, str], used: list[str]) -> list[str]:
+        # Only a whole, aligned block can be moved in vectors.
+        return [
+            f"start = part * {BLOCK}",
+            "length = tl.where(takes_part, tl.load(bounds + weight_count + 1 + weight) - start, 0)",
+            f"i = tl.arange(0, {BLOCK})",
+            f"if (length >= {BLOCK}) & ({are_aligned(used)}):",
+            *indented(self.block(one, nodes, loads, used, True)),
+            "else:",
+            *indented(self.block(one, nodes, loads, used, False)),
+        ]
 
     def block(self, one: Pass, nodes: list[Node], loads: dict[int, str], used: list[str], whole: bool) -> list[str]:
         lines, mask = [], "" if whole else ", mask=i < length"
-        for name in used:
-            pointer = f"at_{name}.to(tl.pointer_type(tl.{self.dtypes[name]})) + start"
-            lines.append(f"p_{name} = {f'tl.multiple_of({pointer}, {VECTOR_BYTES})' if whole else pointer}")
+        lines += [self.pointer(name, whole, " + start") for name in used]
         for node in nodes:
             value = f"tl.load(p_{loads[node.index]} + i{mask})" if node.index in loads else self.value(node)
             lines.append(f"n{node.index} = {value}")
         lines += [f"tl.store(p_{name} + i, n{node.index}{mask})" for name, node in one.stores.items()]
-        for node in one.sums:
-            square = " * ".join([f"n{node.args[0].index}.to(tl.float64)"] * 2)
-            terms = square if whole else f"tl.where(i < length, {square}, 0.0)"
-            lines.append(f"tl.store(partials + {self.sums.index(node.index)} * block_count + block, tl.sum({terms}))")
-        return lines
+        return lines + [self.store_partial(node, squares(node, None if whole else "i < length")) for node in one.sums]
 
-    @staticmethod
-    def is_loaded(node: Node, one: Pass) -> bool:
-        return node.level == Level.ARRAY and (node.op == "input" or node.index in one.stored)
+    def pointer(self, name: str, is_aligned: bool, offset: str = "") -> str:
+        pointer = f"at_{name}.to(tl.pointer_type(tl.{self.dtypes[name]})){offset}"
+        return f"p_{name} = {f'tl.multiple_of({pointer}, {VECTOR_BYTES})' if is_aligned else pointer}"
+
+    def store_partial(self, norm: Node, terms: str) -> str:
+        return f"tl.store(partials + {self.sums.index(norm.index)} * block_count + block, tl.sum({terms}))"
+
+    def loaded_from(self, node: Node, one: Pass) -> str | None:
+        if node.level < Level.ARRAY:
+            return None
+        return one.stored.get(node.index, node.detail if node.op == "input" else None)
 
     def value(self, node: Node) -> str:
         args = [f"n{arg.index}" for arg in node.args]
@@ -122,6 +150,15 @@ class _Writer:
             case "identical":
                 return " == ".join(f"{arg}.to(tl.int16, bitcast=True)" for arg in args)
         return expression(node, self.functions)
+
+
+def are_aligned(arrays: list[str]) -> str:
+    return f"({' | '.join(f'at_{name}' for name in arrays)}) % {VECTOR_BYTES} == 0"
+
+
+def squares(norm: Node, mask: str | None) -> str:
+    square = " * ".join([f"n{norm.args[0].index}.to(tl.float64)"] * 2)
+    return f"tl.where({mask}, {square}, 0.0)" if mask else square
 
 
 ADD_UP = f"""\
