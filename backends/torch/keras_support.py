@@ -161,7 +161,10 @@ def _both_values(variable: Tensor) -> tuple[Tensor, Tensor]:
 
 def _put(variables: list[Tensor], values: list[Tensor]) -> None:
     for variable, value in zip(variables, values):
-        variable._direct_assign(value)
+        if isinstance(variable, View):
+            variable._direct_assign(value)
+        else:  # older versions of Keras would write to the scope's value
+            variable._value.detach().copy_(value)
 
 
 def _numbers(values: Any) -> Tensor:
