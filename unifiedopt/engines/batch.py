@@ -17,7 +17,12 @@ Numbers: TypeAlias = list[Any]
 class Rows(NamedTuple):
     values: Tensor
     indices: Any
-    """Distinct. On the host, unless under a trace."""
+    """Distinct. On the host, unless under a trace or made by an engine's `DistinctRows`."""
+
+
+DistinctRows: TypeAlias = Callable[[Tensor, Any, int, str], Rows]
+"""An engine's own way to sum repeated rows on its device, for its kernels alone. It takes the values, their indices,
+the weight's height, and the message that the device stops with if an index is out of range."""
 
 
 class Masked(NamedTuple):

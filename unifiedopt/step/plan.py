@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from unifiedopt.adapters.base import Backend, Spec, Watch
-from unifiedopt.adapters.math import Tensor
+from unifiedopt.adapters.math import Tensor, rows_fill_blocks
 from unifiedopt.engines import choose
 from unifiedopt.engines.batch import Batch, picker
 from unifiedopt.engines.cpu.engine import NUMBA
@@ -16,12 +16,12 @@ from unifiedopt.engines.loops.runner import Kernels
 from unifiedopt.engines.runner import Runner
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.program import stages
-from unifiedopt.program.slots import ACCUMULATED, AVERAGE, MASTER, STAGE_SLOTS, Slot
+from unifiedopt.program.slots import ACCUMULATED, AVERAGE, MASTER, STAGE_SLOTS, Slot, scale_of
 from unifiedopt.program.task import Live, Task
 from unifiedopt.step.recipes import Recipe
 from unifiedopt.step.restore import check_traceable
 from unifiedopt.step.rows import RowConverter, as_sparse
-from unifiedopt.step.state import Entry, State, check_same_shape, check_slot_shape, complete
+from unifiedopt.step.state import Entry, State, as_they_are, check_same_shape, check_slot_shape, complete
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.checks import REAL_DTYPES, WORKING_DTYPES, check_gradient, check_weight
 from unifiedopt.weights.sparse import SparseRows
@@ -163,15 +163,19 @@ class Plan:
         batch.entries.append(entry)
         if kind == SPARSE or form != "dense":
             batch.converted.add(position)
-            self.converters[position] = RowConverter(backend, entry.name, spec, form, traced)
+            on_device = engine.distinct_rows if isinstance(engine, Kernels) else None
+            self.converters[position] = RowConverter(backend, entry.name, spec, form, traced, on_device)
 
     def _resting(self, entry: Entry, batch: Cohort) -> dict[str, Slot]:
         """Slots that these options do not use. torch keeps them, for a momentum that a scheduler takes through 0."""
         names = sorted(entry.slots.keys() - batch.declared.keys()) if self._recipes.optimizer.like == "torch" else ()
-        return {name: Slot(shape=tuple(entry.slots[name].shape)) for name in names if name not in STAGE_SLOTS}
+        scales = set(map(scale_of, batch.declared))  # those of codes that become floats
+        return as_they_are(self.backend, {n: entry.slots[n] for n in names if n not in STAGE_SLOTS and n not in scales})
 
     def _place_idle(self, position: int, weight: Tensor) -> None:
         backend, entry, recipe = self.backend, self.entries[position], self._recipes.of_no_group()
+        if (own := self._recipes.of(entry.name)) and own.values["state_bits"] != recipe.values["state_bits"]:
+            recipe = own  # which knows how its master is stored
         spec = backend.describe(weight)
         has_changed = entry.spec is not None and entry.spec.shape != spec.shape and position not in self.kinds
         if has_changed or spec.dtype not in WORKING_DTYPES or backend.why_read_only(weight):
@@ -205,7 +209,8 @@ class Plan:
                 numbers, declared = [values, 0.0, 1.0, 0.0, True], recipe.slots(shape, spec.dtype)
                 self._templates[key] = Cohort(task, spec.device, numbers, recipe=recipe, declared=declared)
             batch = self._templates[key]
-            needs_all_rows = recipe.rule.uses_shape or any(slot.shape is not None for slot in batch.declared.values())
+            needs_all_rows = recipe.rule.uses_shape or any(
+ slot.shape is not None or (slot.per_block and not rows_fill_blocks(spec.shape)) for slot in batch.declared.values())
             if form == "rows" and needs_all_rows and stage is not stages.accumulate:
                 continue
             if engine := choose.first(self.backend, batch, weight, self._traced, without):
@@ -278,7 +283,7 @@ class Plan:
         for batch in self.idle:
             needed = {name: slot for name, slot in batch.declared.items() if name in (MASTER, AVERAGE)}
             for position, entry in zip(batch.positions, batch.entries):
-                kept = {name: Slot(shape=tuple(cell.shape)) for name, cell in entry.slots.items()}
+                kept = as_they_are(backend, entry.slots)
                 changed |= complete(backend, entry, weights[position], self._specs[position], kept | needed)
         for batch in self.batches + self.idle:
             batch.slots = [entry.slots for entry in batch.entries]

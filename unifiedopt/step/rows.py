@@ -11,7 +11,7 @@ import numpy as np
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Array, Backend, Spec
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.engines.batch import Masked, Rows
+from unifiedopt.engines.batch import DistinctRows, Masked, Rows
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, RowIndexError
 from unifiedopt.weights.checks import WORKING_DTYPES, check_gradient, check_owner
 from unifiedopt.weights.sparse import DenseRows, SparseRows
@@ -26,8 +26,12 @@ def as_sparse(backend: Backend, gradient: Any) -> SparseRows | DenseRows | None:
 class RowConverter:
     """Converts the gradient of one weight, in every step."""
 
-    def __init__(self, backend: Backend, name: str, spec: Spec, form: str, traced: bool) -> None:
+    def __init__(
+        self, backend: Backend, name: str, spec: Spec, form: str, traced: bool, on_device: DistinctRows | None = None
+    ) -> None:
         self.backend, self.name, self.spec, self.form, self.traced = backend, name, spec, form, traced
+        self.on_device = on_device
+        self._complaint = f"the gradient of {name!r} has a row outside its weight"
         self.in_range: Tensor = True
         """Under a trace, where an error cannot always be raised, the step applies only if this holds."""
 
@@ -50,7 +54,8 @@ class RowConverter:
         if self.form != "rows":
             return Masked(dense, present)
         indices = np.flatnonzero(backend.to_numpy(present))
-        return Rows(backend.gather(dense, indices), indices)
+        values = backend.gather(dense, indices)
+        return self._summed(values, indices) if self.on_device else Rows(values, indices)
 
     def has_rows(self, gradient: Rows | Masked) -> Tensor:
         """Whether this update counts for the weight."""
@@ -61,7 +66,7 @@ class RowConverter:
 
     def _from_rows(self, sparse: SparseRows, weight: Tensor, form: str) -> Tensor | Rows | Masked:
         backend, math = self.backend, self.backend.math
-        indices, values = self.checked(sparse, weight)
+        indices, values = self.checked(sparse, weight, form == "rows" and self.on_device is not None)
         height = self.spec.shape[0]
         if isinstance(indices, np.ndarray) and len(indices) and not 0 <= indices.min() <= indices.max() < height:
             bad = indices[(indices < 0) | (indices >= height)][0]
@@ -78,20 +83,22 @@ class RowConverter:
             return dense
         return Masked(dense, self._nonzero_rows(backend.sum_rows(math.ones_like(values), indices, height)))
 
-    def _summed(self, values: Tensor, indices: Array) -> Rows:
+    def _summed(self, values: Tensor, indices: Any) -> Rows:
+        if self.on_device:
+            return self.on_device(values, indices, self.spec.shape[0], self._complaint)
         distinct, places = np.unique(indices, return_inverse=True)
         if len(distinct) == len(indices):
             return Rows(values, indices)
         return Rows(self.backend.sum_rows(values, places, len(distinct)), distinct)
 
-    def checked(self, sparse: SparseRows, weight: Tensor) -> tuple[Any, Tensor]:
-        """Flat indices, and one row of values for each."""
+    def checked(self, sparse: SparseRows, weight: Tensor, stay: bool = False) -> tuple[Any, Tensor]:
+        """Flat indices, and one row of values for each. The indices come to the host, unless they may `stay`."""
         backend, spec, what = self.backend, self.spec, f"the sparse gradient of {self.name!r}"
         if not spec.shape or sparse.height not in (None, spec.shape[0]):
             raise InvalidValueError(f"{what} does not fit the weight's shape {spec.shape}")
         indices, values = sparse.indices, sparse.values
         owner = None if isinstance(indices, list | tuple) else registry.owner(indices)
-        if not (self.traced and owner is backend and not backend.is_on_host(indices)):
+        if not ((self.traced or stay) and owner is backend and not backend.is_on_host(indices)):
             indices = owner.to_numpy(indices) if owner else _listed_indices(indices)
             owner = registry.load("numpy")
         shape, dtype, _ = owner.describe(indices)

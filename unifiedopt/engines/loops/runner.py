@@ -11,13 +11,15 @@ import numpy as np
 from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.adapters.memory import Memory
-from unifiedopt.engines.batch import Batch, picker
+from unifiedopt.engines.batch import Batch, DistinctRows, picker
 from unifiedopt.engines.loops.layout import fills_its_memory, same_order
 from unifiedopt.engines.overlap import ITEM_BYTES, Occupied
 from unifiedopt.engines.runner import COMPILING, Runner, Write, joint_norm
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.program import stages
-from unifiedopt.program.task import Task
+from unifiedopt.program.slots import Slot
+from unifiedopt.program.task import Task, stored_slots
+from unifiedopt.program.tracing import trace
 
 NEW_WEIGHT = "new_weight"
 
@@ -30,6 +32,7 @@ class Kernels(ABC):
 
     name: str
     serves = COMPILING
+    distinct_rows: DistinctRows | None = None
 
     @abstractmethod
     def memory(self, backend: Backend, task: Task) -> Memory | None:
@@ -45,6 +48,7 @@ class Kernels(ABC):
     def takes(self, backend: Backend, batch: Batch, weight: Tensor, traced: bool) -> bool:
         task = _as_run(backend, batch.task)
         memory, row_major = None if traced else self.memory(backend, task), task.form == "rows" or bool(task.shape)
+        row_major = row_major or (memory is not None and "spread" in trace(task).operations)
         return (
             memory is not None
             and fills_its_memory(tuple(weight.shape), memory.weight_strides(weight), row_major)
@@ -218,8 +222,9 @@ class _Part:
         backend, memory, count, cells = self._backend, self._memory, len(self._shapes), []
         own, shapes = self._pick(weights), iter(self._slot_shapes)
         for name in self._names:
+            dtype = stored_slots(self.batch.task).get(name, Slot()).dtype or self.batch.task.slot_dtype
             for place, (slots, shape) in enumerate(zip(self.batch.slots, shapes)):
-                if backend.describe(slots[name])[:2] != (shape, dtype := self.batch.task.slot_dtype):
+                if backend.describe(slots[name])[:2] != (shape, dtype):
                     raise InvalidValueError(f"slot {name!r} must keep its shape {shape} and {dtype}")
                 is_private = type(slots[name]) is np.ndarray or not memory.numpy_slots
                 if not (is_private and self._is_arranged(slots[name], shape, place)):
