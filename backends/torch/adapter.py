@@ -160,7 +160,7 @@ class TorchBackend(Backend):
         if shards.PLACED in str(device):
             return (ShardedRunner,)
         if str(device).startswith("cuda"):
-            return Native(whole_step_only=True), *[TRITON] * _HAS_TRITON, Native(), ForeachRunner
+            return *[TRITON] * _HAS_TRITON, Native(), ForeachRunner
         return () if device == "cpu" else (ForeachRunner,)
 
 

@@ -2,15 +2,17 @@
 
 A kernel's instance takes one *block* of one weight. Its arguments:
 
-job        each array's address for each weight; the distance between the weights' scalars, 0 if they share
-           them; and those scalars, after a 1. A weight that has 0 in its place is left alone
+job        each array's address for each weight
 owners     each block's weight
 bounds     each weight's first block, and after the last weight the number of blocks; then each weight's size
 partials   for each sum, each block's part. Squares are added in float64, where they cannot overflow
 totals     for each sum, each weight's whole, added up between the passes
-norm       the global norm
+norm       the global norm, in float64
+
+The numbers of weights and blocks follow, and then the `scalar_parameters`.
 """
 
+import math
 from dataclasses import dataclass
 
 from unifiedopt.engines.loops.expressions import EXPRESSIONS, expression, indented
@@ -21,6 +23,7 @@ from unifiedopt.program.tracing import Level, Node, trace
 BLOCK = 1024
 """Four values for each thread. Twice that takes so many registers that a multiprocessor holds only one block."""
 VECTOR_BYTES = 16
+_INTEGERS = {"tl.float32": "tl.int32", "tl.float64": "tl.int64"}
 OPERATIONS = {*EXPRESSIONS, "norm", "cast", "identical", "input", "scalar"} - {"exp", "log", "power"}
 """Triton's own exponentials are approximate."""
 
@@ -84,13 +87,12 @@ class Writer:
         lines = [
             "block = tl.program_id(0).to(tl.int64)",
             *self.place(),
-            f"after_table = job + {len(self.arrays)} * weight_count",
-            f"scalars = (after_table + 1).to(tl.pointer_type({self.real})) + weight * tl.load(after_table)",
-            "takes_part = tl.load(scalars) != 0",
+            f"takes_part = {scalar(0, self.real)} != 0",
             f"zero = tl.full((), 0, {self.real})",
             f"one = tl.full((), 1, {self.real})",
         ]
-        head = "def kernel(job, owners, bounds, partials, totals, norm, weight_count, block_count):"
+        scalars = scalar_parameters(len(self.scalars), self.real)
+        head = f"def kernel(job, owners, bounds, partials, totals, norm, weight_count, block_count, {scalars}):"
         return "\n".join([head, *indented(lines + body)]) + "\n"
 
     def place(self) -> list[str]:
@@ -138,9 +140,9 @@ class Writer:
         args = [f"n{arg.index}" for arg in node.args]
         match node.op:
             case "input":
-                return "tl.load(norm)"
+                return f"tl.load(norm).to({self.real})"
             case "scalar":
-                return f"tl.load(scalars + {1 + self.scalars.index(node.index)})"
+                return scalar(1 + self.scalars.index(node.index), self.real)
             case "norm":
                 return (
                     f"tl.sqrt(tl.load(totals + {self.sums.index(node.index)} * weight_count + weight)).to({self.real})"
@@ -150,6 +152,30 @@ class Writer:
             case "identical":
                 return " == ".join(f"{arg}.to(tl.int16, bitcast=True)" for arg in args)
         return expression(node, self.functions)
+
+
+def scalar_parameters(count: int, real: str) -> str:
+    """A kernel's last parameters. A weight's scalars are a 1, or 0 if it is left alone, and then the program's `count`.
+
+    They lie in `scalars`, `distance` apart. If that is negative, all weights share those whose bits follow.
+    """
+    return ", ".join(["scalars", "distance", *(f"bits{place}: {_INTEGERS[real]}" for place in range(1 + count))])
+
+
+def scalar(place: int, real: str) -> str:
+    """One of the scalars of this block's `weight`."""
+    given = f"bits{place}.to({_INTEGERS[real]}).to({real}, bitcast=True)"
+    return f"tl.load(scalars + weight * distance + {place}, mask=distance >= 0, other={given})"
+
+
+def power_of_two(length: int) -> int:
+    """The least that is not below `length`."""
+    return 1 << max(length - 1, 0).bit_length()
+
+
+def vector_length(width: int) -> int:
+    """What the start of every row is a multiple of, as far as that matters to a vector of half-precision values."""
+    return math.gcd(width, VECTOR_BYTES // 2)
 
 
 def are_aligned(arrays: list[str]) -> str:

@@ -124,30 +124,31 @@ def test_nan_spreads_as_in_the_reference(device, rule):
 def test_a_sum_over_more_parts_than_one_block_holds(device, torch, runner):
     parts = torch.arange(2 * 5000.0, dtype=torch.float64, device=device)
     totals, bounds = parts.new_zeros(4), torch.tensor([0, 3, 5000], device=device)
-    runner._kernel(runner.ADD_UP)[(2,)](parts, totals, bounds, 1, 2, 5000)
+    runner.Launch(runner.ADD_UP, 2)(parts, totals, bounds, 1, 2, 5000)
     assert totals.tolist() == [0, 0, sum(range(5000, 5003)), sum(range(5003, 10000))]
 
 
 @pytest.mark.parametrize(
     ("optimizer", "kernels"),
     [
-        (uo.AdamW(), ["torch.optim.adam"]),
+        (uo.AdamW(), ["triton"]),
+        (uo.Momentum(), ["triton"]),
         (uo.AdamW(global_clip_norm=1.0), ["triton"]),
         (uo.AdamW(ema_decay=0.9), ["triton"]),
         (uo.Nadam(), ["triton"]),
         (uo.AdamW(ema_decay=0.9, engine="native"), ["torch.optim.adam"]),
     ],
 )
-def test_auto_takes_torchs_kernel_only_if_that_is_the_whole_step(device, optimizer, kernels):
+def test_torchs_kernel_is_taken_only_when_asked_for(device, optimizer, kernels):
     train(optimizer, device, steps=1)
     assert optimizer.kernels_in_use == kernels
 
 
 def test_a_triton_that_fails_costs_only_speed(device, runner, monkeypatch):
-    def broken(text):
+    def broken(*_):
         raise RuntimeError("no C compiler")
 
-    monkeypatch.setattr(runner, "_kernel", broken)
+    monkeypatch.setattr(runner, "Launch", broken)
     with pytest.warns(UserWarning, match="Triton on .* cannot be used .* no C compiler"):
         assert_matches_reference(uo.Lion, {}, device, kernels=["foreach"], steps=2)
 

@@ -32,8 +32,6 @@ class NativeKernel(ABC):
     """Whether `step` does the weight decay. If not, it is done before."""
     rounds_hyperparameters = False
     """It takes some of them as float32, so float64 weights follow the rule to 2e-5, not to 1e-10."""
-    is_fused = False
-    """It passes over memory once."""
     prepare_together: Together | None = None
     """Clips all gradients with a few launches, for a kernel that `decays`. None: one gradient at a time."""
 
@@ -51,8 +49,6 @@ class Native:
     """The engine of a backend's `NativeKernel`s."""
 
     serves: tuple[str, ...] = ("auto",)
-    whole_step_only: bool = False
-    """Take a weight only if the kernel is its whole step, in one pass over memory."""
 
     def takes(self, backend: Backend, batch: Batch, weight: Tensor, traced: bool) -> bool:
         task, values = batch.task, batch.numbers[0]
@@ -62,10 +58,8 @@ class Native:
         h = task._replace(averages=False).hyper(*batch.numbers)
         kernel = backend.native(h, [weight]) if plain and not traced and "axis_order" not in values else None
         # float64 is chosen for its precision, so only engine="native" gives some of that up.
-        if kernel is None or (kernel.rounds_hyperparameters and task.dtype == "float64" and "auto" in self.serves):
-            return False
-        return not self.whole_step_only or (
-            kernel.is_fused and not task.averages and not trace(_preparation(task, kernel)).outputs
+        return kernel is not None and not (
+            kernel.rounds_hyperparameters and task.dtype == "float64" and "auto" in self.serves
         )
 
     def __call__(
