@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from unifiedopt.adapters.math import Lengths, Math, Tensor, Widths
+from unifiedopt.adapters.math import EXPONENT_BITS, Lengths, Math, Tensor, Widths
 
 
 class JaxMath(Math):
@@ -16,6 +16,9 @@ class JaxMath(Math):
 
     def identical(self, a: Tensor, b: Tensor) -> Tensor:
         return jax.lax.bitcast_convert_type(a, jnp.int16) == jax.lax.bitcast_convert_type(b, jnp.int16)
+
+    def without_fraction(self, x: Tensor) -> Tensor:
+        return (x.astype(jnp.float32).view(jnp.int32) & EXPONENT_BITS).view(jnp.float32).astype(x.dtype)
 
     def widest(self, like: Tensor) -> str:
         return str(jnp.result_type(float).name)

@@ -43,7 +43,6 @@ def _teach_bfloat16() -> None:
 
 class NumpyMath(Math):
     stop_gradient = staticmethod(getval)
-    integer_matmul = staticmethod(np.matmul)
     windows = staticmethod(_windows)
     # Both arms of a `where` are computed, and so is the norm of a gradient that is then skipped.
     multiply, divide = (staticmethod(np.errstate(all="ignore")(op)) for op in (operator.mul, operator.truediv))
@@ -52,6 +51,9 @@ class NumpyMath(Math):
         if dtype == "bfloat16":
             _teach_bfloat16()
         return x.astype(dtype)
+
+    def integer_matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        return a @ b
 
     def embedding(self, table: Tensor, ids: Tensor, sparse: bool) -> Tensor:
         return table[ids, ...]  # an array, even of one value

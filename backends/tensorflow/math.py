@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from unifiedopt.adapters.math import Lengths, Math, Tensor, Widths
+from unifiedopt.adapters.math import EXPONENT_BITS, Lengths, Math, Tensor, Widths
 
 
 def _binary(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -39,6 +39,9 @@ class TensorFlowMath(Math):
     def identical(self, a: Tensor, b: Tensor) -> Tensor:
         return tf.equal(tf.bitcast(a, tf.int16), tf.bitcast(b, tf.int16))
 
+    def without_fraction(self, x: Tensor) -> Tensor:
+        return tf.cast(tf.bitcast(tf.bitcast(tf.cast(x, tf.float32), tf.int32) & EXPONENT_BITS, tf.float32), x.dtype)
+
     def widest(self, like: Tensor) -> str:
         return "float64"
 
@@ -65,6 +68,8 @@ class TensorFlowMath(Math):
         return tf.nn.softmax(x, axis) if len(x.shape) <= 5 else super().softmax(x, axis)  # oneDNN's limit
 
     def conv(self, x: Tensor, kernel: Tensor, stride: Lengths, padding: Widths) -> Tensor:
+        if x.shape[0] == 0:  # the kernel would give the shape of `x`
+            return super().conv(x, kernel, stride, padding)
         return _channels_last("conv", self.pad_space(x, padding, 0.0), kernel, [1, *stride, 1])
 
     def max_pool(self, x: Tensor, size: Lengths, stride: Lengths) -> Tensor:

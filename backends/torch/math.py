@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from unifiedopt.adapters.math import Lengths, Math, Tensor, Widths
+from unifiedopt.adapters.math import EXPONENT_BITS, Lengths, Math, Tensor, Widths
 
 
 class TorchMath(Math):
@@ -29,6 +29,9 @@ class TorchMath(Math):
         parts = condition, a, b
         device = next((x.device for x in parts if isinstance(x, torch.Tensor) and not x.is_cpu), None)
         return torch.where(*(parts if device is None else (_made_on(device, x) for x in parts)))
+
+    def without_fraction(self, x: Tensor) -> Tensor:
+        return (x.float().view(torch.int32) & EXPONENT_BITS).view(torch.float32).to(x.dtype)
 
     def is_known(self, x: Tensor) -> bool:
         return bool(x.is_cpu)
@@ -57,7 +60,7 @@ class TorchMath(Math):
         return functional.embedding(ids, table, sparse=sparse) if table.ndim == 2 else table[ids]
 
     def takes_half(self, name: str, x: Tensor) -> bool:
-        return True
+        return name != "layer_norm" or not x.is_cpu  # that one rounds the statistics that its gradient needs
 
     def positions(self, x: Tensor, axis: int) -> Tensor:
         return torch.arange(x.shape[axis], dtype=torch.int32, device=x.device)

@@ -17,9 +17,11 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @functools.cache
-def output(name, backend):
+def output(name, backend, **options):
     with uo.use_backend(backend), contextlib.redirect_stdout(io.StringIO()) as printed:
-        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        scope = runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name=name if options else "__main__")
+        if options:
+            scope["main"](**options)
     return printed.getvalue()
 
 
@@ -27,9 +29,9 @@ def losses(text):
     return np.array(re.findall(r"loss (\S+)", text), float)
 
 
-def assert_learns_as_on_numpy(name, backend, factor):
-    curve = losses(output(name, backend))
-    np.testing.assert_allclose(curve, losses(output(name, "numpy")), rtol=0, atol=1.5e-4)  # four digits are printed
+def assert_learns_as_on_numpy(name, backend, factor, **options):
+    curve, expected = (losses(output(name, each, **options)) for each in (backend, "numpy"))
+    np.testing.assert_allclose(curve, expected, rtol=0, atol=1.5e-4)  # four digits are printed
     assert curve[-1] < factor * curve[0]
 
 
@@ -37,6 +39,16 @@ def test_digits(backend):
     assert_learns_as_on_numpy("digits", backend, 0.1)
     assert f"backend: {backend}" in output("digits", backend)
     assert float(re.search(r"held-out accuracy: (.*)%", output("digits", backend))[1]) >= 95
+
+
+@pytest.mark.parametrize("name", ["convnet", "transformer"])
+def test_a_short_run_of_the_portable_models(backend, name):
+    assert_learns_as_on_numpy(name, backend, 0.9, steps=10)
+
+
+@pytest.mark.parametrize("name", ["convnet", "transformer"])
+def test_the_portable_models_learn_their_tasks(name):
+    assert float(re.search(r"held-out accuracy: (.*)%", output(name, "numpy"))[1]) >= 95
 
 
 def test_wide_and_deep(backend):

@@ -21,6 +21,12 @@ Widths: TypeAlias = tuple[tuple[int, int], ...]
 
 NUMBER_TYPES = frozenset({bool, int, float})
 NORM_SCALE = 2.0**-70
+BLOCK = 64
+"""Values, in row-major order, that share a scale where state is stored in 8 bits."""
+EXPONENT_BITS = 0x7F800000
+"""Those of a float32."""
+LARGEST_BINADE = 2.0**126
+"""Its inverse is still a normal float32."""
 
 HOST: Namespace = SimpleNamespace(
     where=lambda condition, a, b: a if condition else b,
@@ -39,6 +45,17 @@ HOST: Namespace = SimpleNamespace(
     logical_and=operator.and_,
 )
 """The namespace of Python numbers."""
+
+
+def rows_fill_blocks(shape: Sequence[int]) -> bool:
+    return len(shape) > 1 and math.prod(shape[1:]) % BLOCK == 0
+
+
+def blocks_shape(shape: Sequence[int]) -> Lengths:
+    """One value for each block: by row where possible, so that rows can be updated, or sharded, by themselves."""
+    if rows_fill_blocks(shape):
+        return shape[0], math.prod(shape[1:]) // BLOCK, *[1] * (len(shape) - 2)
+    return (-(-math.prod(shape) // BLOCK),)
 
 
 class Math:
@@ -96,6 +113,41 @@ class Math:
     def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         return self.module.transpose(x, tuple(axes))
 
+    # These serve state in fewer bits.
+
+    def binade(self, x: Tensor, least: float) -> Tensor:
+        """The largest power of two that is at most |x|, from `least` to `LARGEST_BINADE`."""
+        size = self.maximum(self.abs(x), self.constant(least, x))
+        return self.without_fraction(self.minimum(size, self.constant(LARGEST_BINADE, x)))
+
+    def without_fraction(self, x: Tensor) -> Tensor:
+        """A positive float with the bits of its fraction cleared. Override this unless powers of two are exact."""
+        nearest = self.power(self.constant(2.0, x), self.floor(self.log(x) * (1 / math.log(2)) + 0.5))
+        return self.where(nearest > x, nearest * 0.5, nearest)
+
+    def block_max(self, x: Tensor) -> Tensor:
+        """The largest magnitude in each block, or NaN if it holds one."""
+        sizes = self.abs(self._in_blocks(x))
+        total, largest = self.sum(sizes, axis=1), self.max(sizes, axis=1)  # not every framework's maximum keeps NaN
+        return self.reshape(self.where(total >= largest, largest, total), blocks_shape(tuple(x.shape)))
+
+    def spread(self, of_blocks: Tensor, like: Tensor) -> Tensor:
+        """For each value of `like`, that of its block."""
+        zeros = self.zeros_like(self._in_blocks(like))
+        return self._from_blocks(zeros + self.reshape(of_blocks, (zeros.shape[0], 1)), like)
+
+    def lanes(self, like: Tensor, dtype: str) -> Tensor:
+        """For each value of `like`, its place in its block."""
+        zeros = self.zeros_like(self._in_blocks(self.cast(like, dtype)))
+        return self._from_blocks(zeros + self.cast(self.positions(zeros, 1), dtype), like)
+
+    def _in_blocks(self, x: Tensor) -> Tensor:
+        flat = self.reshape(x, (-1,))
+        return self.reshape(self.pad(flat, ((0, -math.prod(x.shape) % BLOCK),), 0.0), (-1, BLOCK))
+
+    def _from_blocks(self, blocks: Tensor, like: Tensor) -> Tensor:
+        return self.reshape(self.reshape(blocks, (-1,))[: math.prod(like.shape)], tuple(like.shape))
+
     # The rest serves `uo.ops`, which has checked the arguments, given them one dtype, and made axes non-negative.
     # Each default is right on any backend. Override it where the framework has a kernel that computes the same.
 
@@ -116,6 +168,8 @@ class Math:
 
     def argmax(self, x: Tensor, axis: int) -> Tensor:
         """The first of the largest values. NaN counts as largest, which not every framework holds."""
+        if 0 in tuple(x.shape):  # not every framework takes an empty batch
+            return self.cast(self.sum(x, axis=axis), "int32")
         is_nan = self.not_equal(x, x)
         first_nan = self.module.argmax(self.cast(is_nan, "int32"), axis)
         return self.where(self.any(is_nan, axis=axis), first_nan, self.module.argmax(x, axis))

@@ -34,9 +34,14 @@ def as_axes(axis: Any, rank: int) -> tuple[int, ...]:
     return axes
 
 
+def fits(shape: Sequence[Any], pattern: Sequence[Any]) -> bool:
+    """None in `pattern` stands for any length."""
+    return shapes_agree(shape, pattern)
+
+
 def check_shape(name: str, x: Tensor, wanted: Sequence[int]) -> None:
     """Broadcasting would hide the mistake."""
-    if not shapes_agree(shape_of(x), wanted):
+    if not fits(shape_of(x), wanted):
         raise InvalidValueError(f"{name} must have shape {tuple(wanted)}, got {shape_of(x)}")
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import NUMBER_TYPES, Tensor
@@ -10,8 +12,7 @@ from unifiedopt.errors import InvalidTypeError
 
 INTEGERS = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
 FLOATS = ("bfloat16", "float16", "float32", "float64")
-COMPLEX = ("complex64", "complex128")
-INEXACT = (*FLOATS, *COMPLEX)
+INEXACT = (*FLOATS, "complex64", "complex128")
 DTYPES = ("bool", *INTEGERS, *INEXACT)
 """In the order of promotion."""
 
@@ -48,8 +49,8 @@ def promote(dtypes: Iterable[str]) -> str:
         low, first = sorted((first, other), key=DTYPES.index)
         if (low, first) in (("bfloat16", "float16"), ("float64", "complex64")):
             first = DTYPES[DTYPES.index(first) + 1]
-        elif low in INTEGERS and first in INTEGERS and (first[0] == "u" != low[0] or low == f"u{first}"):
-            first = f"int{min(2 * int(first.rpartition('t')[2]), 64)}"
+        elif low in INTEGERS and first in INTEGERS:
+            first = np.promote_types(low, first).name.replace("float", "int")  # uint64 with a sign would be a float
     return first
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from unifiedopt.adapters.math import NUMBER_TYPES, Math, Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, unknown
 from unifiedopt.ops.arguments import as_tensor
-from unifiedopt.ops.dispatch import COMPLEX, DTYPES, INEXACT, backend_of, call, dtype_of
+from unifiedopt.ops.dispatch import DTYPES, FLOATS, INEXACT, backend_of, call, dtype_of
 
 
 def _floating(name: str) -> Callable[[Tensor], Tensor]:
@@ -72,7 +72,10 @@ def relu(x: Tensor) -> Tensor:
 
 def abs(x: Tensor) -> Tensor:
     """The gradient at 0 is 0."""
-    return call("abs", x) if dtype_of(x) in COMPLEX else call(lambda xp, x: relu(x) + relu(-x), x)
+    dtype = dtype_of(x)
+    if dtype in FLOATS:
+        return call(lambda xp, x: xp.relu(x) + xp.relu(-x), x)
+    return x if dtype.startswith(("uint", "bool")) else call("abs", x)
 
 
 def square(x: Tensor) -> Tensor:
@@ -83,9 +86,10 @@ def power(x: Tensor | float, exponent: Tensor | float) -> Tensor:
     """Both gradients of 0 to the power 0 are 0."""
 
     def at_zeros(xp: Math, x: Tensor, y: Tensor) -> Tensor:
+        """1 to the power 0 has the same value, and no NaN in its gradients."""
         like = y if type(x) in NUMBER_TYPES else x
-        zero, one = xp.constant(0.0, like), xp.constant(1.0, like)
-        return xp.power(xp.where(xp.logical_and(xp.equal(x, zero), xp.equal(y, zero)), one, x), y)
+        zero = xp.constant(0.0, like)
+        return xp.power(x + cast(xp.logical_and(xp.equal(x, zero), xp.equal(y, zero)), dtype_of(like)), y)
 
     never_zeros = any(type(value) in NUMBER_TYPES and value != 0 for value in (x, exponent))
     return call((lambda xp, x, y: xp.power(x, y)) if never_zeros else at_zeros, x, exponent, floating=True)

@@ -5,16 +5,15 @@ from typing import Any
 
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
-from unifiedopt.ops.arguments import as_tensor
+from unifiedopt.ops.arguments import as_tensor, fits
 from unifiedopt.ops.dispatch import INEXACT, backend_of, call, dtype_of, promote, shape_of
 from unifiedopt.ops.elementwise import cast, where
-from unifiedopt.weights.checks import shapes_agree
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """As NumPy's, vectors and batches included."""
     left, right = shape_of(a), shape_of(b)
-    if not (left and right and shapes_agree(left[-1:], right[-2:][:1])):
+    if not (left and right and fits(left[-1:], right[-2:][:1])):
         raise InvalidValueError(f"matmul cannot multiply shapes {left} and {right}")
     dtype = promote(map(dtype_of, (a, b)))
     return call("matmul", a, b) if dtype in INEXACT else cast(call("integer_matmul", a, b), dtype)
@@ -30,7 +29,7 @@ def attention(
     """
     xp = backend_of(query, key, value).math
     q, k, v = map(shape_of, (query, key, value))
-    if len(q) < 2 or not (shapes_agree(k, (*q[:-2], None, q[-1])) and shapes_agree(v, (*k[:-1], None))) or k[-2] == 0:
+    if len(q) < 2 or not (fits(k, (*q[:-2], None, q[-1])) and fits(v, (*k[:-1], None))) or k[-2] == 0:
         raise InvalidValueError(
             "attention takes (..., queries, depth), (..., keys, depth) and (..., keys, any depth), with the same "
             f"leading axes and at least one key; got {q}, {k} and {v}"
@@ -54,6 +53,6 @@ def _as_mask(mask: Tensor, scores: tuple[Any, ...]) -> Tensor:
         raise InvalidTypeError(f"mask must be bool, and true where a query sees a key; got {dtype_of(mask)}")
     shape = shape_of(mask)
     missing = len(scores) - len(shape)
-    if missing < 0 or not shapes_agree([None if length == 1 else length for length in shape], scores[missing:]):
+    if missing < 0 or not fits([None if length == 1 else length for length in shape], scores[missing:]):
         raise InvalidValueError(f"mask must broadcast to shape {scores}, got {shape}")
     return mask[(None,) * missing] if missing else mask

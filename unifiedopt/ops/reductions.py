@@ -12,6 +12,8 @@ Axis = int | tuple[int, ...] | None
 
 
 def _reduce(name: str, x: Tensor, axis: Axis, keepdims: bool) -> Tensor:
+    if axis is None and name in ("sum", "mean"):  # this needs no rank, which a trace may lack
+        return call(name, x, axis=None, keepdims=keepdims)
     axes = as_axes(axis, len(shape_of(x)))
     if name in ("max", "min"):
         _check_not_empty(name, x, axes)

@@ -6,9 +6,8 @@ from typing import Any
 
 from unifiedopt.adapters.math import Lengths, Math, Tensor, Widths
 from unifiedopt.errors import InvalidValueError, unknown
-from unifiedopt.ops.arguments import is_whole
+from unifiedopt.ops.arguments import fits, is_whole
 from unifiedopt.ops.dispatch import call, shape_of
-from unifiedopt.weights.checks import shapes_agree
 
 Size = int | Sequence[int]
 
@@ -16,7 +15,7 @@ Size = int | Sequence[int]
 def conv(x: Tensor, kernel: Tensor, stride: Size = 1, padding: str = "valid") -> Tensor:
     """`kernel` is (*space, in, out), and is not flipped."""
     rank, shape = len(_space(x)), shape_of(kernel)
-    if not shapes_agree(shape, (*[None] * rank, x.shape[-1], None)) or 0 in shape:
+    if not fits(shape, (*[None] * rank, x.shape[-1], None)) or 0 in shape:
         raise InvalidValueError(
             f"for x of shape {shape_of(x)}, kernel must have {rank} axes of space, then {x.shape[-1]} inputs, then "
             f"the outputs; got {shape}"
