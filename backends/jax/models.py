@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -11,11 +12,13 @@ import jax.numpy as jnp
 
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.capabilities import Members, Models
+from unifiedopt.adapters.layers import Watcher
 from unifiedopt.adapters.layout import Layout, Part
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import UnsupportedError
 from unifiedopt.weights.checks import WORKING_DTYPES
 
+from .example import evaluating
 from .layouts import layouts
 
 WEIGHT, BUFFER, STATIC = range(3)
@@ -43,6 +46,9 @@ class Pytrees(Models):
             if is_key(leaf) or name.rpartition("/count/")[0] in random - {""}:
                 known[name] = Layout("jax", name, "random", "state", optional=True)
         return [Part(name, leaf, role == WEIGHT, known.get(name)) for name, leaf, role in arrays]
+
+    def evaluating(self, model: Any, watcher: Watcher) -> AbstractContextManager[tuple[Any, Any]]:
+        return evaluating(model, watcher)
 
     def statistics(self, model: Any) -> list[Tensor]:
         return [buffer for buffer in _Leaves(model).buffers if buffer.dtype.name in WORKING_DTYPES]

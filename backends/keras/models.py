@@ -1,14 +1,17 @@
 """Keras models and variables as weights."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 
 from unifiedopt.adapters.capabilities import Members, Models
+from unifiedopt.adapters.layers import Watcher
 from unifiedopt.adapters.layout import Part
 from unifiedopt.adapters.math import Tensor
 
+from .example import evaluating
 from .layouts import layouts
 from .names import structural_names
 
@@ -42,6 +45,9 @@ class KerasModels(Models):
             Part(name, self.weight_of(variable), id(variable) in trained, meanings.get(id(variable)))
             for name, variable in zip(self._names(model.weights), model.weights)
         ]
+
+    def evaluating(self, model: Any, watcher: Watcher) -> AbstractContextManager[tuple[Any, Any]]:
+        return evaluating(model, watcher) if isinstance(model, keras.Layer) else super().evaluating(model, watcher)
 
     def statistics(self, model: Any) -> list[Tensor]:
         if not isinstance(model, keras.Layer):

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import mlx.core as mx
@@ -9,10 +10,12 @@ from mlx import nn
 from mlx.utils import tree_flatten
 
 from unifiedopt.adapters.capabilities import Members, Models
+from unifiedopt.adapters.layers import Watcher
 from unifiedopt.adapters.layout import Layout, Part
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.weights.tree import MODEL_KEY
 
+from .example import evaluating
 from .layouts import layouts
 
 _PLAIN = frozenset({bool, int, float, str, type(None)})
@@ -38,6 +41,9 @@ class Modules(Models):
                 known[name] = Layout("mlx", name, "other", "private", optional=True)
         sides = (own.trained, True), (own.untrained, False)
         return [Part(name, at[key], trained, known.get(name)) for places, trained in sides for name, at, key in places]
+
+    def evaluating(self, model: Any, watcher: Watcher) -> AbstractContextManager[tuple[Any, Any]]:
+        return evaluating(model, watcher)
 
     def statistics(self, model: Any) -> list[Tensor]:
         return [x for x in _read(_Arrays(model).untrained) if mx.issubdtype(x.dtype, mx.floating)]

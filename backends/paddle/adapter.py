@@ -5,6 +5,7 @@ import functools
 import importlib
 import operator
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import paddle
 from unifiedopt.adapters.base import Array, Backend, Derivative, Objective, Spec, Watch, bfloat16, watch_attributes
 from unifiedopt.adapters.capabilities import Autodiff, Execution, Interop, Members, Models
 from unifiedopt.adapters.fallback import attempt
+from unifiedopt.adapters.layers import Watcher
 from unifiedopt.adapters.layout import Part
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.adapters.memory import Memory
@@ -21,7 +23,7 @@ from unifiedopt.errors import UnsupportedError
 from unifiedopt.weights.sparse import DenseRows, SparseRows
 from unifiedopt.weights.tree import without_wrappers
 
-from . import distributed, layouts
+from . import distributed, example, layouts
 from .math import MATH
 
 PRIVATE = "Paddle's private interfaces"
@@ -65,6 +67,9 @@ class PaddleModels(Models):
 
     def parts(self, model: Any) -> list[Part]:
         return layouts.parts(model, WRAPPERS)
+
+    def evaluating(self, model: Any, watcher: Watcher) -> AbstractContextManager[tuple[Any, Any]]:
+        return example.evaluating(model, watcher, WRAPPERS)
 
     def statistics(self, model: Any) -> list[Tensor]:
         found = []

@@ -2,17 +2,19 @@
 
 import operator
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from unifiedopt.adapters.capabilities import Autodiff, Members, Models
 from unifiedopt.adapters.fallback import attempt
+from unifiedopt.adapters.layers import Watcher
 from unifiedopt.adapters.layout import Part
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.weights.tree import without_wrappers
 
-from . import distributed, fsdp, layouts
+from . import distributed, example, fsdp, layouts
 from .distributed import has_process_group
 from .memory import PRIVATE
 
@@ -39,6 +41,9 @@ class TorchModels(Models):
             fsdp.use_sharded(weights)
             fsdp.drop_gathered(weights)
         return layouts.parts(model, WRAPPERS)
+
+    def evaluating(self, model: Any, watcher: Watcher) -> AbstractContextManager[tuple[Any, Any]]:
+        return example.evaluating(model, watcher, WRAPPERS)
 
     def statistics(self, model: Any) -> list[Tensor]:
         return [

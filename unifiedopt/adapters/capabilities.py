@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from unifiedopt.adapters.layers import Watcher
 from unifiedopt.adapters.layout import Part
 from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.errors import InvalidTypeError, UnsupportedError
@@ -66,6 +67,11 @@ class Models:
     def statistics(self, model: Any) -> list[Tensor]:
         """Those of its `parts` that hold floats and are not trained. A moving average asks in every step."""
         return []
+
+    def evaluating(self, model: Any, watcher: Watcher) -> contextlib.AbstractContextManager[tuple[Any, Any]]:
+        """A block for a checkpoint's example, in which the calls of layers go through `watcher` and no generator moves
+        on. Yields the model in inference mode and, unless that is simply called, a function of its inputs."""
+        return contextlib.nullcontext((model, None))
 
     def is_layer_weight(self, tensor: Tensor) -> bool:
         """Whether `tensor`, seen apart from any model, is certainly laid out for one of the framework's layers."""

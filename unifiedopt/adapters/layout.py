@@ -1,14 +1,35 @@
 """What a model's arrays mean, in terms that every framework shares."""
 
-from collections.abc import Callable, Container, Iterable, Mapping
+import enum
+import re
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from unifiedopt.adapters.math import Tensor
 
-CHANNELS, SPACE = "*channel", "*space"
+CHANNELS, SPACE, REVERSED_SPACE = "*channel", "*space", "*reversed space"
 """In a `Role`, each stands for any number of axes: those that index the channels, and a kernel's spatial ones."""
+REVERSED = "reversed "
+"""Before the name of an axis that runs the other way."""
 LOOSE = "loose"
 """The kind of a layer's weight that came without its model."""
+FIRST, LAST, VECTOR = "channels_first", "channels_last", "vector"
+"""What a linear layer reads or makes: a feature map that is flattened in one of two orders, or none."""
+RESET_BIAS = "hidden bias n"
+"""The one bias of a GRU that its reset gate multiplies, so that it cannot be added to another."""
+
+Settings: TypeAlias = tuple[tuple[str, str | float], ...]
+
+
+class Composite(NamedTuple):
+    """An array's place in attention or in a recurrent cell, which each framework divides into arrays in its own way."""
+
+    layer: str
+    kind: str
+    """"attention", "RNN", "LSTM" or "GRU"."""
+    blocks: tuple[str, ...]
+    """The equal parts of the array along its outputs, such as "query kernel" or "hidden bias f"."""
+    settings: Settings = ()
 
 
 class Layout(NamedTuple):
@@ -26,13 +47,25 @@ class Layout(NamedTuple):
     optional: bool = False
     """Whether other frameworks may lack the array, as with the batch count of torch's batch norm."""
     caveat: str | None = None
-    """Why rearranging by `axes` may not be enough. The array then crosses to another framework only by a mapping."""
+    """Set if the array follows a layer that flattens a feature map with its channels last."""
     carried: bool = False
     """Whether the array was loaded from a model's checkpoint into plain weights, and so has no layer now."""
     sequence: str = ""
-    """See `sequence_of`. Layers with the same value are known to run in the order in which they are listed."""
+    """`layer`, with "*" and an index in place of each name whose parent is known to use its layers in that order."""
     channels: int | None = None
     """If the array's inputs are exactly a flattened feature map, that map's number of channels."""
+    inputs: str = ""
+    """FIRST, LAST or VECTOR, where the model shows it. Of a convolution: where its channels are."""
+    outputs: str = ""
+    settings: Settings = ()
+    """Those that change the layer's output."""
+    composite: Composite | None = None
+
+    def within(self, path: Iterable[str]) -> "Layout":
+        """For a model at this path in a list or dict of models."""
+        prefix = "".join(f"{key}/" for key in path)
+        composite = self.composite and self.composite._replace(layer=prefix + self.composite.layer)
+        return self._replace(layer=prefix + self.layer.replace("/", "."), composite=composite)
 
 
 class Part(NamedTuple):
@@ -52,44 +85,123 @@ class Role(NamedTuple):
     optional: bool = False
 
 
-Roles: TypeAlias = tuple[str, Mapping[str, Role]]
-"""A kind of layer, and the role of each of its arrays by the framework's name for it."""
+class Flow(enum.Enum):
+    """What a layer is known to do with its input."""
+
+    UNKNOWN = enum.auto()
+    CHAIN = enum.auto()
+    """It runs its layers one after another, and nothing else."""
+    ORDERED = enum.auto()
+    """It uses its layers of each kind in the order in which it lists them."""
+    LIST = enum.auto()
+    """It only holds layers, for its parent to use."""
+    KEEPS = enum.auto()
+    """It leaves each value in its place."""
+    KEEPS_CHANNELS = enum.auto()
+    FLATTENS = enum.auto()
+    UNFLATTENS = enum.auto()
+
+
+class Kind(NamedTuple):
+    """What an adapter knows of a layer."""
+
+    name: str = "other"
+    roles: Mapping[str, Role] = {}
+    """By the framework's name for each array."""
+    flow: Flow = Flow.UNKNOWN
+    settings: Mapping[str, Any] = {}
+    """None stands for one that is not known."""
+    composites: Mapping[str, Composite] = {}
+    """By each array's dotted name within the layer, to which `Composite.layer` is relative too."""
+    data_format: str = ""
+    """FIRST or LAST: that of a convolution, or the order in which a layer always flattens."""
+
 
 BIAS, SCALE, OFFSET, MEAN, VARIANCE = map(Role, ("bias", "scale", "offset", "mean", "variance"))
 TABLE = Role("table", ("row", "feature"))
-UNKNOWN: Roles = ("other", {})
+GATES = {"RNN": "h", "LSTM": "ifgo", "GRU": "rzn"}
+"""A letter for each gate, in torch's order."""
+ELEMENTWISE = r"(Leaky|R)?ReLU6?|[CSG]?ELU|Si[Ll][Uu]|Swish|Mish|Tanh|Sigmoid|Softplus|Hard\w+|(Alpha)?Dropout|Identity"
+SPATIAL = r"(Adaptive)?(Max|Avg)Pool\d[dD]|Dropout\d[dD]|\w*Pad\d[dD]|Upsampl\w+"
+"""How the frameworks call the layers with `Flow.KEEPS` and `Flow.KEEPS_CHANNELS`."""
 
 
 def kernel(*axes: str) -> Role:
     return Role("kernel", axes)
 
 
-def recurrent(names: Iterable[str]) -> Roles:
-    """torch and Paddle name these arrays alike, and stack their gates in the same order."""
-    stems = {"weight_ih": ("gate", "in"), "weight_hh": ("gate", "hidden"), "bias_ih": ("gate",), "bias_hh": ("gate",)}
-    return "recurrent", {n: Role(n, axes) for n in names for stem, axes in stems.items() if n.startswith(stem)}
-
-
-def roles_of(layer: Any, table: Mapping[Any, Roles | Callable[[Any], Roles]]) -> Roles:
+def kind_of(layer: Any, table: Mapping[Any, Kind | Callable[[Any], Kind]]) -> Kind:
     """The first entry whose key, a class or a tuple of classes, `layer` is an instance of."""
-    found = next((roles for classes, roles in table.items() if isinstance(layer, classes)), UNKNOWN)
-    return found(layer) if callable(found) else found
+    key = next((key for key in table if isinstance(layer, key)), None)
+    if key is None:
+        return Kind()
+    kind = found(layer) if callable(found := table[key]) else found
+    # A subclass with a forward pass of its own keeps its arrays' meanings, but may move values about.
+    package = (key[0] if isinstance(key, tuple) else key).__module__.partition(".")[0]
+    subclasses = (one for one in type(layer).__mro__ if one.__module__.partition(".")[0] != package)
+    is_own = any(name in vars(one) for one in subclasses for name in ("forward", "call", "__call__"))
+    return kind._replace(flow=Flow.UNKNOWN) if is_own else kind
 
 
-def sequence_of(path: str, sequentials: Container[str]) -> str:
-    """The path of the outermost layer that holds this one through Sequentials alone, or else the layer's own."""
-    while path and (parent := path.rpartition(".")[0]) in sequentials:
-        path = parent
-    return path
+def classes(module: Any, pattern: str) -> tuple[type, ...]:
+    """Those in `module` whose whole names match."""
+    found = (getattr(module, name) for name in dir(module) if re.fullmatch(pattern, name))
+    return tuple(one for one in found if isinstance(one, type))
 
 
-def layout_of(framework: str, layer: str, sequence: str, roles: Roles, name: str, rank: int) -> Layout:
-    """The layout of the array `name`, which has `rank` axes."""
-    kind, role = roles[0], roles[1].get(name)
-    if role is None:
-        return Layout(framework, layer, kind, name, sequence=sequence)
-    spare = max(rank - len(role.axes) + 1, 0)
-    meanings = {CHANNELS: ("channel",) * spare, SPACE: ("depth", "height", "width")[3 - spare :]}
-    axes = tuple(axis for meaning in role.axes for axis in meanings.get(meaning, (meaning,)))
-    known = axes if len(axes) == rank else None
-    return Layout(framework, layer, kind, role.name, known, role.optional, sequence=sequence)
+def norm(name: str, roles: Mapping[str, Role], *epsilons: str) -> Callable[[Any], Kind]:
+    """A normalisation whose ε is in one of these attributes."""
+
+    def kind(layer: Any) -> Kind:
+        epsilon = next((getattr(layer, key) for key in epsilons if hasattr(layer, key)), None)
+        flow = Flow.KEEPS_CHANNELS if "Group" in type(layer).__name__ else Flow.KEEPS
+        return Kind(name, roles, flow, {"epsilon": epsilon})
+
+    return kind
+
+
+def attention(heads: int, formula: str = "usual") -> Kind:
+    """Its arrays are found by the names of its linear layers."""
+    return Kind(settings={"number of heads": heads, "formula": formula})
+
+
+def known(settings: Mapping[str, Any]) -> Settings:
+    return tuple((key, value) for key, value in settings.items() if type(value) in (str, int, float))
+
+
+def activation(function: Any) -> str | None:
+    """Its name, if every framework has it under that name."""
+    name = getattr(function, "__name__", function)
+    return name if name in ("tanh", "relu", "sigmoid", "hard_sigmoid", "linear", "gelu", "silu", "elu") else None
+
+
+def cell(
+    kind: str, arrays: Mapping[str, str], gates: str = "", layer: str = "", **settings: Any
+) -> dict[str, Composite]:
+    """A recurrent cell. Each array holds one or more of "input kernel", "hidden kernel", "input bias" and
+    "hidden bias", with commas between: for all `gates`, or for the one whose letter follows."""
+    usual = {"activation": "tanh", "gate activation": "sigmoid", "formula": "usual"}
+    stated = known(usual | {key.replace("_", " "): value for key, value in settings.items()})
+
+    def blocks(text: str) -> Iterable[str]:
+        for side, role, *own in map(str.split, text.split(",")):
+            yield from (f"{side} {role} {gate}" for gate in own or gates or GATES[kind])
+
+    return {name: Composite(layer, kind, tuple(blocks(text)), stated) for name, text in arrays.items()}
+
+
+def recurrent(mode: str, names: Iterable[str], **settings: Any) -> Kind:
+    """torch and Paddle name these arrays alike, and stack their gates in the same order."""
+    stems = {
+        "weight_ih": "input kernel",
+        "weight_hh": "hidden kernel",
+        "bias_ih": "input bias",
+        "bias_hh": "hidden bias",
+    }
+    axes = {"weight_ih": ("gate", "in"), "weight_hh": ("gate", "hidden")}
+    roles, composites = {}, {}
+    for name in names:
+        for stem in filter(name.startswith, stems):
+            roles[name] = Role(name, axes.get(stem, ("gate",)))
+            composites |= cell(mode, {name: stems[stem]}, layer=name[len(stem) + 1 :], **settings)
+    return Kind("recurrent", roles, composites=composites)

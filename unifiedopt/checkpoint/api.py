@@ -1,19 +1,24 @@
 """`save`, `load`, `state_dict` and `load_state_dict`."""
 
 import contextlib
+import dataclasses
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from unifiedopt.adapters import registry
 from unifiedopt.checkpoint.capture import capture
+from unifiedopt.checkpoint.contents import Contents
+from unifiedopt.checkpoint.example import recorded
 from unifiedopt.checkpoint.file import read, write
 from unifiedopt.checkpoint.resume import Resumption
 from unifiedopt.checkpoint.snapshot import from_data, to_data
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptError
 from unifiedopt.optimizer import Optimizer, stepper_of
+from unifiedopt.options import flag
+from unifiedopt.weights.tree import flatten
 
 NO_MEMORY = r"(?i)can(no|')t allocate memory|out of memory|OOM when|RESOURCE_EXHAUSTED|bad_alloc|failed to map segment"
 
@@ -43,21 +48,34 @@ def load_state_dict(optimizer: Optimizer, state: Mapping[str, Any], weights: Any
     optimizer has trained or, if there are none, to the first that it gets.
     """
     resumption = Resumption(from_data(state, "the state"), _checked(optimizer), {})
-    return resumption.state_alone() if weights is None else resumption.into(weights, None)
+    return resumption.state_alone() if weights is None else resumption.into(weights)
 
 
 @_memory_errors()
-def save(path: str | os.PathLike[str], optimizer: Optimizer, weights: Any, *, state: Any = None) -> None:
+def save(
+    path: str | os.PathLike[str],
+    optimizer: Optimizer,
+    weights: Any,
+    *,
+    state: Any = None,
+    example: Any = None,
+    forward: Callable[..., Any] | None = None,
+) -> None:
     """Write the whole run to one safetensors file. Whatever happens, a previous file at `path` stays whole.
 
-    `state` is that of `optimizer.as_optax()`, for a run that was made through it.
+    `state` is that of `optimizer.as_optax()`, for a run that was made through it. `example` is an input of the model,
+    or a tuple of them. It is saved with its output, which `load` checks. `forward(weights, *example)` gives that
+    output where the weights cannot simply be called.
     """
     if weights is None:
         raise InvalidTypeError("weights must be the weights or the model that the optimizer trains, got None")
+    _check_forward(forward, example is not None, "example=, which is missing")
     if state is not None and (interop := registry.load("jax").interop):
         optimizer = interop.bridge.holding(_checked(optimizer), weights, state)
     with stepper_of(_checked(optimizer)).turns.taken():
-        write(_path(path), to_data(capture(optimizer, weights, copies=False)))
+        file, weights = _path(path), flatten(weights).source  # a generator can be read only once
+        recording = None if example is None else recorded(Contents(flatten(weights)), example, forward)
+        write(file, to_data(dataclasses.replace(capture(optimizer, weights, copies=False), example=recording)))
 
 
 @_memory_errors()
@@ -67,23 +85,28 @@ def load(
     *,
     mapping: Mapping[str | None, Any] | None = None,
     optimizer: Optimizer | None = None,
+    forward: Callable[..., Any] | None = None,
+    check_example: bool = True,
     **options: Any,
 ) -> tuple[Optimizer, Any]:
     """The optimizer and the weights of a saved run.
 
     The weights are new ones on the selected backend, or `into`: a model of any framework, or any nesting of
     weights. `mapping` gives some of its weights, by name, a saved name, `(saved name, axes)`,
-    `(saved name, function)`, or None to leave it as it is; its key None lists saved arrays to leave out.
+    `(saved name or names, function)`, or None to leave it as it is; its key None lists saved arrays to leave out.
+    A saved example is run on `into`, or by `forward(weights, *example)`, and must give the saved output.
     `optimizer` is one to load into, in place of a new one. `options` override the saved settings, and supply
     those that were Python functions.
     """
     if into is None and mapping is not None:
         raise InvalidValueError("mapping pairs saved names with the weights of into=, which is missing")
     snapshot = from_data(read(_path(path)), str(path))
+    checks = flag("check_example", check_example) and snapshot.example is not None
+    _check_forward(forward, checks, "the saved example, but there is none or check_example is False")
     for record in snapshot.records.values():
         record.state.disposable = True
     resumption = Resumption(snapshot, None if optimizer is None else _checked(optimizer), options)
-    weights = resumption.new_weights() if into is None else resumption.into(into, mapping)
+    weights = resumption.new_weights(forward) if into is None else resumption.into(into, mapping, forward, checks)
     return resumption.optimizer, weights
 
 
@@ -94,6 +117,13 @@ def _checked(optimizer: Any) -> Optimizer:
             advice = "; uo.from_native converts a framework's own" * (not isinstance(optimizer, Mapping))
         raise InvalidTypeError(f"optimizer must be one such as uo.Adam(), got {type(optimizer).__name__}{advice}")
     return optimizer
+
+
+def _check_forward(forward: Any, is_used: bool, example: str) -> None:
+    if forward is not None and not callable(forward):
+        raise InvalidTypeError(f"forward must be a function of the weights and the example, got {forward!r}")
+    if forward is not None and not is_used:
+        raise InvalidValueError(f"forward runs {example}")
 
 
 def _path(path: Any) -> Path:

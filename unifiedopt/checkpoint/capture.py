@@ -38,7 +38,7 @@ def capture(optimizer: Optimizer, weights: Any, copies: bool) -> Snapshot:
     if weights is None:
         return Snapshot(config, functions, progress, _state_alone(stepper, copies), None, {}, factors)
     contents = Contents(flatten(weights))
-    extra = {name: extra_state.encoded(name, module, contents.backend) for name, module in contents.modules.items()}
+    extra = {name: extra_state.encoded(name, module) for name, module in contents.modules.items()}
     records = _with_weights(stepper, contents, copies)
     return Snapshot(config, functions, progress, records, contents.structure, extra, factors)
 

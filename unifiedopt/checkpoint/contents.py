@@ -89,22 +89,22 @@ class Contents:
             if part.is_extra_state:
                 self.modules[name] = part.tensor
                 continue
-            layout = part.layout and part.layout._replace(layer="/".join((*path, part.layout.layer.replace("/", "."))))
+            layout = part.layout and part.layout.within(path)
             live_name = name if position is None else self.tree.names[position]
             item = Item(name, live_name, part.tensor, position, not part.trained, layout)
             item.buffer = (index, next(buffers)) if members.buffers and position is None else None
             nodes.append([part.name, self._add(item)])
         return _by_path(nodes) if type(model) is dict else {"dict": nodes}
 
-    def rebuilt(self, new: Mapping[Item, Tensor]) -> tuple[list[Tensor], Any]:
-        """Where arrays are immutable: the tree's leaves with these in place of the old, and their nesting."""
+    def arrays(self, new: Mapping[Item, Tensor]) -> tuple[list[Tensor], list[list[Tensor]]]:
+        """Where arrays are immutable: the tree's leaves and each model's buffers, with these in place of the old."""
         leaves, buffers = list(self.tree.leaves), [list(members.buffers) for members in self.tree.members]
         for item, array in new.items():
             if item.position is not None:
                 leaves[item.position] = array
             elif item.buffer:
                 buffers[item.buffer[0]][item.buffer[1]] = array
-        return leaves, self.tree.rebuild(leaves, buffers)
+        return leaves, buffers
 
     def _add(self, item: Item) -> Item:
         return self._items.setdefault(id(item.tensor if self.backend.in_place else item), item)

@@ -179,7 +179,11 @@ def _map_arrays(data: dict[str, Any], change: Callable[[str, Any], Any]) -> dict
         name: state | {"arrays": [change(f"extra/{i}/{name}", array) for i, array in enumerate(state["arrays"])]}
         for name, state in data.get("extra_state", {}).items()
     }
-    return data | {"weights": weights, "extra_state": extra_state}
+    changed = data | {"weights": weights, "extra_state": extra_state}
+    if example := data.get("example"):
+        arrays = [change(f"example/{index}", array) for index, array in enumerate(example["arrays"])]
+        changed["example"] = example | {"arrays": arrays}
+    return changed
 
 
 def _pieces(array: Array) -> Iterator[memoryview]:

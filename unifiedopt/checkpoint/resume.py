@@ -5,20 +5,25 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from unifiedopt.adapters import registry
-from unifiedopt.adapters.base import Array, Backend, dtype_name
+from unifiedopt.adapters.base import Array, dtype_name
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.checkpoint import extra_state, settings
-from unifiedopt.checkpoint.contents import Contents, Item, nested
-from unifiedopt.checkpoint.pairing import pair
-from unifiedopt.checkpoint.rearranging import check_caveats, rearranged
+from unifiedopt.checkpoint import crossing, extra_state, running, settings
+from unifiedopt.checkpoint.contents import Contents, nested
+from unifiedopt.checkpoint.example import Check
+from unifiedopt.checkpoint.pairing import Pairing
 from unifiedopt.checkpoint.snapshot import Snapshot, WeightRecord
-from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from unifiedopt.errors import InvalidValueError, UnsupportedError, warn
 from unifiedopt.optimizer import Optimizer, stepper_of
 from unifiedopt.rates import Override
 from unifiedopt.step import editing
 from unifiedopt.step.recipes import NO_ORIGIN, Origin, Recipes
 from unifiedopt.weights.checks import WORKING_DTYPES
 from unifiedopt.weights.tree import Tree, distinct, flat_tree, flatten
+
+UNCHECKED = (
+    "the checkpoint's example is not checked, since these weights are no model that can be called; pass forward=, "
+    "a function of the weights and the example, or check_example=False"
+)
 
 
 class Resumption:
@@ -43,34 +48,31 @@ class Resumption:
             record.state = copy.deepcopy(record.state)  # the caller may change the arrays while they wait
         self._install(flat_tree(list(held.values()), list(held)) if held else None, records, [])
 
-    def into(self, weights: Any, mapping: Any) -> Any:
-        contents, saved = Contents(flatten(weights)), self._snapshot.records
+    def into(self, weights: Any, mapping: Any = None, forward: Any = None, checks: bool = False) -> Any:
+        """`checks` says whether the saved example is to be run."""
+        contents = Contents(flatten(weights))
         backend, tree, recipes = contents.backend, contents.tree, Recipes(self._saved)
         if self._snapshot.structure is None:  # state that was saved alone has the names that a step uses
             contents.items = [item for item in contents.items if item.position is not None]
             for item in contents.items:
                 item.name = item.live_name
-        records: dict[Item, WeightRecord] = {}
-        sources = pair(self._snapshot, contents, mapping)
-        check_caveats(self._snapshot, contents.items, sources)
-        for item, source in ((item, sources[item.name]) for item in contents.items if item.name in sources):
-            record, spec = saved[source.saved_name], backend.describe(item.tensor)
-            recipe = recipes.of(record.origin.name or source.saved_name)
-            record = rearranged(record, source, item, spec.shape, backend, recipe)
-            if record.value is not None:
-                _check_writable(backend, item, record.value)
-            if item.layout:  # the receiving model's own layout and frozen flag replace the saved ones
-                record.origin = record.origin._replace(frozen=False, layout=None)
-            elif backend.is_frozen(item.tensor):
+        pairing = Pairing(self._snapshot, contents, mapping)
+        check = (
+            Check(self._snapshot, contents, forward, pairing.saved, pairing.wanted)
+            if checks and (forward or running.is_runnable(contents))
+            else None
+        )
+        sources = crossing.settle(pairing, check)
+        records, changes = crossing.records(pairing, sources, recipes)
+        problems = [] if check else list(crossing.unchecked(pairing, sources))
+        for problem in filter(None, [*problems, changes, UNCHECKED * (checks and not check)]):
+            warn(problem)
+        for item, record in records.items():
+            if item.layout or backend.is_frozen(item.tensor):  # the receiver decides what is trained
                 record.origin = record.origin._replace(frozen=False)
-            records[item] = record
 
         values = [(item, record.value) for item, record in records.items() if record.value is not None]
-        extra = [
-            (module, extra_state.decoded(sources[name].saved_name, self._snapshot, backend, tree.leaves[0]))
-            for name, module in contents.modules.items()
-            if name in sources
-        ]
+        extra = extra_state.for_modules(self._snapshot, contents, {n: one.saved_name for n, one in sources.items()})
         trained = {item for item, record in records.items() if record.state.slots or record.state.count}
         known = [item for item in contents.items if item.position is not None or item in trained]
         leaves = self._install(
@@ -81,11 +83,11 @@ class Resumption:
         )
         if backend.in_place:
             return tree.source
-        leaves, result = contents.rebuilt({item: leaf for (item, _), leaf in zip(values, leaves)})
+        leaves, buffers = contents.arrays({item: leaf for (item, _), leaf in zip(values, leaves)})
         self._stepper.state.history.note(tree.names, leaves, leaves)
-        return result
+        return tree.rebuild(leaves, buffers)
 
-    def new_weights(self) -> Any:
+    def new_weights(self, forward: Any = None) -> Any:
         """The saved weights in their nesting, on the selected backend. They reuse the snapshot's memory."""
         backend, saved = registry.current(), self._snapshot.records
         made: dict[str, Tensor] = {}
@@ -111,6 +113,8 @@ class Resumption:
             for live_name, tensor in zip(tree.names, tree.leaves)
             if id(tensor) in names
         }
+        if forward:
+            Check(self._snapshot, Contents(tree), forward, {}, {}).insist()
         for record in records.values():
             record.state.framework = None  # these weights belong to no layer
         self._install(tree, records, [])
@@ -176,11 +180,3 @@ def _origins(optimizer: Optimizer, records: Mapping[str, WeightRecord]) -> dict[
     )
     origins = {name: r.origin._replace(name=None) if same else r.origin for name, r in records.items()}
     return {name: origin for name, origin in origins.items() if origin != NO_ORIGIN}
-
-
-def _check_writable(backend: Backend, item: Item, value: Array) -> None:
-    dtype = backend.describe(item.tensor).dtype
-    if dtype != dtype_name(value.dtype):
-        raise InvalidTypeError(f"weight {item.name!r} is {dtype}, but the checkpoint has {value.dtype.name}")
-    if backend.in_place and (reason := backend.why_read_only(item.tensor)):
-        raise InvalidValueError(f"weight {item.name!r} cannot be loaded into: {reason}")

@@ -6,13 +6,15 @@ from typing import Any
 
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Array
-from unifiedopt.adapters.layout import Layout
+from unifiedopt.adapters.layout import FIRST, LAST, VECTOR, Composite, Layout, Settings
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.options import COUNT, NON_NEGATIVE, flag, one_of, optional
 from unifiedopt.step.recipes import Origin
 from unifiedopt.step.state import Progress, Saved
 
 FORMAT, VERSION = "unifiedopt-checkpoint", 1
+SUMMARY_LENGTH = 9
+"""The number of quantiles that stand for a layer's input or output in an example."""
 
 
 @dataclass
@@ -39,6 +41,8 @@ class Snapshot:
     """By name, as `extra_state.encoded` gives it."""
     rate_factors: list[float] | None
     """What a trainer scales the schedule of each group by, and last that of the other weights."""
+    example: dict[str, Any] | None = None
+    """As `example.recorded` gives it."""
 
 
 def to_data(snapshot: Snapshot) -> dict[str, Any]:
@@ -53,7 +57,7 @@ def to_data(snapshot: Snapshot) -> dict[str, Any]:
         "weights": {name: _record_data(record) for name, record in snapshot.records.items()},
         "extra_state": snapshot.extra_state,
         "rate_factors": snapshot.rate_factors,
-    }
+    } | ({"example": snapshot.example} if snapshot.example else {})
 
 
 def _record_data(record: WeightRecord) -> dict[str, Any]:
@@ -71,8 +75,15 @@ def _record_data(record: WeightRecord) -> dict[str, Any]:
         "axis_order": origin.axis_order and list(origin.axis_order),
         "frozen": origin.frozen,
         "trainer_multiplier": origin.multiplier,
-        "layout": layout and layout._asdict() | {"axes": None if layout.axes is None else list(layout.axes)},
+        "layout": layout and _layout_data(layout),
     }
+
+
+def _layout_data(layout: Layout | Composite) -> dict[str, Any]:
+    data = {key: list(value) if type(value) is tuple else value for key, value in layout._asdict().items()}
+    if composite := data.get("composite"):
+        data["composite"] = _layout_data(composite)
+    return data | {"settings": dict(layout.settings)}
 
 
 def check_version(what: str, name: Any, version: Any) -> None:
@@ -107,7 +118,8 @@ def from_data(data: Any, what: str) -> Snapshot:
             for name, state in data.get("extra_state", {}).items()
         }
         factors = data.get("rate_factors") and [NON_NEGATIVE("rate_factors", one) for one in data["rate_factors"]]
-        return Snapshot(dict(data["settings"]), functions, progress, records, data["structure"], extra_state, factors)
+        settings, example = dict(data["settings"]), optional(_example)("the example", data.get("example"))
+        return Snapshot(settings, functions, progress, records, data["structure"], extra_state, factors, example)
     except KeyError as error:
         raise InvalidValueError(f"{what} is damaged: the field {error} is missing") from None
     except (TypeError, ValueError, AttributeError) as error:
@@ -149,7 +161,48 @@ def _layout(what: str, data: Mapping[str, Any]) -> Layout:
     is_optional, carried = flag(what, data["optional"]), flag(what, data["carried"])
     # Where `sequence` was not saved, only a path of numbers, such as "0.2", shows that Sequentials hold the layer.
     sequence = _text(what, data.get("sequence", "" if layer.rpartition("/")[2].replace(".", "").isdigit() else layer))
-    return Layout(framework, layer, kind, role, axes, is_optional, caveat, carried, sequence, channels)
+    layout = Layout(framework, layer, kind, role, axes, is_optional, caveat, carried, sequence, channels)
+    if "inputs" not in data:
+        return _completed(layout)
+    if whole := data["composite"]:
+        blocks = tuple(_text(what, block) for block in whole["blocks"])
+        whole = Composite(_text(what, whole["layer"]), _text(what, whole["kind"]), blocks, _settings(what, whole))
+    inputs, outputs = _text(what, data["inputs"]), _text(what, data["outputs"])
+    return layout._replace(inputs=inputs, outputs=outputs, settings=_settings(what, data), composite=whole or None)
+
+
+def _completed(layout: Layout) -> Layout:
+    """Without `inputs`, convolutions have their framework's usual order, a Keras layer reads a feature map only if it
+    has a caveat, and `sequence` may start with the names of wrappers."""
+    sequence, is_keras = layout.sequence, layout.framework == "tensorflow"
+    while sequence and not f"{layout.layer.rpartition('/')[2]}.".startswith(f"{sequence}."):
+        sequence = sequence.replace("/", ".").partition(".")[2]
+    if layout.kind.endswith("conv"):
+        return layout._replace(sequence=sequence, inputs=LAST if is_keras else FIRST)
+    return layout._replace(sequence=sequence, inputs=VECTOR if is_keras and not layout.caveat else "")
+
+
+def _settings(what: str, data: Mapping[str, Any]) -> Settings:
+    pairs = data["settings"].items()
+    return tuple((_text(what, key), one if type(one) in (int, float) else _text(what, one)) for key, one in pairs)
+
+
+def _example(what: str, data: Mapping[str, Any]) -> dict[str, Any]:
+    def summary(numbers: Any) -> list[float] | None:
+        return numbers and [float(number) for _, number in zip(range(SUMMARY_LENGTH), numbers, strict=True)]
+
+    arrays = [_array(what, array) for array in data["arrays"]]
+    if not 0 < COUNT(what, data["outputs"]) <= len(arrays):
+        raise ValueError(f"{what} has no output")
+    calls = [[_text(what, path), summary(before), summary(after)] for path, before, after in data["calls"]]
+    tolerance = NON_NEGATIVE(what, data["tolerance"])
+    return {
+        "value": data["value"],
+        "arrays": arrays,
+        "outputs": data["outputs"],
+        "tolerance": tolerance,
+        "calls": calls,
+    }
 
 
 def _text(what: str, value: Any) -> str:
