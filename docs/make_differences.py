@@ -41,6 +41,8 @@ def with_equal_numbers(rule: type[Optimizer], given: dict[str, Any]) -> list[Sid
     for like in likes:
         natives = natives_of(like, rule)
         settable = {option for native in natives for a in native.arguments.values() for option in a.options}
+        if like == "mlx" and not given.keys() <= settable:  # the others can be given these options in some way
+            continue
         numbers = {name: value for name, value in first.items() if isinstance(value, float) and name in settable}
         sides.append(Side(rule, rule.resolved({"like": like, **numbers, **given})))
     return sides

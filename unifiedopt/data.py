@@ -75,7 +75,7 @@ def _map(function: Callable[[Any], Any], node: Any, numbers_are_arrays: bool, de
 
     if depth > MAX_DEPTH:
         raise InvalidValueError(f"the arrays are nested more than {MAX_DEPTH} deep, or contain themselves")
-    if isinstance(node, Mapping):
+    if isinstance(node, Mapping) and not callable(node):  # an MLX module is a dict too
         return {key: _map(function, value, numbers_are_arrays, depth + 1) for key, value in node.items()}
     if isinstance(node, list | tuple) and not (numbers_are_arrays and only_numbers(node, depth)):
         values = [_map(function, value, numbers_are_arrays, depth + 1) for value in node]

@@ -21,20 +21,17 @@ def _widest(value: Any) -> Tensor:
     return mx.array(value, DTYPES[MATH.widest(None)])
 
 
-def _beside(value: Any, weight: Tensor) -> Tensor:
-    """MLX narrows float64 data, which only float64 weights must be spared."""
-    is_wide = weight.dtype == mx.float64 and np.result_type(value) == np.float64
-    return mx.array(value, mx.float64 if is_wide else None)
-
-
 class MlxCompiler(Compiler):
-    number = staticmethod(_beside)
-
     def can_start(self) -> bool:
         return not is_transforming() and can_compile()
 
     def is_array(self, value: Any) -> bool:
         return isinstance(value, mx.array | np.ndarray | np.generic)
+
+    def number(self, value: Any, like: Tensor) -> Tensor:
+        """A NumPy array too. float64 is narrowed, as MLX does it, unless the weights have that."""
+        is_wide = like.dtype == mx.float64 and np.result_type(value) == np.float64
+        return mx.array(value, mx.float64 if is_wide else None)
 
     def numbers(self, values: list[float]) -> Tensor:
         return list(map(_widest, values))  # to index a vector would be an operation for each
@@ -46,7 +43,7 @@ class MlxCompiler(Compiler):
         compiled = mx.compile(function, inputs=mx.random.state, outputs=mx.random.state)  # or dropout would repeat
 
         def run(weights: Any, state: Any, others: Any, arrays: Any, numbers: Any) -> Any:
-            arrays = [x if type(x) is mx.array else _beside(x, weights[0]) for x in arrays]
+            arrays = [x if type(x) is mx.array else self.number(x, weights[0]) for x in arrays]
             mx.eval(results := compiled(weights, state, others, arrays, numbers))
             return results
 

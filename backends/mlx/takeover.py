@@ -3,16 +3,15 @@
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx import optimizers
 from mlx.utils import tree_flatten
 
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.interop.takeover.snapshot import Handover, Snapshot, Trained, identify
 from unifiedopt.rates import LearningRate
+from unifiedopt.rules import Adafactor
 from unifiedopt.weights.tree import flatten
-
-ADAFACTOR_RATE = 0.01
-"""Under `relative_step`, MLX caps this rate at 1/√t, and reads no other."""
 
 
 def snapshot(handover: Handover) -> Snapshot | None:
@@ -57,8 +56,8 @@ class MlxRate:
 
 
 def _rate(optimizer: Any) -> LearningRate:
-    if getattr(optimizer, "relative_step", False):
-        return ADAFACTOR_RATE
+    if getattr(optimizer, "relative_step", False):  # it then reads no rate
+        return Adafactor.conventions["mlx"]["learning_rate"]  # type: ignore[no-any-return]
     if schedule := optimizer._schedulers.get("learning_rate"):
         return MlxRate(schedule)
-    return float(str(optimizer.learning_rate.__array__()[()]))  # 0.001 as it was written, not its float32 neighbour
+    return float(str(np.array(optimizer.learning_rate)))  # 0.001 as it was written, not its float32 neighbour

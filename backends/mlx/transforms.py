@@ -50,6 +50,6 @@ def can_compile() -> bool:
 
     def trial() -> Any:
         result, is_traced = mx.compile(lambda x: (x * x + x, is_transforming()))(mx.ones(2))
-        return is_traced and result.tolist() == [2, 2]
+        return (is_traced and result.tolist() == [2, 2]) or None
 
     return bool(attempt("mx.compile", trial))

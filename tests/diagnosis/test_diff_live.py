@@ -120,6 +120,15 @@ def test_the_statement_before_each_step_closes_the_gap(a, rule):
     assert distance(bench, target, run_natively("torch", match.call, bench, SMALL, match.before_each_step)) == 0
 
 
+@needing("mlx")
+def test_no_rate_is_offered_to_an_optimizer_that_would_not_read_it():
+    result = uo.diff("adafactor", "keras", "mlx", **{"keras.learning_rate": 0.05})
+    bench = Bench(result.a)
+    native = run_natively("mlx", result.match.call, bench, SMALL)
+    left = distance(bench, bench.weight_changes(result.a)[SMALL], native)
+    assert not result.match.exact and left == pytest.approx(result.match.drift.by_trial[SMALL], rel=1e-4)
+
+
 def plain_call(native):
     weights = {"torch": ["params"], "paddle": ["parameters=params"]}.get(native.like, [])
     weights = ["parameter_list=params"] if native.rule is uo.LARS and weights else weights

@@ -76,7 +76,11 @@ def test_a_model_trains_as_under_its_own_optimizer(way):
         else:
             opt.apply_gradients(compiled() if way == "compiled gradients" else derivative()[1], model)
     assert_same_model(model, expected)
-    assert list(opt.state()) == [name for name, _ in tree_flatten(model.trainable_parameters())]
+    assert (
+        list(opt.state())
+        == list(uo.to_numpy(model))
+        == [name for name, _ in tree_flatten(model.trainable_parameters())]
+    )
 
 
 def test_a_layer_that_is_used_twice_gets_both_gradients_in_one_update():

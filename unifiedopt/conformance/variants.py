@@ -22,6 +22,8 @@ PROBE_STEPS = 12
 VISIBLE = 1e-3
 """The least error that counts as a difference: ten times the bound of float32."""
 SEARCH_LIMIT = 32
+UNSPOKEN = ("bias_correction", "dampens_first_step", "relative_decay", "other_ranks")
+"""A case does not spell out their defaults, so that its digest stays that of records which lack these options."""
 FED_BACK_DECAY = 0.05
 """The share of a strong L2 decay for a rule that is not made for one. Fed back through Muon's orthogonalisation,
 all of it would magnify rounding a hundredfold, on any engine."""
@@ -125,7 +127,10 @@ class _Space:
         decay = settings.strong_decay(mode, self._rate) if point["decays"] else 0.0
         if mode == "l2" != self.rule.options["weight_decay_mode"].default:
             decay *= FED_BACK_DECAY
-        chosen = {axis: point[axis] for axis in self._option_axes}
+        defaults = self.rule.resolved(like)
+        chosen = {
+            axis: point[axis] for axis in self._option_axes if axis not in UNSPOKEN or point[axis] != defaults[axis]
+        }
         return like | self._numbers | chosen | {"learning_rate": settings.changing(self._rate), "weight_decay": decay}
 
     def name(self, point: Point) -> str:

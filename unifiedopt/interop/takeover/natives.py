@@ -325,7 +325,17 @@ def _mlx(name: str, spelled: Mapping[str, str | Argument], slots: Mapping[str, s
     return Native("mlx", f"mlx.optimizers.{name}", name.lower(), arguments, slots, required=required, **more)
 
 
-_MLX_ADAFACTOR = {"eps": several("epsilon_1", "epsilon_2"), "decay_rate": "beta_2_decay"}
+def _write_adafactor_rate(ours: Mapping[str, Any]) -> Any:
+    if ours["relative_step"]:
+        raise LookupError("under relative_step MLX reads no rate")
+    return ours["learning_rate"]
+
+
+_MLX_ADAFACTOR: dict[str, str | Argument] = {
+    "learning_rate": Argument(_RATE, lambda rate: {"learning_rate": rate}, _write_adafactor_rate),
+    "eps": several("epsilon_1", "epsilon_2"),
+    "decay_rate": "beta_2_decay",
+}
 
 MLX = (
     _mlx("SGD", _same("momentum", "weight_decay", "dampening", "nesterov"), {"v": "b"}),
