@@ -30,7 +30,7 @@ def test_every_value_of_every_option_is_in_a_variant(rule):
     found = variants(rule)
     assert len({variant.name for variant in found}) == len(found)
     for name, values in axes(rule).items():
-        assert {variant.options[name] for variant in found} == set(values), name
+        assert {rule.resolved(variant.options)[name] for variant in found} == set(values), name
 
 
 @each_rule
