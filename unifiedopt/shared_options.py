@@ -60,6 +60,12 @@ def overridden(given: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str
     return {name: value for name, value in given.items() if name not in dropped} | dict(changes)
 
 
+def _check_state_bits(name: str, value: Any) -> int:
+    if (bits := int(POSITIVE_COUNT(name, value))) not in (8, 16, 32):
+        raise InvalidValueError(f"{name} must be 32, 16 or 8, got {value!r}")
+    return bits
+
+
 class SharedOptions(Configurable):
     learning_rate: LearningRate = option(
         check_learning_rate, "A number, a schedule, or a function of (step) or of (weight name, step).", default=0.001
@@ -71,6 +77,10 @@ class SharedOptions(Configurable):
     engine: str = option(
         one_of(*ENGINES), "What runs the update.",
         default="auto", kw_only=True, spans_groups=True,
+    )  # fmt: skip
+    state_bits: int = option(
+        _check_state_bits, "Store the rule's slots in 16 or 8 bits, rounded without bias. 32 keeps them exact.",
+        default=32, kw_only=True, native=False,
     )  # fmt: skip
     weight_decay: float = option(NON_NEGATIVE, "λ, the strength of the decay.", default=0.0, kw_only=True)
     weight_decay_mode: str = option(

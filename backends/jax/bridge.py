@@ -24,6 +24,7 @@ from unifiedopt.rates import check_rate_value
 from unifiedopt.schedules import Schedule
 from unifiedopt.step import interrupts
 from unifiedopt.step.recipes import Recipes, check_engine
+from unifiedopt.step.recoding import recoded, stored_as
 from unifiedopt.step.restore import check_saved, check_traceable
 from unifiedopt.step.state import COUNT, Entry, Progress, Row, State
 from unifiedopt.step.stepper import Stepper
@@ -102,9 +103,12 @@ class _Pure:
                 saved.shape = shape
                 check_saved(BACKEND, name, saved, recipe)
                 check_traceable(name, saved.count, saved.products, recipe)
-            for slot, declared in recipe.slots(shape, stored_dtype).items():
-                initial = saved.slots.get(slot, declared.initial) if saved else declared.initial
-                cell = _filled(weight, initial, WORKING_DTYPES[stored_dtype], declared.shape)
+            wanted, given = recipe.slots(shape, stored_dtype), saved.slots if saved else {}
+            given = recoded(BACKEND, weight, Spec(shape, stored_dtype, None), given, wanted) or given
+            for slot, declared in wanted.items():
+                initial = given.get(slot, declared.initial)
+                own = declared.shape_beside(shape) if declared.per_block else declared.shape
+                cell = _filled(weight, initial, declared.dtype or WORKING_DTYPES[stored_dtype], own)
                 if slot == MASTER:
                     masters[name] = cell
                 else:
@@ -174,8 +178,11 @@ def _as_state(recipes: Recipes, pure: UnifiedState, names: list[str], weights: l
             shape, dtype, _ = check_weight(BACKEND, name, weight)
             entry.spec = Spec(shape, dtype, None)
             for slot, declared in recipe.slots(shape, dtype).items():
-                if slot not in entry.slots or entry.slots[slot].shape != (
-                    shape if declared.shape is None else declared.shape
+                cell = entry.slots.get(slot)
+                if (
+                    cell is None
+                    or cell.shape != declared.shape_beside(shape)
+                    or stored_as(BACKEND, cell) != declared.dtype
                 ):
                     raise InvalidValueError(
                         f"the state has no {slot!r} that fits weight {name!r} ({dtype}, shape {shape}); "
@@ -252,7 +259,7 @@ def _filled(weight: Tensor, initial: Any, dtype: str, shape: tuple[int, ...] | N
     """A new buffer, so that it can be donated, and sharded as the weight is."""
     if initial is None:
         return jnp.array(weight, dtype)
-    if shape is not None and len(shape) == weight.ndim:
+    if shape is not None and len(shape) == weight.ndim and all(n in (1, m) for n, m in zip(shape, weight.shape)):
         weight = jnp.sum(weight, [axis for axis in range(weight.ndim) if shape[axis] == 1], keepdims=True)
     blank = jnp.full_like(weight, 0 if np.ndim(initial) else initial, dtype, None if shape == weight.shape else shape)
     return blank + jnp.array(initial, dtype) if np.ndim(initial) else blank

@@ -4,7 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from unifiedopt.adapters.math import Lengths, Math, Tensor, Widths
+from unifiedopt.adapters.math import EXPONENT_BITS, Lengths, Math, Tensor, Widths
 
 DTYPES = {str(dtype).rpartition(".")[2]: dtype for dtype in vars(mx).values() if isinstance(dtype, mx.Dtype)}
 NAMES: dict[Any, str] = {dtype: name for name, dtype in DTYPES.items()}
@@ -21,6 +21,9 @@ class MlxMath(Math):
 
     def constant(self, value: float, like: Tensor) -> Tensor:
         return mx.array(value, like.dtype)
+
+    def without_fraction(self, x: Tensor) -> Tensor:
+        return (x.astype(mx.float32).view(mx.int32) & EXPONENT_BITS).view(mx.float32).astype(x.dtype)
 
     def widest(self, like: Tensor) -> str:
         return "float64" if on_cpu() else "float32"

@@ -17,9 +17,11 @@ REUSED_BYTES = 1 << 19
 
 class MlxMemory(Memory):
     numpy_slots = True
+    half_dtypes = ("float16",)  # NumPy cannot view its bfloat16
 
     def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
-        return row_major(tensor.shape) if on_cpu() and memoryview(tensor).c_contiguous else None
+        layout = tensor.flags if type(tensor) is np.ndarray else memoryview(tensor) if on_cpu() else None
+        return row_major(tensor.shape) if layout is not None and layout.c_contiguous else None
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         return array_addresses(list(map(np.asarray, tensors)))

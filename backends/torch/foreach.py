@@ -181,7 +181,8 @@ class ForeachRunner(OpsRunner):
         ranks = {len(slot.shape or ()) for slot in slots_with_own_shape(task).values()}
         can_stack = not ranks or (task.shape is not None and ranks == {len(task.shape)})
         exist = attempt("torch's multi-tensor operations", lambda: [getattr(torch, f"_foreach_{n}") for n in names])
-        return bool(exist) and task.form != "rows" and can_stack and not task.is_complex
+        is_exact = batch.numbers[0]["state_bits"] == 32
+        return bool(exist) and is_exact and task.form != "rows" and can_stack and not task.is_complex
 
     def __init__(
         self,

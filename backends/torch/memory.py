@@ -61,7 +61,7 @@ class TorchMemory(Memory):
         with torch.inference_mode(False):
             if like is None:
                 return torch.nn.Parameter(sharing(array).to(torch.get_default_device()))
-            slot = torch.from_numpy(array)
+            slot = sharing(array)
         return slot if slot.stride() == self.strides(like) else None
 
     def threads(self) -> int:

@@ -1,12 +1,14 @@
 """The update of DTensors. Each worker updates its own part, and only sums cross between workers."""
 
 import dataclasses
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from unifiedopt.adapters.base import Backend
-from unifiedopt.adapters.math import Namespace, Tensor
+from unifiedopt.adapters.math import Namespace, Tensor, rows_fill_blocks
 from unifiedopt.engines import choose
 from unifiedopt.engines.batch import Batch
 from unifiedopt.engines.ops import OpsRunner
@@ -45,8 +47,8 @@ class ShardedRunner(Runner):
         summing: list[Batch] = []
         gathering: list[Batch] = []
         is_reference = batches[0].numbers[0]["engine"] == "reference"
-        for batch in () if is_reference else batches:
-            if self._split.axes and _needs_whole(batch.task):
+        for batch in () if is_reference else _by_blocks(batches, weights):
+            if self._split.axes and (_needs_whole(batch.task) or _cuts_blocks(batch, weights[batch.positions[0]])):
                 gathering.append(batch)
             elif self._split.axes and not trace(batch.task).operations.isdisjoint(("sum", "norm")):
                 summing.append(_of_parts(backend, batch, parts[0], keep_empty=True))
@@ -113,8 +115,22 @@ class ShardedRunner(Runner):
 
 def _needs_whole(task: Task) -> bool:
     """Adafactor is known to take norms only of arrays that are shaped as the weight. Another rule may not."""
-    elementwise = trace(task).operations.isdisjoint(("sum", "matmul", "transpose"))
-    return not elementwise and task.rule.update is not Adafactor.update
+    operations = trace(task).operations
+    if not operations.isdisjoint(("sum", "norm")) and not operations.isdisjoint(("binade", "lanes")):
+        return True  # the multi-tensor operations, which can sum across workers, have no compact state
+    return not operations.isdisjoint(("sum", "matmul", "transpose")) and task.rule.update is not Adafactor.update
+
+
+def _cuts_blocks(batch: Batch, weight: Tensor) -> bool:
+    """Whether values that share an 8-bit scale may be on several workers."""
+    by_rows = all(how.is_replicate() or how.is_shard(0) for how in weight.placements)
+    return "spread" in trace(batch.task).operations and not (by_rows and rows_fill_blocks(weight.shape))
+
+
+def _by_blocks(batches: list[Batch], weights: list[Tensor]) -> Iterator[Batch]:
+    for batch, cuts in itertools.product(batches, (False, True)):
+        if own := [(p, s) for p, s in zip(batch.positions, batch.slots) if _cuts_blocks(batch, weights[p]) == cuts]:
+            yield dataclasses.replace(batch, positions=[p for p, _ in own], slots=[slots for _, slots in own])
 
 
 def _of_parts(backend: Backend, batch: Batch, weights: list[Tensor], keep_empty: bool) -> Batch:

@@ -179,7 +179,8 @@ class Math:
         return self.where(x <= zero, zero, x)
 
     def gelu(self, x: Tensor) -> Tensor:
-        return 0.5 * x * (1 + self.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        half, slope, cubic = (self.constant(value, x) for value in (0.5, math.sqrt(2 / math.pi), 0.044715))
+        return x * (half + half * self.tanh(slope * (x + cubic * x * x * x)))
 
     def embedding(self, table: Tensor, ids: Tensor, sparse: bool) -> Tensor:
         return self.take(table, ids)

@@ -98,7 +98,7 @@ class OpsRunner(Runner):
             for position, slots in zip(batch.positions, batch.slots):
                 for name in self.used(batch.task, slots):
                     if not isinstance(array := slots[name], backend.tensor_types):  # the Numba kernels left it
-                        slots[name] = backend.new_slot(weights[position], array, batch.task.slot_dtype, array.shape)
+                        slots[name] = backend.new_slot(weights[position], array, array.dtype.name, array.shape)
 
     @np.errstate(all="ignore")
     def measure(self, weights: list[Tensor], gradients: list[Any]) -> Tensor:

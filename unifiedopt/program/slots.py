@@ -1,10 +1,10 @@
 """A weight's state, declared as data: the rule's slots, and those of the stages around the rule."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from unifiedopt.adapters.math import Namespace, Tensor
+from unifiedopt.adapters.math import Namespace, Tensor, blocks_shape
 from unifiedopt.errors import InvalidValueError
 
 MASTER, AVERAGE, ACCUMULATED = "master", "average", "accumulated"
@@ -15,6 +15,9 @@ RESERVED = (
     *STAGE_SLOTS, "weight", "new_weight", "gradient", "present", "norm", "global_norm", "step", "accumulated_kind",
 )  # fmt: skip
 """Programs and the bridges' state dicts keep these beside a rule's slots."""
+LEVELS = {"int8": 127, "uint8": 255}
+"""The largest code of each 8-bit dtype."""
+COMPACT_DTYPES = "bfloat16", "int16", *LEVELS
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,17 @@ class Slot:
     """A number, or None for the weight's value."""
     shape: tuple[int, ...] | None = None
     """None: the weight's."""
+    nonnegative: bool = False
+    """Its 8-bit codes need no sign, and so are twice as fine."""
+    exact: bool = False
+    """`state_bits` leaves it as it is, as it does a slot that starts from the weight or has a shape of its own."""
+    dtype: str | None = None
+    """Set by `state_bits`. None: that of the arithmetic."""
+    per_block: bool = False
+    """Set by `state_bits`: it holds the scales of another slot's codes."""
+
+    def shape_beside(self, weight: tuple[int, ...]) -> tuple[int, ...]:
+        return blocks_shape(weight) if self.per_block else weight if self.shape is None else self.shape
 
 
 @dataclass(frozen=True)
@@ -49,10 +63,35 @@ def rule_slots(rule: Any, h: Any) -> dict[str, Slot]:
     return slots
 
 
+def scale_of(name: str) -> str:
+    return f"{name}_scale"
+
+
+def compact_dtype(slot: Slot, bits: int) -> str | None:
+    if bits == 32 or slot.exact or slot.initial is None or slot.shape is not None:
+        return None
+    return "bfloat16" if bits == 16 else "uint8" if slot.nonnegative else "int8"
+
+
+def as_stored(slots: dict[str, Slot], bits: int) -> dict[str, Slot]:
+    """The arrays that hold a rule's slots. `compact` has the codes."""
+    stored = {}
+    for name, slot in slots.items():
+        dtype = compact_dtype(slot, bits)
+        stored[name] = replace(slot, dtype=dtype)
+        if dtype in LEVELS:
+            if scale_of(name) in slots:
+                raise InvalidValueError(f"with state_bits=8, {scale_of(name)!r} holds the scales of the slot {name!r}")
+            stored[name] = replace(stored[name], initial=float(LEVELS[dtype]))
+            stored[scale_of(name)] = Slot(slot.initial * LEVELS[dtype] ** -4.0, per_block=True)
+    return stored
+
+
 def stage_slots(h: Any) -> dict[str, Slot]:
     slots = {}
     if h.stored_dtype != h.dtype:
-        slots[MASTER] = Slot()  # 0 does not round to the weight, so the first update starts from the weight
+        # A master of 0 does not round to the weight, so the first update starts from the weight, as with no remainder.
+        slots[MASTER] = Slot(dtype=None if h.state_bits == 32 else "int16")
     if h.ema_decay is not None:
         slots[AVERAGE] = Slot(None if h.ema_init == "weights" else 0.0)
     if h.accumulate_steps > 1:

@@ -1,6 +1,6 @@
 """The arithmetic around a rule, written once for every engine.
 
-The order is: accumulate, scale, clip by value, clip by norm, clip by global norm, decay, the rule, average.
+The order is: decode, accumulate, scale, clip by value, clip by norm, clip by global norm, decay, the rule, average, encode.
 `clip_after_decay` moves an l2 decay in front of the clipping.
 
 A *stage* takes a namespace, one weight's arrays by name and the hyperparameters, and returns the arrays that
@@ -15,7 +15,8 @@ from typing import TypeAlias
 
 from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.errors import InvalidValueError
-from unifiedopt.program.slots import ACCUMULATED, AVERAGE, MASTER, NORMS
+from unifiedopt.program import compact
+from unifiedopt.program.slots import ACCUMULATED, AVERAGE, MASTER, NORMS, compact_dtype
 
 Arrays: TypeAlias = Mapping[str, Tensor]
 Stage: TypeAlias = Callable[[Namespace, Arrays, "Hyper"], dict[str, Tensor]]
@@ -50,7 +51,9 @@ def measure(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
 def update(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
     """The whole step."""
     slots = h.rule.slots(h)
-    old = {"weight": _full_precision(xp, arrays, h)} | {name: arrays[name] for name in slots}
+    stored = {name: compact_dtype(slot, h.state_bits) for name, slot in slots.items()}
+    old = {"weight": full_precision(xp, arrays, h)}
+    old |= {name: compact.decoded(xp, arrays, name, dtype, h.dtype) for name, dtype in stored.items()}
     shapes = {"weight": None} | {name: slot.shape for name, slot in slots.items()}
     by_row = [name for name, shape in shapes.items() if shape is None or (h.shape and shape[:1] == h.shape[:1])]
     seen = old
@@ -75,7 +78,12 @@ def update(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
         new |= dict(zip(NORMS, (*norms, vars(h).get("trust_ratio", filled_like(xp, size, 1.0)))))
     if h.averages:
         new[AVERAGE] = _averaged(xp, arrays[AVERAGE], new["weight"], h)
-    if h.stored_dtype != h.dtype:
+    for name in filter(stored.get, stored):
+        value = new[name] if _is_array(new[name]) else filled_like(xp, old[name], new[name])
+        new |= compact.encoded(xp, name, value, stored[name], compact.noise(xp, arrays["gradient"], h.t, h.dtype))
+    if h.stored_dtype != h.dtype and h.state_bits < 32:
+        new["weight"], new[MASTER] = compact.split(xp, new["weight"], h.stored_dtype)
+    elif h.stored_dtype != h.dtype:
         new |= {MASTER: new["weight"], "weight": xp.cast(new["weight"], h.stored_dtype)}
     return _if_applied(xp, new, arrays, h) | _left_accumulated(xp, arrays, h)
 
@@ -88,7 +96,7 @@ def prepare(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
 
 def average(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
     """The moving average alone: after a native kernel or an update of some rows, or of what has no gradient."""
-    old, weight = arrays[AVERAGE], _full_precision(xp, arrays, h)
+    old, weight = arrays[AVERAGE], full_precision(xp, arrays, h)
     # A model's constants may be infinite, as in an attention mask.
     return _if_applied(xp, {AVERAGE: xp.where(old == weight, old, _averaged(xp, old, weight, h))}, arrays, h)
 
@@ -98,19 +106,26 @@ def filled_like(xp: Namespace, array: Tensor, value: Tensor) -> Tensor:
     return xp.where(array < array, array, value)
 
 
+def _is_array(value: Tensor) -> bool:
+    """A rule may set a slot to one number."""
+    return bool(getattr(value, "is_array", None) or getattr(value, "shape", ()))
+
+
 def _decays_early(h: Hyper) -> bool:
     """Whether the decay is part of what is clipped and measured, which then depends on the weight."""
     return bool(h.clip_after_decay and h.weight_decay_mode == "l2" and h.rule.decay_strength(h))
 
 
 def _early_decay(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
-    return h.rule.decay_strength(h) * _decaying(xp, _full_precision(xp, arrays, h), arrays, h)
+    return h.rule.decay_strength(h) * _decaying(xp, full_precision(xp, arrays, h), arrays, h)
 
 
-def _full_precision(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
+def full_precision(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
     weight = arrays["weight"]
     if h.stored_dtype == h.dtype:
         return weight
+    if h.state_bits < 32:
+        return compact.joined(xp, weight, arrays[MASTER], h.stored_dtype)
     # Where the master no longer rounds to the weight, the user has edited the weight, and that holds.
     unedited = xp.identical(xp.cast(arrays[MASTER], h.stored_dtype), weight)
     return xp.where(unedited, arrays[MASTER], xp.cast(weight, h.dtype))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.program.slots import Slot, rule_slots
+from unifiedopt.program.slots import Slot, as_stored, rule_slots, stage_slots
 from unifiedopt.program.stages import Hyper, Stage
 from unifiedopt.weights.checks import COMPLEX_DTYPES, WORKING_DTYPES
 
@@ -59,7 +59,24 @@ def cached_by_task(function: Function) -> Function:
     return functools.lru_cache(maxsize=1024)(function)  # type: ignore[return-value]
 
 
+def _example(task: Task) -> Hyper:
+    return task.hyper({name: getattr(value, "value", value) for name, value in task.structure}, 0, 0, 0, None)
+
+
 @cached_by_task
 def slots_with_own_shape(task: Task) -> dict[str, Slot]:
-    h = task.hyper({name: getattr(value, "value", value) for name, value in task.structure}, 0, 0, 0, None)
-    return {name: slot for name, slot in rule_slots(task.rule, h).items() if slot.shape not in (None, task.shape)}
+    slots = rule_slots(task.rule, _example(task))
+    return {name: slot for name, slot in slots.items() if slot.shape not in (None, task.shape)}
+
+
+@cached_by_task
+def stored_slots(task: Task) -> dict[str, Slot]:
+    h = _example(task)
+    return as_stored(rule_slots(task.rule, h), h.state_bits) | stage_slots(h)
+
+
+def array_dtype(task: Task, name: str) -> str | None:
+    """That of a program's input or output. None for a gradient whose dtype can differ from step to step."""
+    if name in ("weight", task.weight_output, "gradient"):
+        return task.gradient_dtype if name == "gradient" else task.stored_dtype
+    return stored_slots(task).get(name, Slot()).dtype or task.dtype

@@ -20,7 +20,12 @@ OPERATORS = {
     "add": "+", "subtract": "-", "multiply": "*", "divide": "/",
     "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "==", "not_equal": "!=",
 }  # fmt: skip
-FUNCTIONS = ("sqrt", "abs", "sign", "maximum", "minimum", "power", "exp", "expm1", "log", "identical", "matmul")
+FUNCTIONS = (
+    "sqrt", "abs", "sign", "floor", "maximum", "minimum", "power", "exp", "expm1", "log", "identical", "matmul",
+    "block_max", "spread",
+)  # fmt: skip
+BLOCK_OPERATIONS = frozenset({"block_max", "spread"})
+"""They go between a weight's values and one value for each block of them. See `Math`."""
 STEP_NUMBERS = ("lr", "t", "step", "applies")
 TRIAL_TRACES = 8
 
@@ -48,6 +53,10 @@ class Node:
 
     def __hash__(self) -> int:
         return id(self)
+
+    @property
+    def is_array(self) -> bool:
+        return self.level == Level.ARRAY
 
     def __bool__(self) -> bool:
         if self.truth is None:
@@ -118,6 +127,12 @@ class Tracer:
 
     def cast(self, x: Node, dtype: str) -> Any:
         return self.apply("cast", x, detail=dtype)
+
+    def binade(self, x: Node, least: float) -> Any:
+        return self.apply("binade", x, detail=least)
+
+    def lanes(self, like: Node, dtype: str) -> Any:
+        return self.apply("lanes", like, detail=dtype)
 
     def transpose(self, x: Node, axes: tuple[int, ...]) -> Any:
         return self.apply("transpose", x, detail=axes)

@@ -84,7 +84,7 @@ class Adafactor(DecoupledDecay):
             return Slot(shape=(*h.shape[:axis], 1, *h.shape[axis + 1 :]))
 
         axes = factored_axes(h)
-        return {"row": without(axes[1]), "column": without(axes[0])} if axes else {"v": Slot()}
+        return {"row": without(axes[1]), "column": without(axes[0])} if axes else {"v": Slot(nonnegative=True)}
 
     @staticmethod
     def decay_strength(h: Any) -> Any:

@@ -32,7 +32,7 @@ class TwoMoments(Optimizer, enrol=False):
 
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:
-        return {"m": Slot(), "v": Slot()}
+        return {"m": Slot(), "v": Slot(nonnegative=True)}
 
 
 class Adam(TwoMoments):
@@ -66,7 +66,7 @@ class Adam(TwoMoments):
 
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:
-        return TwoMoments.slots(h) | ({"v_max": Slot()} if h.amsgrad else {})
+        return TwoMoments.slots(h) | ({"v_max": Slot(nonnegative=True)} if h.amsgrad else {})
 
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:
@@ -127,7 +127,7 @@ class Adamax(TwoMoments):
 
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:
-        return {"m": Slot(), "u": Slot()}
+        return {"m": Slot(), "u": Slot(nonnegative=True)}
 
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:

@@ -40,7 +40,7 @@ class Adagrad(Optimizer):
 
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:
-        return {"a": Slot(h.initial_accumulator_value)}
+        return {"a": Slot(h.initial_accumulator_value, nonnegative=True)}
 
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:
@@ -69,7 +69,7 @@ class Adadelta(Optimizer):
 
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:
-        return {"a": Slot(), "s": Slot()}
+        return {"a": Slot(nonnegative=True), "s": Slot(nonnegative=True)}
 
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:
@@ -133,7 +133,9 @@ class RMSprop(Optimizer):
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:
         optional = {"mean": h.centered, "b": h.momentum}
-        return {"a": Slot(h.initial_accumulator_value)} | {name: Slot() for name, on in optional.items() if on}
+        # Centring subtracts two nearly equal numbers, and rounding would decide the result.
+        slots = {"a": Slot(h.initial_accumulator_value, nonnegative=True, exact=h.centered)}
+        return slots | {name: Slot(exact=name != "b") for name, on in optional.items() if on}
 
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:

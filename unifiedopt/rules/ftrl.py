@@ -33,7 +33,8 @@ class Ftrl(Optimizer):
 
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:
-        return {"n": Slot(h.initial_accumulator_value), "z": Slot()}
+        # The weight is computed anew from these, so rounding them would round it.
+        return {"n": Slot(h.initial_accumulator_value, exact=True), "z": Slot(exact=True)}
 
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:

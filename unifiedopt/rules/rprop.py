@@ -26,7 +26,7 @@ class Rprop(Optimizer):
 
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:
-        return {"previous": Slot(), "step_size": Slot()}
+        return {"previous": Slot(), "step_size": Slot(nonnegative=True)}
 
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:

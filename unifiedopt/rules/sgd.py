@@ -70,7 +70,7 @@ class ASGD(Optimizer):
 
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:
-        return {"ax": Slot()} | ({"eta": Slot(-1.0)} if h.rate_lags else {})
+        return {"ax": Slot(exact=True)} | ({"eta": Slot(-1.0, exact=True)} if h.rate_lags else {})
 
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:

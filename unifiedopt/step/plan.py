@@ -210,7 +210,9 @@ class Plan:
                 self._templates[key] = Cohort(task, spec.device, numbers, recipe=recipe, declared=declared)
             batch = self._templates[key]
             needs_all_rows = recipe.rule.uses_shape or any(
- slot.shape is not None or (slot.per_block and not rows_fill_blocks(spec.shape)) for slot in batch.declared.values())
+                slot.shape is not None or (slot.per_block and not rows_fill_blocks(spec.shape))
+                for slot in batch.declared.values()
+            )
             if form == "rows" and needs_all_rows and stage is not stages.accumulate:
                 continue
             if engine := choose.first(self.backend, batch, weight, self._traced, without):

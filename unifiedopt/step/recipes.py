@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from unifiedopt.adapters.layout import Layout
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
-from unifiedopt.errors import InvalidValueError, UnsupportedError, warn
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError, warn
 from unifiedopt.groups import Group, Optimizer, first_match
 from unifiedopt.options import is_same, is_traced
 from unifiedopt.patterns import Pattern, matches
-from unifiedopt.program.slots import Product, Slot, rule_slots, stage_slots
+from unifiedopt.program.slots import Product, Slot, as_stored, rule_slots, stage_slots
 from unifiedopt.program.stages import Hyper
 from unifiedopt.program.task import Live
 from unifiedopt.rates import Rate, depends_on_name
@@ -76,13 +76,14 @@ class Recipe:
         """Every slot of a weight of this shape and dtype."""
         dtypes = {"dtype": WORKING_DTYPES[stored_dtype], "stored_dtype": stored_dtype}
         h = Hyper(**_decidable(self.values), shape=shape, **dtypes)
-        slots = rule_slots(self.rule, h) | stage_slots(h)
+        if stored_dtype in REAL_DTYPES and h.state_bits < 32:
+            raise InvalidTypeError("state_bits is for real weights; give the complex ones a group with state_bits=32")
+        slots = dict(rule_slots(self.rule, h))
         for name, slot in slots.items():
             initial = slot.initial.tensor if isinstance(slot.initial, _Traced) else slot.initial
-            slots[name] = Slot(
-                initial * (1 + 1j) if stored_dtype in REAL_DTYPES and initial is not None else initial, slot.shape
-            )
-        return slots
+            is_pair = stored_dtype in REAL_DTYPES and initial is not None
+            slots[name] = dataclasses.replace(slot, initial=initial * (1 + 1j) if is_pair else initial)
+        return as_stored(slots, h.state_bits) | stage_slots(h)
 
     def steady_products(self, xp: Namespace, t: Tensor) -> dict[str, Tensor]:
         h = SimpleNamespace(**self.values | self.inputs, t=t)

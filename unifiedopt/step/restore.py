@@ -8,8 +8,9 @@ import numpy as np
 from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import HOST, Tensor
 from unifiedopt.errors import InvalidValueError, UnsupportedError
-from unifiedopt.program.slots import ACCUMULATED, STAGE_SLOTS, Slot
+from unifiedopt.program.slots import ACCUMULATED, LEVELS, MASTER, STAGE_SLOTS, Slot, scale_of
 from unifiedopt.step.recipes import Recipe, Recipes
+from unifiedopt.step.recoding import dtype_of, recoded, stored_as
 from unifiedopt.step.state import COUNT, Entry, Saved, State, check_slot_shape
 from unifiedopt.weights.checks import WORKING_DTYPES, check_weight
 
@@ -19,8 +20,11 @@ FLOAT32_ROUNDING = 1e-6
 def check_saved(backend: Backend | None, name: str, saved: Saved, recipe: Recipe | None) -> None:
     declared = dict.fromkeys(STAGE_SLOTS, Slot()) | (recipe.slots(saved.shape, "float32") if recipe else {})
     for slot, array in saved.slots.items():
-        dtype = array.dtype.name if isinstance(array, np.ndarray) or not backend else backend.describe(array).dtype
-        if dtype not in WORKING_DTYPES:
+        dtype = dtype_of(backend, array)
+        if dtype in LEVELS and slot not in STAGE_SLOTS and (scales := saved.slots.get(scale_of(slot))) is not None:
+            check_slot_shape(name, scale_of(slot), scales.shape, Slot(per_block=True), saved.shape)
+            declared[slot] = Slot()
+        elif dtype not in WORKING_DTYPES and (slot, dtype) != (MASTER, "int16"):
             raise InvalidValueError(f"slot {slot!r} of weight {name!r} must hold floats, got {dtype}")
         if slot in declared:
             check_slot_shape(name, slot, array.shape, declared[slot], saved.shape)
@@ -65,9 +69,14 @@ def _restored(
         check_saved(backend, name, saved, recipe)
         new.count, new.accumulated_kind = saved.count, saved.accumulated_kind
         new.products = (recipe.steady_products(HOST, saved.count + 1.0) if recipe else {}) | saved.products
+        declared = recipe.slots(spec.shape, spec.dtype) if recipe else {}
         for slot in list(saved.slots):
             array = saved.slots.pop(slot) if saved.disposable else saved.slots[slot]
-            new.slots[slot] = _cell(backend, weight, array, WORKING_DTYPES[spec.dtype], saved.disposable)
+            own = stored_as(backend, array)
+            is_widened = own == "bfloat16" and declared.get(slot, Slot()).dtype != own and recipe is not None
+            dtype = own if own and not is_widened else WORKING_DTYPES[spec.dtype]
+            new.slots[slot] = _cell(backend, weight, array, dtype, saved.disposable)
+        new.slots = recoded(backend, weight, spec, new.slots, declared) or new.slots
     if entry.row:
         check_traceable(name, new.count, new.products, recipe)
     return new

@@ -14,6 +14,7 @@ from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.program.slots import ACCUMULATED, MASTER, NORMS, Slot
 from unifiedopt.step.history import History
+from unifiedopt.step.recoding import recoded, stored_as
 from unifiedopt.weights.checks import WORKING_DTYPES
 from unifiedopt.weights.tree import distinct
 
@@ -244,9 +245,13 @@ def check_same_shape(entry: Entry, spec: Spec) -> None:
 
 def check_slot_shape(weight: str, slot: str, shape: Sequence[int], declared: Slot, of_weight: tuple[int, ...]) -> None:
     """Kernels trust the sizes of slots. One can be wrong if it was loaded, or made under other options."""
-    wanted = of_weight if declared.shape is None else declared.shape
+    wanted = declared.shape_beside(of_weight)
     if tuple(shape) != wanted:
         raise InvalidValueError(f"slot {slot!r} of weight {weight!r} must have shape {wanted}, got {tuple(shape)}")
+
+
+def as_they_are(backend: Backend, cells: Mapping[str, Tensor]) -> dict[str, Slot]:
+    return {name: Slot(shape=tuple(cell.shape), dtype=stored_as(backend, cell)) for name, cell in cells.items()}
 
 
 def complete(
@@ -259,16 +264,18 @@ def complete(
     old, dtype = entry.spec or spec, WORKING_DTYPES[spec.dtype]
     has_moved = old.device != spec.device and None not in (old.device, spec.device)
     converts, slots = has_moved or WORKING_DTYPES[old.dtype] != dtype, {}
-    if not converts and old.shape == spec.shape and entry.slots.keys() == wanted.keys():
+    cells = entry.slots if old.shape == spec.shape else {}
+    others = recoded(backend, weight, spec, cells, wanted)
+    if not (converts or others) and old.shape == spec.shape and cells.keys() == wanted.keys():
         entry.spec = spec
         return False
     for name, slot in wanted.items():
-        cell, shape = entry.slots.get(name), spec.shape if slot.shape is None else slot.shape
-        if cell is not None and old.shape == spec.shape:
-            slots[name] = backend.new_slot(weight, backend.to_numpy(cell), dtype, shape) if converts else cell
+        cell, shape, kind = (others or cells).get(name), slot.shape_beside(spec.shape), slot.dtype or dtype
+        if cell is not None:
+            slots[name] = backend.new_slot(weight, backend.to_numpy(cell), kind, shape) if converts else cell
         elif in_numpy:
-            slots[name] = np.full(shape, backend.peek(weight) if slot.initial is None else slot.initial, dtype)
+            slots[name] = np.full(shape, backend.peek(weight) if slot.initial is None else slot.initial, kind)
         else:
-            slots[name] = backend.new_slot(weight, slot.initial, dtype, shape)
+            slots[name] = backend.new_slot(weight, slot.initial, kind, shape)
     entry.slots, entry.spec = slots, spec
     return True

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from unifiedopt.adapters.base import Array
-from unifiedopt.adapters.math import Tensor
+from unifiedopt.adapters.math import BLOCK, Tensor
 from unifiedopt.adapters.memory import Memory
 from unifiedopt.engines.cpu import kernels, threads
 from unifiedopt.engines.cpu.source import ITEM, JOB, source_of
@@ -108,9 +108,10 @@ class Job:
     def _divide(self, lengths: Sequence[int], values_per_unit: int) -> None:
         """Cut each weight's elements, rows or matrices into chunks, and list the items."""
         last_pass, items, first_chunk = self._source.passes - 1, [], 0
+        grain = BLOCK if "lanes" in self.program.operations and values_per_unit == 1 else 1
         for weight, length in enumerate(lengths):
             chunks = max(1, min(length * values_per_unit // CHUNK, length, MAX_CHUNKS))
-            bounds = [length * k // chunks for k in range(chunks + 1)]
+            bounds = [length * k // chunks // grain * grain for k in range(chunks)] + [length]
             spans = [(0, last_pass)] if chunks == 1 else [(number, number) for number in range(last_pass + 1)]
             items += [
                 (weight, first, last, bounds[k], bounds[k + 1], first_chunk, first_chunk + k, chunks)

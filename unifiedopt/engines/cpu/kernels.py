@@ -66,6 +66,11 @@ def _processor() -> tuple[str, str]:
     return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 
 
+def converts_float16() -> bool:
+    """An x86 without F16C would need functions of the compiler's runtime, which kernels cannot call."""
+    return "-f16c" not in _processor()[1].split(",")
+
+
 @functools.cache
 def _toolchain() -> str:
     """Everything but its source that decides a kernel's code."""

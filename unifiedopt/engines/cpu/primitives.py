@@ -14,13 +14,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from unifiedopt.adapters.math import NORM_SCALE
+from unifiedopt.adapters.math import BLOCK, EXPONENT_BITS, LARGEST_BINADE, NORM_SCALE
 from unifiedopt.adapters.memory import CACHE_LINE
 from unifiedopt.engines.cpu.source import LANES
 from unifiedopt.errors import UnsupportedError
 
 PREFETCHED_BYTES = 512
 """Of a long row only the start is requested; the processor follows on by itself."""
+_INT32, _FLOAT = ir.IntType(32), ir.FloatType()
 
 
 def _primitive(result: Callable[..., Any], arity: int) -> Callable[[Callable[..., Any]], Any]:
@@ -132,13 +133,100 @@ def prefetch(context: Any, builder: Any, row: Any, width: Any) -> Any:
     return width
 
 
+@_primitive(lambda x, least: x, 2)
+def binade(context: Any, builder: Any, x: Any, least: Any) -> Any:
+    """As `Math.binade`. Positive floats are ordered as their bits are."""
+    exponent = builder.and_(_bits(builder, x), _INT32(EXPONENT_BITS))
+    low, high = _bits(builder, least), _bits(builder, _FLOAT(LARGEST_BINADE))
+    exponent = builder.select(builder.icmp_signed(">", exponent, low), exponent, low)
+    return _from_bits(builder, builder.select(builder.icmp_signed("<", exponent, high), exponent, high), x.type)
+
+
+@_primitive(lambda x: x, 1)
+def inverse_of_binade(context: Any, builder: Any, x: Any) -> Any:
+    return _from_bits(builder, builder.sub(_INT32(254 << 23), _bits(builder, x)), x.type)
+
+
+@_primitive(lambda index, zero: zero, 2)
+def lane_of(context: Any, builder: Any, index: Any, zero: Any) -> Any:
+    return builder.sitofp(builder.and_(builder.trunc(index, _INT32), _INT32(BLOCK - 1)), zero.type)
+
+
+@_primitive(lambda values, count: values.dtype, 2)
+def largest(context: Any, builder: Any, values: Any, count: Any) -> Any:
+    """The largest magnitude. Compared as integers, the loop is vectorised and NaN wins."""
+    real = values.type.pointee
+    integer = _INT32 if real == _FLOAT else ir.IntType(64)
+    top = cgutils.alloca_once_value(builder, integer(0))
+    with cgutils.for_range(builder, count) as loop:
+        bits = builder.bitcast(builder.load(builder.gep(values, [loop.index])), integer)
+        size, before = builder.and_(bits, integer(2 ** (integer.width - 1) - 1)), builder.load(top)
+        builder.store(builder.select(builder.icmp_signed(">", size, before), size, before), top)
+    return builder.bitcast(builder.load(top), real)
+
+
+def _bits(builder: Any, x: Any) -> Any:
+    return builder.bitcast(x if x.type == _FLOAT else builder.fptrunc(x, _FLOAT), _INT32)
+
+
+def _from_bits(builder: Any, bits: Any, real: Any) -> Any:
+    return builder.fpext(builder.bitcast(bits, _FLOAT), real)
+
+
+def _conversions(dtype: str, kind: Any) -> dict[str, Any]:
+    """A kernel holds a half-precision value as its bits, and computes only after `from_…`."""
+    integer = ir.IntType(kind.bitwidth)
+
+    def widen(context: Any, builder: Any, x: Any, zero: Any) -> Any:
+        if dtype == "bfloat16":
+            return _from_bits(builder, builder.shl(builder.zext(x, _INT32), _INT32(16)), zero.type)
+        if dtype == "float16":
+            return builder.fpext(builder.bitcast(x, ir.HalfType()), zero.type)
+        return builder.sitofp((builder.sext if kind.signed else builder.zext)(x, _INT32), zero.type)
+
+    def narrow(context: Any, builder: Any, x: Any) -> Any:
+        if dtype == "float16":
+            return builder.bitcast(builder.fptrunc(x, ir.HalfType()), integer)
+        if dtype != "bfloat16":
+            return builder.trunc(builder.fptosi(x, _INT32), integer)
+        bits = _bits(builder, x)
+        is_odd = builder.and_(builder.lshr(bits, _INT32(16)), _INT32(1))
+        nearest = builder.lshr(builder.add(builder.add(bits, _INT32(0x7FFF)), is_odd), _INT32(16))
+        return builder.trunc(builder.select(builder.fcmp_unordered("uno", x, x), _INT32(0x7FC0), nearest), integer)
+
+    return {
+        f"{dtype}s": _pointers_to(kind),
+        f"from_{dtype}": _primitive(lambda x, zero: zero, 2)(widen),
+        f"to_{dtype}": _primitive(lambda x: kind, 1)(narrow),
+    }
+
+
+@_primitive(lambda x: types.uint16, 1)
+def upper_half(context: Any, builder: Any, x: Any) -> Any:
+    """`to_bfloat16` for a value that is one already."""
+    return builder.trunc(builder.lshr(_bits(builder, x), _INT32(16)), ir.IntType(16))
+
+
+_NARROW = {
+    "bfloat16": types.uint16,
+    "float16": types.uint16,
+    "int16": types.int16,
+    "int8": types.int8,
+    "uint8": types.uint8,
+}
 _SHARED = {
+    **{name: function for dtype, kind in _NARROW.items() for name, function in _conversions(dtype, kind).items()},
+    "binade": binade,
+    "inverse_of_binade": inverse_of_binade,
+    "lane_of": lane_of,
+    "largest": largest,
+    "upper_half": upper_half,
     "add_large_square": add_large_square,
     "squares": squares,
     "words": _pointers_to(types.int64),
     "doubles": _pointers_to(types.float64),
     "power": _llvm("pow", 2),
-    **{name: _llvm(name, 1) for name in ("sqrt", "fabs", "exp", "log")},
+    **{name: _llvm(name, 1) for name in ("sqrt", "fabs", "floor", "exp", "log")},
     "select": select,
     "add_atomically": add_atomically,
     "load_atomically": load_atomically,

@@ -7,12 +7,26 @@ order, so the result is the same for any number of threads.
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from unifiedopt.adapters.math import BLOCK
 from unifiedopt.engines.loops.expressions import EXPRESSIONS, expression, indented
-from unifiedopt.engines.loops.passes import BOTH, COLUMN, ROW, SUMS, Axes, Pass, Passes, split
-from unifiedopt.program.task import Task, cached_by_task
-from unifiedopt.program.tracing import Level, Node, trace
+from unifiedopt.engines.loops.passes import (
+    BOTH,
+    COLUMN,
+    ROW,
+    SUMS,
+    Axes,
+    Pass,
+    Passes,
+    dtypes,
+    needed,
+    per_block,
+    split,
+)
+from unifiedopt.program.task import Task, array_dtype, cached_by_task
+from unifiedopt.program.tracing import BLOCK_OPERATIONS, Level, Node, trace
 
 JOB = (
     "next_item", "item_count", "items", "table", "weight_count", "scalars", "scalar_stride", "partials", "finished",
@@ -30,6 +44,8 @@ LANES = 256
 PREFETCH_DISTANCE = 8
 """Scattered rows are requested this many rows ahead."""
 
+SHAPED = {"spread": 1, "lanes": 0}
+"""Operations whose last argument only gives a shape, and how many come before it."""
 FUNCTIONS = {"where": "select", "abs": "fabs"} | {name: name for name in ("sqrt", "exp", "log", "power")}
 
 
@@ -47,8 +63,9 @@ class Source:
 @cached_by_task
 def source_of(task: Task) -> Source | None:
     passes = split(task)
-    known = {*EXPRESSIONS, *SUMS, "input", "scalar"}
-    return _Writer(task, passes).source() if passes and trace(task).operations <= known else None
+    known = {*EXPRESSIONS, *SUMS, *BLOCK_OPERATIONS, "input", "scalar", "cast", "identical", "floor", "binade", "lanes"}
+    takes = passes and trace(task).operations <= known and None not in dtypes(task).values()
+    return _Writer(task, passes).source() if passes and takes else None
 
 
 class _Writer:
@@ -62,6 +79,11 @@ class _Writer:
         arrays += [name for one in self.passes for name in one.stores | one.numbers if name not in arrays]
         self.array_axes = {name: passes.input_axes[name] for name in arrays} | self.scratch
         self.arrays = list(self.array_axes)
+        self.dtypes, self.per_block = dtypes(task), per_block(task)
+        self.scales = {name for name, node in self.program.outputs.items() if node.index in self.per_block}
+        self.scales |= {node.detail for node in nodes if node.op == "input" and node.index in self.per_block}
+        self.buffers = 0
+        """Arrays on the stack that hold values from before a block's maximum until after it."""
 
     def source(self) -> Source:
         head = [f"{name} = job[{place}]" for place, name in enumerate(JOB) if place]
@@ -81,6 +103,7 @@ class _Writer:
             for number, one in enumerate(self.passes):
                 body += [f"if (first_pass <= {number}) & ({number} <= last_pass):", *indented(self.one_pass(one))]
             body += ["add_atomically(words(finished, weight))"]
+        head += [f"held{k} = zeroed_lanes(zero)" for k in range(self.buffers)]
         lines = ["def kernel(job):", *indented([*head, "while True:", *indented(body), "return 0"])]
         text = _renumbered("\n".join(lines) + "\n")
         return Source(text, self.arrays, self.scratch, len(self.passes), len(self.totals))
@@ -96,17 +119,17 @@ class _Writer:
 
         def statement(node: Node) -> str:
             if node.index in loads:
-                return f"n{node.index} = p_{loads[node.index]}[{'i' if inner in self.axes[node.index] else 0}]"
+                return f"n{node.index} = {self.cell(loads[node.index], inner in self.axes[node.index])}"
             if node.op == "norm":
                 start = f"doubles(partials, first_chunk * {len(self.totals)} + {self.totals.index(node.index)})"
                 return f"n{node.index} = real(sqrt(add_strided({start}, chunks, {len(self.totals)})))"
-            return f"n{node.index} = {expression(node, FUNCTIONS)}"
+            return f"n{node.index} = {self.value(node)}"
 
         if one.numbers:
             stores = [f"reals(at_{name}, 0)[0] = n{node.index}" for name, node in one.numbers.items()]
             return ["if chunk == first_chunk:", *indented([*map(statement, nodes), *stores])]
-        element = [statement(node) for node in nodes if inner in self.axes[node.index]]
-        element += [f"p_{name}[i] = n{node.index}" for name, node in one.stores.items()]
+        inside = [node for node in nodes if inner in self.axes[node.index]]
+        opening, element, closing = self.around_maxima(one, inside, loads, statement)
         element += [
             f"p_{n.index}_sum[i] = select(r > 0, p_{n.index}_sum[i], zero) + n{n.args[0].index}" for n in across
         ]
@@ -118,15 +141,17 @@ class _Writer:
             element += [f"large{k} = add_large_square(large{k}, {term})"] * (k in guarded)
 
         loops, length = self.loops(one.axes)
-        segment = [f"p_{name} = reals(at_{name}, {self.offset(name)})" for name in used]
+        segment = [f"p_{name} = {self.pointer(name, self.offset(name))}" for name in used]
         if self.task.form == "rows":
             ahead = f"words(indices, min(r + {PREFETCH_DISTANCE}, stop - 1))[0] * width"
-            segment += [f"prefetch(reals(at_{name}, {ahead}), width)" for name in used if name != "gradient"]
+            segment += [f"prefetch({self.pointer(name, ahead)}, width)" for name in used if name != "gradient"]
         segment += [statement(n) for n in nodes if n.level == Level.ARRAY and inner not in self.axes[n.index]]
         segment += [f"large{k} = zero" for k in guarded]
-        if along:
-            lanes = [f"for lane in range(min({LANES}, {length} - block)):", *indented(["i = block + lane", *element])]
-            segment += [f"for block in range(0, {length}, {LANES}):", *indented(lanes)]
+        if along or opening:
+            size = BLOCK if opening else LANES
+            lanes = ["for lane in range(count):", *indented(["i = block + lane", *element])]
+            block = [f"count = min({size}, {length} - block)", *opening, *lanes, *closing]
+            segment += [f"for block in range(0, {length}, {size}):", *indented(block)]
         else:
             segment += [f"for i in range({length}):", *indented(element)]
         before = ["r = 0", *(statement(node) for node in nodes if node.level == Level.TENSOR)]
@@ -144,6 +169,67 @@ class _Writer:
         for loop in reversed(loops):
             segment = [loop, *indented(segment)]
         return before + segment + after
+
+    def around_maxima(
+        self, one: Pass, nodes: list[Node], loads: dict[int, str], statement: Callable[[Node], str]
+    ) -> tuple[list[str], list[str], list[str]]:
+        """What comes once before a block's values, for each of them, and once after.
+
+        Codes need their block's maximum, so they are made in a second loop, from values that the first has held.
+        """
+        maxima = [node for node in nodes if node.op == "block_max" and node.index not in loads]
+        waiting = {node.index for node in maxima}
+        for node in nodes:
+            waiting |= {node.index for arg in node.args if arg.index in waiting and node.index not in loads}
+        roots = [n.args[0] for n in (*maxima, *one.sums)] + [n for n in one.stores.values() if n.index not in waiting]
+        first = {node.index for node in needed(roots, one.stored)} | loads.keys()
+
+        def part(is_first: bool, is_block: bool) -> tuple[list[Node], list[str]]:
+            own = [n for n in nodes if (n.index in first) == is_first and (n.index in self.per_block) == is_block]
+            indices = {node.index for node in own}
+            return own, [
+                f"{self.cell(name)} = n{node.index}" for name, node in one.stores.items() if node.index in indices
+            ]
+
+        (before, _), (early, early_stores) = part(True, True), part(True, False)
+        (between, scale_stores), (late, late_stores) = part(False, True), part(False, False)
+        read_later = {arg.index for node in (*maxima, *late) for arg in node.args[: SHAPED.get(node.op)]}
+        held = {node.index: f"held{k}" for k, node in enumerate(n for n in early if n.index in read_later)}
+        self.buffers = max(self.buffers, len(held))
+        element = [*map(statement, early), *early_stores, *(f"{name}[lane] = n{index}" for index, name in held.items())]
+        closing = [
+            f"n{node.index} = largest({held[node.args[0].index]}, count)" if node.op == "block_max" else statement(node)
+            for node in between
+        ]
+        if late:
+            again = [f"n{k} = {name}[lane]" + " != zero" * (self.dtypes[k] == "bool") for k, name in held.items()]
+            body = ["i = block + lane", *again, *map(statement, late), *late_stores]
+            closing += [*scale_stores, "for lane in range(count):", *indented(body)]
+        return list(map(statement, before)) or ["pass"] * bool(closing), element, closing
+
+    def value(self, node: Node) -> str:
+        first, *others = (f"n{arg.index}" for arg in node.args)
+        match node.op:
+            case "cast" if self.dtypes[node.args[0].index] == node.detail:
+                return first
+            case "cast" if node.detail == self.task.dtype:
+                return f"from_{self.dtypes[node.args[0].index]}({first}, zero)"
+            case "cast":
+                is_rounded = node.detail == "bfloat16" and any(arg.op == "binade" for arg in node.args[0].args)
+                return f"upper_half({first})" if is_rounded else f"to_{node.detail}({first})"
+            case "divide" if node.args[1].op == "binade":
+                return f"{first} * inverse_of_binade({others[0]})"
+        forms = {"identical": "{0} == {1}", "floor": "floor({0})", "spread": "{0}", "lanes": "lane_of(i, zero)"}
+        forms["binade"] = f"binade({{0}}, real({node.detail}))"
+        return forms[node.op].format(first, *others) if node.op in forms else expression(node, FUNCTIONS)
+
+    def pointer(self, array: str, offset: str) -> str:
+        dtype = array_dtype(self.task, array)
+        offset = f"({offset}) // {BLOCK}" if array in self.scales else offset
+        return f"{'real' if dtype == self.task.dtype else dtype}s(at_{array}, {offset})"
+
+    def cell(self, array: str, varies: bool = True) -> str:
+        return f"p_{array}[{f'block // {BLOCK}' if array in self.scales else 'i' if varies else 0}]"
 
     def loaded_from(self, node: Node, one: Pass) -> str | None:
         if node.index in one.stored:

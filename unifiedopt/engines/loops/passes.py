@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from unifiedopt.program.slots import NORMS
-from unifiedopt.program.task import Task, cached_by_task, slots_with_own_shape
+from unifiedopt.program.task import Task, array_dtype, cached_by_task, slots_with_own_shape, stored_slots
 from unifiedopt.program.tracing import Level, Node, ancestors, trace
 
 Axes = frozenset[str]
@@ -12,6 +12,7 @@ Axes = frozenset[str]
 ROW, COLUMN = "row", "column"
 BOTH = frozenset({ROW, COLUMN})
 SUMS = ("sum", "norm")
+TESTS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "identical")
 
 
 @dataclass
@@ -38,6 +39,31 @@ class Passes:
 
 def needed(roots: list[Node], stored: dict[int, str]) -> list[Node]:
     return ancestors(roots, stop=lambda node: node.op in (*SUMS, "scalar") or node.index in stored)
+
+
+@cached_by_task
+def dtypes(task: Task) -> dict[int, str | None]:
+    """That of each node, by its index. Only casts, `where` and `identical` meet any but the task's own."""
+    found: dict[int, str | None] = {}
+    for node in trace(task).nodes:
+        if node.op in ("input", "cast"):
+            found[node.index] = array_dtype(task, node.detail) if node.op == "input" else node.detail
+        else:
+            found[node.index] = (
+                found[node.args[1].index] if node.op == "where" else "bool" if node.op in TESTS else task.dtype
+            )
+    return found
+
+
+@cached_by_task
+def per_block(task: Task) -> frozenset[int]:
+    """The indices of the nodes that have one value for each block: scales, and what is computed from those alone."""
+    scales, found = {name for name, slot in stored_slots(task).items() if slot.per_block}, set()
+    for node in trace(task).nodes:
+        follows = node.op != "spread" and any(arg.index in found for arg in node.args)
+        if follows or node.op == "block_max" or (node.op == "input" and node.detail in scales):
+            found.add(node.index)
+    return frozenset(found)
 
 
 @cached_by_task
@@ -90,6 +116,8 @@ def _axes(task: Task) -> tuple[dict[int, Axes], dict[str, Axes]] | None:
     names = {len(shape) - 2: ROW, len(shape) - 1: COLUMN}
     input_axes = dict.fromkeys([*program.inputs, *program.outputs], BOTH)
     has_sums = "sum" in program.operations
+    if has_sums and "spread" in program.operations:
+        return None
     if has_sums and (1 in shape[-2:] or any(node.op == "sum" and node.detail not in names for node in program.nodes)):
         return None
     for name, slot in slots_with_own_shape(task).items():

@@ -96,7 +96,9 @@ def install(optimizer: Optimizer, snapshot: Snapshot) -> None:
         steady = recipe.steady_products(HOST, count + 1.0)
         products = {n: x for n, x in item.products.items() if abs(x - steady.get(n, x)) > PRODUCT_TOLERANCE}
         declared = recipe.slots(shape, "float32")
-        shapes = {slot: own.shape or shape for slot, own in declared.items() if slot not in STAGE_SLOTS}
+        shapes = {
+            slot: own.shape or shape for slot, own in declared.items() if not (slot in STAGE_SLOTS or own.per_block)
+        }
         if item.count and (lost := [slot for slot in shapes if slot not in item.slots]):
             raise cannot_carry(f"the state of {name!r}", f"after {count} updates it has no {lost[0]!r}")
         shapes |= dict.fromkeys(STAGE_SLOTS, shape)
