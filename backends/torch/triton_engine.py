@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,21 +19,26 @@ from unifiedopt.program.tracing import trace
 
 from .memory import TorchMemory
 from .triton_launch import Addresses, Launch, Scalars, sent
-from .triton_source import ADD_UP, BLOCK, source_of
+from .triton_repeats import distinct_rows, try_summing
+from .triton_rows import COUNT, INDICES, USUAL_WIDTH, rows_source_of
+from .triton_source import ADD_UP, BLOCK, Source, source_of
+from .triton_sums import tiled_source_of
 
 
 class TritonKernels(Kernels):
     name = "triton"
     device_memory = TorchMemory("cuda")
+    distinct_rows = staticmethod(distinct_rows)
 
     def memory(self, backend: Backend, task: Task) -> Memory | None:
         return backend.memory and self.device_memory
 
     def supports(self, task: Task, device: str | None) -> bool:
-        return source_of(task) is not None and bool(attempt(f"Triton on {device}", lambda: _try_out(task, str(device))))
+        is_written = _source(task, (0, USUAL_WIDTH)) is not None
+        return is_written and bool(attempt(f"Triton on {device}", lambda: _try_out(task, str(device))))
 
     def job(self, batch: Batch, task: Task, shapes: list[tuple[int, ...]], memory: Memory) -> "Job":
-        return Job(task, list(map(math.prod, shapes)), str(batch.device))
+        return Job(task, shapes, str(batch.device))
 
 
 TRITON = TritonKernels()
@@ -41,18 +47,29 @@ TRITON = TritonKernels()
 class Job:
     """The kernels of one batch, and their arguments, which `triton_source` describes."""
 
-    def __init__(self, task: Task, sizes: list[int], device: str) -> None:
-        source = source_of(task)
+    def __init__(self, task: Task, shapes: list[tuple[int, ...]], device: str) -> None:
+        source, sizes = _source(task, shapes[0]), list(map(math.prod, shapes))
         assert source is not None
         self.program, self.arrays, self.size = trace(task), source.arrays, sum(sizes)
         self._device, self._reads_norm = torch.device(device), "global_norm" in self.program.inputs
         self._addresses = Addresses(self.arrays, len(sizes), self._device)
         self._scalars = Scalars(len(self.program.scalar_nodes), task.dtype, self._device)
         self.set_addresses = self._addresses.set
+        self._width = math.prod(shapes[0][1:])
+        self._held: dict[Any, Tensor] = {}
+        for name, length in source.lengths.items():
+            self.set_addresses(name, [length] * len(sizes))
+        for names, size in source.scratch.items():
+            space = self._held[names] = torch.empty(len(sizes), size, dtype=getattr(torch, task.dtype), device=device)
+            for name in names:
+                self.set_addresses(name, [row.data_ptr() for row in space])
 
-        blocks = [max(1, -(-size // BLOCK)) for size in sizes]
+        blocks = [source.blocks or max(1, -(-size // BLOCK)) for size in sizes]
         self._counts = len(sizes), sum(blocks)
-        self._passes = [(Launch(text, sum(blocks)), sums) for text, sums in source.passes]
+        grids = [len(sizes) * count for count in source.instances or ()] or [sum(blocks)] * len(source.passes)
+        self._passes = [
+            (Launch(text, grid, num_warps=source.warps), sums) for (text, sums), grid in zip(source.passes, grids)
+        ]
         self._add_up = Launch(ADD_UP, len(sizes))
         owners = sent(np.repeat(np.arange(len(sizes), dtype=np.int32), blocks), self._device)
         self._bounds = sent(np.array([0, *np.cumsum(blocks), *sizes], np.int64), self._device)
@@ -60,6 +77,11 @@ class Job:
             torch.empty(max(1, source.sums * count), dtype=torch.float64, device=device) for count in self._counts
         )
         self._tables = owners, self._bounds, self._partials, self._totals
+
+    def set_rows(self, indices: Tensor) -> None:
+        self._held[INDICES], self.size = indices, len(indices) * self._width
+        self.set_addresses(INDICES, [indices.data_ptr()])
+        self.set_addresses(COUNT, [len(indices)])
 
     def set_scalars(self, rows: Sequence[Sequence[float] | None] | Tensor, norm: Tensor, shares_memory: bool) -> None:
         if shares_memory:  # their blocks would race, and updates would be lost
@@ -85,10 +107,16 @@ class Job:
         return torch.full((), float(norm), dtype=torch.float64, device=self._device)
 
 
+def _source(task: Task, shape: tuple[int, ...]) -> Source | None:
+    if task.form == "rows":
+        return rows_source_of(task, shape)
+    return tiled_source_of(task) if "sum" in trace(task).operations else source_of(task)
+
+
 @cached_by_task
-def _try_out(task: Task, device: str) -> bool:
+def _try_out(task: Task, device: str) -> bool | None:
     """Triton needs a recent GPU and a C compiler, so each kernel is first launched on a weight that sits out."""
-    job = Job(task, [0], device)
+    job = Job(task, [(0, USUAL_WIDTH)], device)
     job.set_scalars([None], 1.0, False)
     job.run()
-    return True
+    return task.form != "rows" or try_summing(device, task.dtype)

@@ -13,19 +13,27 @@ The numbers of weights and blocks follow, and then the `scalar_parameters`.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
+from unifiedopt.adapters.math import BLOCK as LANES
 from unifiedopt.engines.loops.expressions import EXPRESSIONS, expression, indented
-from unifiedopt.engines.loops.passes import Pass, split
-from unifiedopt.program.task import Task, cached_by_task
+from unifiedopt.engines.loops.passes import Pass, dtypes, split
+from unifiedopt.program.task import Task, array_dtype, cached_by_task, stored_slots
 from unifiedopt.program.tracing import Level, Node, trace
 
-BLOCK = 1024
+from . import triton_compact
+
+BLOCK, WARPS = 1024, 8
 """Four values for each thread. Twice that takes so many registers that a multiprocessor holds only one block."""
 VECTOR_BYTES = 16
 _INTEGERS = {"tl.float32": "tl.int32", "tl.float64": "tl.int64"}
-OPERATIONS = {*EXPRESSIONS, "norm", "cast", "identical", "input", "scalar"} - {"exp", "log", "power"}
+OPERATIONS = {*EXPRESSIONS, *triton_compact.OPERATIONS, "norm", "cast", "identical", "input", "scalar"}
+OPERATIONS -= {"exp", "log", "power"}
 """Triton's own exponentials are approximate."""
+
+Access = tuple[str, str | None]
+"""The offsets of a load or store, and its mask."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,15 @@ class Source:
     """The text of each kernel, and the places of its sums that a later one needs."""
     arrays: tuple[str, ...]
     sums: int
+    warps: int
+    blocks: int | None = None
+    """Each weight's, if they do not follow from its size."""
+    instances: tuple[int, ...] | None = None
+    """For each kernel, those of one weight, if they are not its blocks."""
+    lengths: dict[str, int] = field(default_factory=dict)
+    """Rows of the table that hold this number for every weight, and no address."""
+    scratch: dict[tuple[str, ...], int] = field(default_factory=dict)
+    """Rows of the table that point to one scratch space, and its size for one weight."""
 
 
 @cached_by_task
@@ -57,15 +74,22 @@ class Writer:
         self.sums = [node.index for node in program.nodes if node.op == "norm"]
         self.scalars = [node.index for node in program.scalar_nodes]
         self.real = f"tl.{task.dtype}"
-        own = {"weight": task.stored_dtype, "gradient": task.gradient_dtype}
-        self.dtypes = dict.fromkeys(self.arrays, task.dtype) | own
-        # In float32, plain `sqrt` is approximate.
-        root = "tl.sqrt_rn" if task.dtype == "float32" else "tl.sqrt"
-        self.functions = {"where": "tl.where", "abs": "tl.abs", "sqrt": root}
+        self.dtypes = {name: array_dtype(task, name) for name in self.arrays}
+        self.scales = {
+            name for name in self.arrays if name in stored_slots(task) and stored_slots(task)[name].per_block
+        }
+        self.node_dtypes, self.is_compact = dtypes(task), "lanes" in program.operations
+        # In float32, plain `sqrt` and `/` can be two units off. Compact state is far coarser, and needs their speed.
+        self.rounds_exactly = task.dtype == "float32" and not self.is_compact
+        self.functions = {
+            "where": "tl.where",
+            "abs": "tl.abs",
+            "sqrt": "tl.sqrt_rn" if self.rounds_exactly else "tl.sqrt",
+        }
 
     def source(self, passes: list[Pass]) -> Source:
         kernels = [(self.kernel(one), () if one is passes[-1] else self.norms(one)) for one in passes]
-        return Source(tuple(kernels), self.arrays, len(self.sums))
+        return Source(tuple(kernels), self.arrays, len(self.sums), triton_compact.WARPS if self.is_compact else WARPS)
 
     def norms(self, one: Pass) -> tuple[int, ...]:
         return tuple(self.sums.index(node.index) for node in one.sums if node.op == "norm")
@@ -104,11 +128,13 @@ class Writer:
         return f"tl.load(job + {self.arrays.index(name)} * weight_count + weight)"
 
     def loop(self, one: Pass, nodes: list[Node], loads: dict[int, str], used: list[str]) -> list[str]:
+        in_groups = f"tl.arange(0, {BLOCK // LANES})[:, None]"
         # Only a whole, aligned block can be moved in vectors.
         return [
             f"start = part * {BLOCK}",
             "length = tl.where(takes_part, tl.load(bounds + weight_count + 1 + weight) - start, 0)",
-            f"i = tl.arange(0, {BLOCK})",
+            *([f"group = {in_groups}", f"c = tl.arange(0, {LANES})[None, :]"] if self.is_compact else []),
+            f"i = group * {LANES} + c" if self.is_compact else f"i = tl.arange(0, {BLOCK})",
             f"if (length >= {BLOCK}) & ({are_aligned(used)}):",
             *indented(self.block(one, nodes, loads, used, True)),
             "else:",
@@ -116,13 +142,38 @@ class Writer:
         ]
 
     def block(self, one: Pass, nodes: list[Node], loads: dict[int, str], used: list[str], whole: bool) -> list[str]:
-        lines, mask = [], "" if whole else ", mask=i < length"
-        lines += [self.pointer(name, whole, " + start") for name in used]
+        def access(name: str) -> Access:
+            if name in self.scales:
+                return "group", None if whole else f"group * {LANES} < length"
+            return "i", inside
+
+        inside = None if whole else "i < length"
+        lines = [
+            self.pointer(name, whole, f" + start // {LANES}" if name in self.scales else " + start") for name in used
+        ]
+        lines += self.statements(nodes, loads, one.stores, access, inside)
+        return lines + [self.store_partial(node, squares(node, inside)) for node in one.sums]
+
+    def statements(
+        self,
+        nodes: list[Node],
+        loads: dict[int, str],
+        stores: dict[str, Node],
+        access: Callable[[str], Access],
+        inside: str | None,
+    ) -> list[str]:
+        """`inside` masks the values that belong to the weight."""
+        lines = []
         for node in nodes:
-            value = f"tl.load(p_{loads[node.index]} + i{mask})" if node.index in loads else self.value(node)
-            lines.append(f"n{node.index} = {value}")
-        lines += [f"tl.store(p_{name} + i, n{node.index}{mask})" for name, node in one.stores.items()]
-        return lines + [self.store_partial(node, squares(node, None if whole else "i < length")) for node in one.sums]
+            if node.index in loads:
+                offset, mask = access(loads[node.index])
+                lines.append(f"n{node.index} = tl.load(p_{loads[node.index]} + {offset}, mask={mask})")
+            else:
+                lines.append(f"n{node.index} = {self.value(node, inside)}")
+        for name, node in stores.items():
+            offset, mask = access(name)
+            lines.append(f"tl.store(p_{name} + {offset}, n{node.index}, mask={mask})")
+        return lines
 
     def pointer(self, name: str, is_aligned: bool, offset: str = "") -> str:
         pointer = f"at_{name}.to(tl.pointer_type(tl.{self.dtypes[name]})){offset}"
@@ -136,9 +187,13 @@ class Writer:
             return None
         return one.stored.get(node.index, node.detail if node.op == "input" else None)
 
-    def value(self, node: Node) -> str:
+    def value(self, node: Node, inside: str | None = None) -> str:
+        if special := triton_compact.expression(node, self.real, inside):
+            return special
         args = [f"n{arg.index}" for arg in node.args]
         match node.op:
+            case "divide" if self.rounds_exactly:
+                return f"tl.div_rn({', '.join(args)})"
             case "input":
                 return f"tl.load(norm).to({self.real})"
             case "scalar":
@@ -147,6 +202,11 @@ class Writer:
                 return (
                     f"tl.sqrt(tl.load(totals + {self.sums.index(node.index)} * weight_count + weight)).to({self.real})"
                 )
+            case "cast" if "bfloat16" in (
+                node.detail,
+                self.node_dtypes[node.args[0].index],
+            ):  # never straight to float64
+                return f"{args[0]}.to(tl.float32).to(tl.{node.detail})"
             case "cast":
                 return f"{args[0]}.to(tl.{node.detail})"
             case "identical":

@@ -145,7 +145,7 @@ def test_torchs_kernel_is_taken_only_when_asked_for(device, optimizer, kernels):
 
 
 def test_a_triton_that_fails_costs_only_speed(device, runner, monkeypatch):
-    def broken(*_):
+    def broken(*_, **__):
         raise RuntimeError("no C compiler")
 
     monkeypatch.setattr(runner, "Launch", broken)
