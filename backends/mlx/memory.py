@@ -2,10 +2,12 @@
 slots in NumPy arrays."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from unifiedopt.adapters.base import Array, bfloat16
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.adapters.memory import Access, Memory, array_addresses, row_major
 
@@ -17,17 +19,15 @@ REUSED_BYTES = 1 << 19
 
 class MlxMemory(Memory):
     numpy_slots = True
-    half_dtypes = ("float16",)  # NumPy cannot view its bfloat16
 
     def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
-        layout = tensor.flags if type(tensor) is np.ndarray else memoryview(tensor) if on_cpu() else None
-        return row_major(tensor.shape) if layout is not None and layout.c_contiguous else None
+        return row_major(tensor.shape) if on_cpu() and _view(tensor).flags.c_contiguous else None
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
-        return array_addresses(list(map(np.asarray, tensors)))
+        return array_addresses(list(map(_view, tensors)))
 
     def arranged(self, tensor: Tensor, like: Tensor | None) -> Tensor:
-        return np.array(tensor, order="C")
+        return np.array(_view(tensor), order="C")
 
     def access(self, weights: Sequence[Tensor], writes: bool, by_rows: frozenset[int]) -> Access:
         return _NewWeights(self, weights, by_rows) if writes else Access(self)
@@ -48,10 +48,21 @@ class _NewWeights(Access):
         for array in spare.values():
             array[(0,) * array.ndim] = 0  # any write gives a handle memory of its own
         mx.eval(spare)
-        views = list(map(np.asarray, weights))
-        self._new = [spare[k] if k in spare else mx.array(view, weights[k].dtype) for k, view in enumerate(views)]
+        views = list(map(_view, weights))
+        self._new = [spare[k] if k in spare else _copy(view, weights[k].dtype) for k, view in enumerate(views)]
         return array_addresses(views), self._memory.addresses(gradients), self._memory.addresses(self._new)
 
     def close(self) -> list[Tensor]:
         new, self._new = self._new, []
         return new
+
+
+def _view(tensor: Tensor) -> Array:
+    """NumPy can see a bfloat16 array only as its bits."""
+    if type(tensor) is np.ndarray or tensor.dtype != mx.bfloat16:
+        return np.asarray(tensor)
+    return np.asarray(tensor.view(mx.uint16)).view(bfloat16())
+
+
+def _copy(view: Array, dtype: Any) -> Tensor:
+    return mx.array(view.view(np.uint16)).view(dtype) if dtype == mx.bfloat16 else mx.array(view, dtype)

@@ -79,7 +79,7 @@ def sharing(array: Array) -> Tensor:
 
 def empty_like(weight: Tensor, dtype: str) -> Tensor:
     if type(weight) is torch.Tensor and weight.is_cpu and weight.is_contiguous() and weight.numel() >= HUGE_PAGES_FROM:
-        return torch.from_numpy(aligned_empty(weight.shape, dtype))
+        return sharing(aligned_empty(weight.shape, dtype))
     return torch.empty_like(weight, dtype=getattr(torch, dtype))
 
 

@@ -1,5 +1,8 @@
 """State in 16 and 8 bits: unbiased, small, the same on every backend and engine, and resumed bit for bit."""
 
+import subprocess
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -24,7 +27,7 @@ def on_reference(make, start, gradients):
 
 @BITS
 def test_a_slow_moment_neither_sticks_nor_drifts(bits):
-    """Half of the values get one large gradient, and then all get 5,000 of 1. Rounding to the nearest is off by 2 to 7."""
+    """Half of the values get one large gradient, and then all get 5,000 of 1."""
     opt, weight = uo.Adam(1.0, state_bits=bits), np.zeros(4096, np.float32)
     spiked, ones = np.arange(4096) % 2 == 1, np.ones(4096, np.float32)
     opt.apply_gradients(np.where(spiked, 300, ones), weight)
@@ -102,7 +105,7 @@ def test_every_rule_stays_near_its_exact_run(rule, bits):
 
 @BITS
 @HALVES
-def test_the_kernels_match_the_reference_on_large_half_weights(bits, half):
+def test_the_kernels_match_the_reference_on_large_half_weights(backend, bits, half):
     def make(engine="fused"):
         return uo.AdamW(0.01, state_bits=bits, engine=engine, global_clip_norm=1e9)
 
@@ -227,6 +230,12 @@ def test_extreme_values_and_a_users_own_rule(bits, engine):
         opt.apply_gradients(blocks, weight)
     np.testing.assert_allclose(weight, blocks, rtol=0.04)
     assert opt.state()["weight"]["start"].dtype == np.float32
+
+
+@pytest.mark.backend("torch")
+def test_a_fresh_process_and_a_large_weight_know_bfloat16():
+    code = "import torch, unifiedopt as uo; uo.Adam(state_bits=16).apply_gradients(*torch.ones(2, 2**20))"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_what_cannot_be_compact_is_refused():

@@ -61,8 +61,6 @@ class Memory(ABC):
 
     numpy_slots = False
     """True: the framework may share any tensor's memory, so the kernels keep their slots in NumPy arrays."""
-    half_dtypes: tuple[str, ...] = ("float16", "bfloat16")
-    """Those whose memory it reaches."""
 
     @abstractmethod
     def strides(self, tensor: Tensor) -> tuple[int, ...] | None:

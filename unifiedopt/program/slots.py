@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from unifiedopt.adapters.base import bfloat16, dtype_name
 from unifiedopt.adapters.math import Namespace, Tensor, blocks_shape
 from unifiedopt.errors import InvalidValueError
 
@@ -70,7 +71,7 @@ def scale_of(name: str) -> str:
 def compact_dtype(slot: Slot, bits: int) -> str | None:
     if bits == 32 or slot.exact or slot.initial is None or slot.shape is not None:
         return None
-    return "bfloat16" if bits == 16 else "uint8" if slot.nonnegative else "int8"
+    return dtype_name(bfloat16()) if bits == 16 else "uint8" if slot.nonnegative else "int8"
 
 
 def as_stored(slots: dict[str, Slot], bits: int) -> dict[str, Slot]:

@@ -1,7 +1,7 @@
 """The arithmetic around a rule, written once for every engine.
 
-The order is: decode, accumulate, scale, clip by value, clip by norm, clip by global norm, decay, the rule, average, encode.
-`clip_after_decay` moves an l2 decay in front of the clipping.
+The order is: decode, accumulate, scale, clip by value, clip by norm, clip by global norm, decay, the rule, average,
+encode. `clip_after_decay` moves an l2 decay in front of the clipping.
 
 A *stage* takes a namespace, one weight's arrays by name and the hyperparameters, and returns the arrays that
 it changes. Beside the rule's slots these are "weight", "gradient", "global_norm", "present" (which rows have

@@ -19,10 +19,8 @@ class NumbaKernels(Kernels):
     def memory(self, backend: Backend, task: Task) -> Memory | None:
         if task.is_complex and backend.memory and backend.memory.numpy_slots:  # these lend only real arrays
             return None
-        halves = {task.stored_dtype, task.gradient_dtype} & {"float16", "bfloat16"}
-        if not backend.memory or halves - set(backend.memory.half_dtypes):
-            return None
-        return None if "float16" in halves and not kernels.converts_float16() else backend.memory
+        is_float16 = "float16" in (task.stored_dtype, task.gradient_dtype)
+        return None if is_float16 and not kernels.converts_float16() else backend.memory
 
     def supports(self, task: Task, device: str | None) -> bool:
         source = source_of(task) if task.form in ("dense", "rows") else None
