@@ -46,6 +46,14 @@ def test_a_checkpoint_of_two_workers_resumes_on_one(workers, setup):
     problem.assert_resumes_on_one(workers.folder / setup, "accumulate", saved_after=3)
 
 
+@pytest.mark.parametrize("how", [("Adam", 8), ("Lamb", 8), ("Lamb", 16)], ids=str)
+def test_compact_state_of_shards_equals_that_of_whole_weights(workers, how):
+    for (weights, codes), (wanted, their_codes) in workers["compact", *how]:
+        np.testing.assert_array_equal(codes, their_codes, strict=True)
+        for weight, whole in zip(weights, wanted):
+            np.testing.assert_allclose(weight, whole, rtol=1e-12)
+
+
 def test_a_later_backward_pass_leaves_returned_bucket_views_alone(workers):
     for kept, wanted in workers["kept_gradients"][0]:
         for name in wanted:

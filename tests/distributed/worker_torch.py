@@ -411,6 +411,20 @@ def sharded_norms_and_idle_averages():
     return [([list(norms) for norms in opt.norms().values()], uo.to_numpy(opt.averages())["table"]) for opt in pair]
 
 
+def compact_state(rule, bits):
+    """Rows that fill blocks are updated where they lie, and other weights are gathered. Returns both runs."""
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    random, results = torch.Generator().manual_seed(0), []
+    steps = [[torch.randn(s, generator=random, dtype=torch.float64) for s in ((5, 128), (3, 50))] for _ in range(4)]
+    for place in (lambda x: distribute_tensor(x.clone(), MESH, [Shard(0)])), torch.clone:
+        opt, weights = getattr(uo, rule)(0.1, state_bits=bits, global_clip_norm=1.0), list(map(place, steps[0]))
+        for gradients in steps[1:]:
+            opt.apply_gradients(list(map(place, gradients)), weights)
+        results.append((uo.to_numpy(weights), opt.state()["0"]["v"]))
+    return results
+
+
 def grid(shape):
     return functools.partial(sharded, init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")))
 
@@ -449,6 +463,7 @@ serve(
         ("refused", what): call(refused, what)
         for what in ("lazy", "sparse", "plain gradient", "unreduced", "temporaries", "partial", "ShardedTensor")
     }
+    | {("compact", *how): call(compact_state, *how) for how in (("Adam", 8), ("Lamb", 8), ("Lamb", 16))}
     | {("late drift", on_host): call(late_drift, on_host) for on_host in (False, True)}
     | {("fsdp1", original): call(first_fsdp, original) for original in (False, True)}
     | {("collectives", case): call(collectives, case) for case in ("adamw", "global_clip", "lars")}
