@@ -5,6 +5,7 @@ Such a kernel moves so few bytes that its instructions count, above all conversi
 """
 
 import struct
+from collections import Counter
 
 from unifiedopt.adapters.math import BLOCK, EXPONENT_BITS, LARGEST_BINADE
 from unifiedopt.program.slots import LEVELS
@@ -39,6 +40,23 @@ def expression(node: Node, real: str, inside: str | None) -> str | None:
             )
         case "cast" if node.detail in LEVELS:
             return f"{_bits(f'({x}.to(tl.float32) + {WHOLE_NUMBERS})')}.to(tl.{node.detail})"
+    return None
+
+
+def shortcut(node: Node, uses: Counter[int]) -> str | None:
+    """Fewer instructions for the same value, or for one that is rounded once less.
+
+    The compiler is not left to fuse, because it could do so differently for arrays that are not aligned.
+    """
+    names = [f"n{arg.index}" for arg in node.args]
+    if node.op == "sign" and node.args[0].op == "sqrt":
+        return f"tl.where({names[0]} > zero, one, {names[0]})"
+    for place, term in enumerate(node.args if node.op in ("add", "subtract") else ()):
+        if term.op == "multiply" and term.is_array and uses[term.index] == 1:
+            a, b, other = *(f"n{arg.index}" for arg in term.args), names[1 - place]
+            if node.op == "add":
+                return f"tl.fma({a}, {b}, {other})"
+            return f"tl.fma({a} * -1.0, {b}, {other})" if place else f"tl.fma({a}, {b}, {other} * -1.0)"
     return None
 
 

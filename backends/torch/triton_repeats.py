@@ -44,12 +44,23 @@ def distinct_rows(values: Tensor, indices: Any, height: int, complaint: str) -> 
         in_range, piece = values.new_empty((), dtype=torch.int32), power_of_two(math.isqrt(count))
         rows, columns = tile(width)
         across = max(1, -(-width // columns))
-        arrays = map(torch.view_as_real, (values, sums)) if values.is_complex() else (values, sums)
-        arguments = *arrays, order, ids, distinct, in_range, count, height, piece, width, across
+        arguments = (
+            order,
+            ids,
+            distinct,
+            in_range,
+            values.data_ptr(),
+            sums.data_ptr(),
+            count,
+            height,
+            piece,
+            width,
+            across,
+        )
         # The grid is rounded up, so that a few launchers serve every count.
         grid = power_of_two(-(-count // rows)) * across
         with torch.cuda.device_of(values):
-            for launch in _launches(width, grid, (values.device, values.dtype, ids.dtype)):
+            for launch in _launches(width, grid, values.dtype.to_real(), ids.dtype, values.device):
                 launch(*arguments)
         torch._assert_async(in_range, complaint)
     return Rows(sums, distinct)
@@ -64,13 +75,17 @@ def try_summing(device: str, dtype: str) -> bool | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _launches(width: int, grid: int, argument_types: Any) -> list[Launch]:
+def _launches(width: int, grid: int, dtype: Any, ids_dtype: Any, device: Any) -> list[Launch]:
+    """A launcher is good for one device, and one type of each argument."""
+    pointer = f"tl.pointer_type({str(dtype).replace('torch', 'tl')})"
     rows, columns = tile(width)
-    numbers = ", ".join(f"{name}: tl.int64" for name in ("count", "height", "piece", "row_length", "across"))
+    numbers = ", ".join(
+        f"{name}: tl.int64" for name in ("given", "summed", "count", "height", "piece", "row_length", "across")
+    )
     head = f"""\
-def kernel(given, summed, order, ids, distinct, in_range, {numbers}):
-    values = tl.multiple_of(given.to(tl.int64).to(given.dtype), {VECTOR_BYTES})
-    sums = tl.multiple_of(summed.to(tl.int64).to(summed.dtype), {VECTOR_BYTES})
+def kernel(order, ids, distinct, in_range, {numbers}):
+    values = tl.multiple_of(given.to(tl.int64).to({pointer}), {VECTOR_BYTES})
+    sums = tl.multiple_of(summed.to(tl.int64).to({pointer}), {VECTOR_BYTES})
     width = row_length.to(tl.int64) // {vector_length(width)} * {vector_length(width)}
     instance = tl.program_id(0).to(tl.int64)
     k = instance // across * {rows} + tl.arange(0, {rows})[:, None]

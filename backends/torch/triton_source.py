@@ -13,6 +13,7 @@ The numbers of weights and blocks follow, and then the `scalar_parameters`.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -79,6 +80,10 @@ class Writer:
             name for name in self.arrays if name in stored_slots(task) and stored_slots(task)[name].per_block
         }
         self.node_dtypes, self.is_compact = dtypes(task), "lanes" in program.operations
+        self.uses = Counter(arg.index for node in program.nodes for arg in node.args)
+        self.uses.update(node.index for node in program.outputs.values())
+        # A constant in the text needs no register. But one that follows from a shape would give each shape a kernel.
+        self.spells_constants = self.is_compact and task.shape is None
         # In float32, plain `sqrt` and `/` can be two units off. Compact state is far coarser, and needs their speed.
         self.rounds_exactly = task.dtype == "float32" and not self.is_compact
         self.functions = {
@@ -190,23 +195,24 @@ class Writer:
     def value(self, node: Node, inside: str | None = None) -> str:
         if special := triton_compact.expression(node, self.real, inside):
             return special
+        if self.is_compact and self.real == "tl.float32" and (shorter := triton_compact.shortcut(node, self.uses)):
+            return shorter
         args = [f"n{arg.index}" for arg in node.args]
         match node.op:
             case "divide" if self.rounds_exactly:
                 return f"tl.div_rn({', '.join(args)})"
             case "input":
                 return f"tl.load(norm).to({self.real})"
+            case "scalar" if self.spells_constants and node.args[0].op == "constant":
+                return f'tl.full((), float("{node.args[0].detail!r}"), {self.real})'
             case "scalar":
                 return scalar(1 + self.scalars.index(node.index), self.real)
             case "norm":
                 return (
                     f"tl.sqrt(tl.load(totals + {self.sums.index(node.index)} * weight_count + weight)).to({self.real})"
                 )
-            case "cast" if "bfloat16" in (
-                node.detail,
-                self.node_dtypes[node.args[0].index],
-            ):  # never straight to float64
-                return f"{args[0]}.to(tl.float32).to(tl.{node.detail})"
+            case "cast" if {node.detail, self.node_dtypes[node.args[0].index]} == {"bfloat16", "float64"}:
+                return f"{args[0]}.to(tl.float32).to(tl.{node.detail})"  # Triton has no direct way everywhere
             case "cast":
                 return f"{args[0]}.to(tl.{node.detail})"
             case "identical":

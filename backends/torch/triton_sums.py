@@ -137,7 +137,7 @@ class _TileWriter(Writer):
             f"c = part % across * {tile.columns} + tl.arange(0, {tile.columns})[None, None, :]",
         ]
         # A pass that reads little needs more loads under way, and has the registers for them.
-        if tile.steps > 1 and not one.stores and sum(self.axes[index] == BOTH for index in loads) <= 2:
+        if tile.steps > 1 and sum(self.axes[index] == BOTH for index in loads) <= 2:
             tile = tile._replace(rows=2 * tile.rows, steps=tile.steps // 2)
 
         def branch(is_aligned: bool) -> list[str]:
