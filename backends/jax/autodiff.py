@@ -35,7 +35,7 @@ class JaxAutodiff(Autodiff):
         return stage
 
     def uncompiled(self, loss: Callable[..., Any]) -> Callable[..., Any]:
-        return loss.__wrapped__ if isinstance(loss, _JITTED) else loss  # type: ignore[attr-defined]
+        return loss.__wrapped__ if isinstance(loss, _JITTED) else loss
 
 
 class _Staged:

@@ -102,7 +102,7 @@ def snapshot(handover: Handover) -> Snapshot | None:
 
 def _positions(tree: Tree) -> Iterator[Any]:
     """What the transformation may have been given, with each weight's position in its place."""
-    nested = tree.nested(np.arange(len(tree.leaves)))
+    nested = tree.nested(list(np.arange(len(tree.leaves))))
     positions = jax.tree.map(lambda leaf: int(leaf) if isinstance(leaf, np.integer) else None, nested)
     yield positions
     if tree.members and isinstance(positions, Mapping) and "params" in positions:  # Linen's variables

@@ -72,7 +72,7 @@ def _sums(strategy: Any, parts: Sequence[Tensor]) -> list[Tensor]:
 
 def _from_first(strategy: Any, value: Tensor, nothing: Tensor) -> Any:
     """A worker's replicas have been summed already, so all but its first add nothing."""
-    placed = []
+    placed: list[Tensor] = []
     for device in strategy.extended.worker_devices:
         with tf.device(device):
             placed.append(tf.identity(nothing if placed else value))

@@ -6,7 +6,7 @@ from typing import Any
 from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.capabilities import Compiler
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.step.state import Row, State, key_of
+from unifiedopt.step.state import Progress, Row, State, key_of
 from unifiedopt.step.stepper import Stepper
 
 
@@ -69,7 +69,7 @@ class Loan:
             # The programs that were traced on the old cells then stay good.
             pairs = zip((*previous.counters, *previous.bundle), (*state.counters, *cells))
             written = [old if old is new else backend.write(old, backend.read(new)) for old, new in pairs]
-            state.counters, cells = state.counters._make(written[: len(state.counters)]), written[len(state.counters) :]
+            state.counters, cells = Progress(*written[: len(state.counters)]), written[len(state.counters) :]
         self.counters, self._in_place = state.counters, backend.in_place
         self.grow(self.arrangement, cells)
         stepper.loan, state.end_loan = self, self._end
