@@ -60,7 +60,7 @@ def examples(rng, count):
     return uo.tensor(tokens), uo.tensor(np.hstack([np.full_like(question, IGNORED), answer]))
 
 
-def main(steps=200):
+def train(steps=200):
     rng = np.random.default_rng(0)
     weights = uo.variables(initial(rng))
     rate = uo.schedules.Cosine(0.01, total_steps=steps, warmup_steps=steps // 10)
@@ -72,8 +72,12 @@ def main(steps=200):
         weights, value = step(weights, *examples(rng, BATCH))
         if count % (steps // 10) == 0:
             print(f"step {count:3}  loss {uo.to_numpy(value):.4f}")
+    return weights
 
-    tokens, labels = examples(rng, 200)
+
+def main():
+    weights = train()
+    tokens, labels = examples(np.random.default_rng(1), 200)
     is_right = ops.equal(ops.argmax(logits(weights, tokens), axis=-1), labels)[:, DIGITS:]
     print(f"held-out accuracy: {uo.to_numpy(ops.mean(ops.min(is_right, axis=1))):.1%} of lists wholly sorted")
 

@@ -21,7 +21,7 @@ def output(name, backend, **options):
     with uo.use_backend(backend), contextlib.redirect_stdout(io.StringIO()) as printed:
         scope = runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name=name if options else "__main__")
         if options:
-            scope["main"](**options)
+            scope["train"](**options)
     return printed.getvalue()
 
 

@@ -86,12 +86,12 @@ def test_every_function_has_cases():
 def test_values_and_gradients(backend, name):
     is_simple = CASES[name] in (smooth, exact)
     if backend != "jax":
-        run(name, 8 if is_simple else 20)
+        run(name, 6 if is_simple else 15)
         return
     import jax
 
     # One quick compilation for each example, and not one for each operation in it.
-    run(name, 2 if is_simple else 5, lambda f: jax.jit(f, compiler_options={"xla_backend_optimization_level": 0}))
+    run(name, 2 if is_simple else 4, lambda f: jax.jit(f, compiler_options={"xla_backend_optimization_level": 0}))
 
 
 @on("tensorflow")

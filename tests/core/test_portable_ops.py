@@ -21,7 +21,11 @@ NAN, INF = np.nan, np.inf
 
 
 def gradient_of(function, x, dtype="float64"):
-    return uo.SGD().gradient(lambda x: ops.sum(function(x)), uo.variables(np.array(x, dtype))).gradients
+    def gradient(x):
+        return uo.SGD().gradient(lambda x: ops.sum(function(x)), x).gradients
+
+    # Eagerly, JAX would compile every operation by itself, which takes longer.
+    return (traced("jax", gradient) if uo.backend() == "jax" else gradient)(uo.variables(np.array(x, dtype)))
 
 
 def assert_exactly(actual, expected, dtype):

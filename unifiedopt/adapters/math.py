@@ -113,6 +113,40 @@ class Math:
     def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         return self.module.transpose(x, tuple(axes))
 
+    # These serve rules that multiply matrices. `dtype` is that of the arguments and of the result.
+
+    def on_accelerator(self, like: Tensor) -> bool:
+        return False
+
+    def rounds_products(self, like: Tensor) -> bool:
+        """Whether `matmul` may round float32 factors to fewer bits, as TF32 does."""
+        return False
+
+    def gemm(
+        self, a: Tensor, b: Tensor, c: Tensor = None, *, dtype: str, alpha: float = 1.0, beta: float = 1.0
+    ) -> Tensor:
+        """αab + βc. float32 is never rounded to fewer bits, and float16 is summed in float32."""
+        if dtype == "float16":
+            product, c = self.half_product(a, b), None if c is None else self.cast(c, "float32")
+        elif dtype == "float32" and self.rounds_products(a):  # the framework's switch is global, and is the user's
+            product = self.cast(self.matmul(self.cast(a, "float64"), self.cast(b, "float64")), dtype)
+        else:
+            product = self.matmul(a, b)
+        result = product if alpha == 1 else product * self.constant(alpha, product)
+        result = result if c is None else c * self.constant(beta, c) + result
+        return self.cast(result, dtype) if dtype == "float16" else result
+
+    def half_product(self, a: Tensor, b: Tensor) -> Tensor:
+        """That of float16 matrices, as float32."""
+        if self.takes_half("matmul", a):
+            return self.cast(self.matmul(a, b), "float32")
+        return self.matmul(self.cast(a, "float32"), self.cast(b, "float32"))
+
+    def add_to_diagonal(self, x: Tensor, *, dtype: str, value: float) -> Tensor:
+        wide = self.cast(x, "float32") if dtype == "float16" else x
+        on_diagonal = self.equal(self.positions(x, -2)[:, None], self.positions(x, -1))
+        return self.cast(self.where(on_diagonal, wide + self.constant(value, wide), wide), dtype)
+
     # These serve state in fewer bits.
 
     def binade(self, x: Tensor, least: float) -> Tensor:

@@ -52,17 +52,21 @@ def where(condition: Tensor, a: Tensor | float, b: Tensor | float) -> Tensor:
 
 def maximum(a: Tensor | float, b: Tensor | float) -> Tensor:
     """At a tie each side gets half of the gradient."""
-    return call(lambda xp, a, b: xp.where(a > b, a, xp.where(a < b, b, _tied(a, b))), a, b)
+    return call(lambda xp, a, b: xp.where(a > b, a, xp.where(a < b, b, _tied(xp, a, b))), a, b)
 
 
 def minimum(a: Tensor | float, b: Tensor | float) -> Tensor:
     """At a tie each side gets half of the gradient."""
-    return call(lambda xp, a, b: xp.where(a < b, a, xp.where(a > b, b, _tied(a, b))), a, b)
+    return call(lambda xp, a, b: xp.where(a < b, a, xp.where(a > b, b, _tied(xp, a, b))), a, b)
 
 
-def _tied(a: Tensor, b: Tensor) -> Tensor:
+def _tied(xp: Math, a: Tensor, b: Tensor) -> Tensor:
     """Also what a NaN selects, so it must depend on both."""
-    return 0.5 * a + 0.5 * b if dtype_of(b if type(a) in NUMBER_TYPES else a) in INEXACT else a
+    like = b if type(a) in NUMBER_TYPES else a
+    if dtype_of(like) not in INEXACT:
+        return a
+    half = xp.constant(0.5, like)
+    return half * a + half * b
 
 
 def relu(x: Tensor) -> Tensor:
