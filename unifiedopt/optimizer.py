@@ -17,6 +17,7 @@ from unifiedopt.program.slots import Product, Slot
 from unifiedopt.shared_options import SharedOptions
 from unifiedopt.step import averaging, editing, norms
 from unifiedopt.step.compiled import CompiledStep
+from unifiedopt.step.in_backward import Block, StepInBackward, direct
 from unifiedopt.step.recipes import Recipes
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.gradient import Differentiator
@@ -204,15 +205,29 @@ class Optimizer(SharedOptions):
         differentiate.recent = None  # no call may follow the step: see `interrupts.release`
         return result
 
-    def compile(self, loss: Callable[..., Any], has_aux: bool = False) -> Callable[..., tuple[Any, ...]]:
+    def compile(
+        self, loss: Callable[..., Any], has_aux: bool = False, capture: bool = False, in_backward: bool = False
+    ) -> Callable[..., tuple[Any, ...]]:
         """Both calls as `step(weights, *args)`, which returns `(weights, loss)`, or `(weights, loss, aux)`.
 
         On JAX, TensorFlow and MLX it is one compiled program. The state stays this optimizer's.
+        With `capture`, on torch with CUDA it is a CUDA graph. Elsewhere there is nothing more to capture.
+        With `in_backward`, on torch each gradient is applied and freed during the backward pass.
         """
         if not callable(loss):
             raise InvalidTypeError(f"loss must be a function of (weights, *args), got {type(loss).__name__}")
         # A method, since Python looks for signals after calling any other object, before its result is stored.
-        return CompiledStep(self, loss, flag("has_aux", has_aux)).step
+        step = CompiledStep(self, loss, flag("has_aux", has_aux), flag("capture", capture)).step
+        if flag("in_backward", in_backward) and capture:
+            raise UnsupportedError("in_backward cannot be part of a CUDA graph; choose it or capture")
+        return StepInBackward(self, loss, has_aux, step).step if in_backward else step
+
+    def in_backward(self, weights: Any, bucket_bytes: int | None = None) -> contextlib.AbstractContextManager[None]:
+        """A block whose `loss.backward()` is one update of `weights`. Gradients from before it are dropped.
+
+        On torch, gradients are applied and freed as they come, and at most `bucket_bytes` of them wait.
+        """
+        return Block(direct, self._stepper, weights, bucket_bytes)
 
     def init(self, weights: Any) -> "Optimizer":
         """Make the state of `weights` now, which otherwise their first step does. `jax.lax.scan` needs that."""

@@ -1,7 +1,8 @@
 """`as_torch`: a `torch.optim.Optimizer` whose step is ours."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,25 +10,27 @@ from torch.optim import optimizer as torch_optimizer
 
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.fallback import attempt
-from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from unifiedopt.interop.link import Link
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.step import editing
+from unifiedopt.step.in_backward import Block, updating
 from unifiedopt.weights.tree import flatten, without_wrappers
 
-from . import shards
-from .bridge_groups import REFERENCE, ParamGroups
+from . import shards, streams
+from .bridge_groups import COUNTERS, REFERENCE, ParamGroups
 from .bridge_state import LentState
+from .hooks import SCALER_REFUSAL
 from .memory import PRIVATE
 from .models import GRADIENT, WRAPPERS
+from .scaling import TakesScale
 from .spelling import DropIn, ParamGroup, main_arguments, native_of
 
 __all__ = ["DropIn", "UnifiedOptimizer", "bridge", "main_arguments", "native_of"]
 
-COUNTERS = "saved_counters"
-"""The key under which a param group carries the optimizer's counters into a checkpoint. Distributed checkpoints
-keep only the keys of live groups and weights, so it cannot be anywhere else. They take a tuple whole, so in a state
-dict a fourth item holds whatever else comes and goes."""
+PRECISION = "matmul_precision"
+"""A state dict notes that its rule had this option. One from before it keeps exact products."""
+
 _is_compiling = torch.compiler.is_compiling
 
 
@@ -44,6 +47,7 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     state: Any
     param_groups: list[ParamGroup]
+    _step_supports_amp_scaling = TakesScale()
 
     def __init__(self, params: Any, optimizer: Optimizer, drop_in: DropIn | None = None) -> None:
         self._link = Link(optimizer, registry.load("torch"))
@@ -78,15 +82,68 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._sync()
-        if (tree := self._groups.tree) is not None:
-            gradients = list(map(GRADIENT, tree.leaves))
-            if self._groups.are_halted() and not self.state and _are_zeros(gradients):
-                self.make_state()  # this is how torch.distributed.checkpoint and others ask for it, and no update
-            else:
-                self._link.stepper.apply(tree, gradients)
-                self._groups.show_schedules()
+        groups, stepper = self._groups, self._link.stepper
+        if is_capturing := streams.is_capturing():
+            with streams.outside_capture():
+                self._sync()
+                groups.watch()
+        else:
+            self._sync()
+        if (tree := groups.tree) is None:
+            return loss
+        gradients = list(map(GRADIENT, tree.leaves))
+        if self._link.has_updated and self._is_update_made(gradients):
+            return loss
+        if groups.are_halted() and not (is_capturing or stepper.state.traced or self.state) and _are_zeros(gradients):
+            self.make_state()  # this is how torch.distributed.checkpoint and others ask for it, and no update
+            return loss
+        if (overflow := vars(self).get("found_inf")) is None:
+            stepper.apply(tree, gradients)
+        else:
+            stepper.apply_scaled(tree, gradients, vars(self).get("grad_scale"), torch.as_tensor(overflow))
+        if not stepper.state.traced:
+            groups.show_schedules()
         return loss
+
+    def in_backward(self, bucket_bytes: int | None = None) -> AbstractContextManager[None]:
+        """A block whose `loss.backward()` makes the update, and frees each gradient as it goes.
+
+        The `step()` that follows has nothing left to apply. At most `bucket_bytes` of gradients wait.
+        """
+        return Block(self._in_backward, bucket_bytes)
+
+    def _in_backward(self, bucket_bytes: int | None) -> Iterator[None]:
+        if self._optimizer_step_pre_hooks:
+            raise UnsupportedError("with in_backward the update would come before this optimizer's step pre-hooks")
+        self._sync()
+        if (tree := self._groups.tree) is None:
+            yield
+            return
+        with updating(self._link.stepper, tree, bucket_bytes, constrains=False) as update:
+            yield
+        if update.trained:
+            self._link.has_updated = self._opt_called = True  # torch's schedulers look for the second
+            self._groups.show_schedules()
+
+    def _is_update_made(self, gradients: list[Any]) -> bool:
+        """For the first `step()` after `in_backward`."""
+        self._link.has_updated = False
+        if any(gradient is not None for gradient in gradients):
+            return False
+        if "found_inf" in vars(self):  # this scaler came later than the first pass, which looks for one
+            self._link.stepper.state.is_torn = True
+            raise UnsupportedError(SCALER_REFUSAL)
+        return True
+
+    def _steps_alone(self) -> bool:
+        """Whether no other code is part of `step`. That would see scaled gradients, and run after an overflow.
+
+        accelerate, for one, patches the method to learn of an overflow. torch's schedulers only note the call.
+        """
+        patch = vars(self).get("step")
+        is_own = patch is None or hasattr(patch, "_wrapped_by_lr_sched") or getattr(patch, "__self__", None) is self
+        has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)
+        return is_own and type(self).step is UnifiedOptimizer.step and not has_hooks
 
     def make_state(self) -> None:
         """Give every trainable weight its state, which otherwise its first gradient does."""
@@ -158,10 +215,11 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._sync()
         link, groups = self._link, self.param_groups if self._groups.needs_counters() else []
         link.stepper.check_whole()
-        for group in groups:
+        for place, group in enumerate(groups):
             unlisted = dict(enumerate(map(self._state.unlisted, link.enrol(group["params"]))))
             more: dict[str, Any] = {"weights": {position: own for position, own in unlisted.items() if own}}
             more["statistics"] = link.statistics(self._groups.tree) if group is groups[0] and self._groups.tree else {}
+            more[PRECISION] = PRECISION in self._groups.base(link.sections[place].place).values
             group[COUNTERS] = link.counters() + ((more,) if any(more.values()) else ())
         try:
             return super().state_dict()  # type: ignore[no-any-return]
@@ -202,6 +260,11 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def _restore(self, saved: dict[str, Any], previous: list[ParamGroup]) -> None:
         link, groups, states = self._link, self._groups, {}
         counters, statistics = self.param_groups[0].get(COUNTERS), dict[str, Any]()
+        rates = []  # a graph goes on reading the tensors that it has captured
+        for old, new in zip(previous, self.param_groups) if groups.is_watched else ():
+            if isinstance(rate := old.get("lr"), torch.Tensor):
+                rates.append((rate, float(new["lr"])))
+                new["lr"] = rate
         for section, group, keys in zip(link.sections, self.param_groups, saved["param_groups"]):
             base, more = groups.base(section.place), dict(*group.get(COUNTERS, ())[3:])
             needed = main_arguments(base.rule).keys() & base.keys
@@ -209,6 +272,8 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 raise InvalidValueError(f"this state dict is of another optimizer: it lacks {sorted(missing)}")
             if COUNTERS not in group and not groups.drop_in:
                 group |= base.torchs_formula(link.optimizer.given)
+            if COUNTERS in group and PRECISION in base.values and not more.get(PRECISION):
+                group[PRECISION] = link.optimizer.given.get(PRECISION, "highest")
             for key in groups.strays(group) if COUNTERS in group else ():  # these had no effect on the saved run
                 del group[key]
             group.pop(COUNTERS, None)
@@ -218,6 +283,8 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 states[entry] = (saved["state"].get(key) or {}) | more.get("weights", {}).get(position, {})
         groups.follow(self.param_groups)
         self._state.load(states, counters and counters[:3], statistics)
+        for rate, value in rates:
+            rate.fill_(value)
         keys = [key for group in saved["param_groups"] for key in group["params"]]
         self._state.others = {key: saved["state"][key] for key in saved["state"].keys() - set(keys)}
 

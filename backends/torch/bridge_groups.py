@@ -1,22 +1,28 @@
 """`param_groups` as torch's schedulers read and write them, kept in step with the optimizer behind the bridge."""
 
+import contextlib
 import copy
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from unifiedopt.adapters.math import HOST
-from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptError, UnsupportedError
 from unifiedopt.interop.link import Link, Section
 from unifiedopt.patterns import Names
-from unifiedopt.rates import Override, check_rate_value
+from unifiedopt.rates import Override, TensorRate, check_rate_value
 
+from . import streams
 from .logged_rate import ScheduledGroup
 from .spelling import REFUSED, Base, DropIn, ParamGroup, plain
 
+COUNTERS = "saved_counters"
+"""The key under which a param group carries the optimizer's counters into a checkpoint. Distributed checkpoints
+keep only the keys of live groups and weights, so it cannot be anywhere else. They take a tuple whole, so in a state
+dict a fourth item holds whatever else comes and goes."""
 REFERENCE = "schedule_lr"
 """Under one of our schedules, the rate is the schedule's value times `group["lr"] / group[REFERENCE]`."""
 
@@ -62,6 +68,10 @@ class Seen:
 
 
 class ParamGroups:
+    is_watched = False
+    """A CUDA graph has captured a step, so what is written to a group is passed on at once."""
+    _is_busy = False
+
     def __init__(self, link: Link, drop_in: DropIn | None) -> None:
         self.link, self.drop_in = link, drop_in
         self.tree: Any = None
@@ -72,7 +82,7 @@ class ParamGroups:
         self._scheduled: list[Seen] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"tree": None, "_seen": [], "_scheduled": []}
+        return vars(self) | {"tree": None, "_seen": [], "_scheduled": [], "is_watched": False}
 
     def base(self, place: int) -> Base:
         if place not in self._bases:
@@ -119,11 +129,55 @@ class ParamGroups:
         """Pass on whatever has been written since the last step. This runs in every step."""
         self._groups = groups
         if not (self._has_same_weights(groups) and self._follow_numbers(groups)):
-            self.read(groups)
+            with self._busy():
+                self.read(groups)
         for index, seen in enumerate(self._seen):
-            lr = seen.group["lr"]
+            lr = seen.group.get("lr")
             if lr is not seen.lr:
                 self._set_rate(index, seen, lr)
+        if self.is_watched and self.link.stepper.on_change:
+            self.link.stepper.on_change("a param group")
+
+    def watch(self) -> None:
+        """Before a capture."""
+        if any(REFERENCE in group and isinstance(group.get("lr"), torch.Tensor) for group in self._groups):
+            raise UnsupportedError("in a CUDA graph, an lr that scales a schedule must be a number, not a tensor")
+        if not self.is_watched:
+            self.is_watched = True
+            with self._busy():
+                self.read(self._groups)
+            self.follow(self._groups)
+
+    def write(self, group: ParamGroup, changes: ParamGroup) -> None:
+        """Change a watched group. If the graphs cannot follow, nothing changes."""
+        if self._is_busy or "params" not in group or changes.keys() <= {COUNTERS}:
+            dict.update(group, changes)
+            return
+        self.follow(self._groups)
+        before = dict(group)
+        try:
+            dict.update(group, changes)
+            self.follow(self._groups)
+        except UnifiedOptError:
+            group.clear()
+            dict.update(group, before)
+            self.follow(self._groups)
+            raise
+
+    def refresh(self) -> None:
+        """Before a rate is read. Steps that count on the device have not shown theirs, since that waits."""
+        if self.link.stepper.state.traced and not (self._is_busy or streams.is_capturing()):
+            if not self.link.is_current:
+                self.follow(self._groups)
+            self.show_schedules()
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        was_busy, self._is_busy = self._is_busy, True
+        try:
+            yield
+        finally:
+            self._is_busy = was_busy
 
     def sync(self) -> None:
         self.follow(self._groups)
@@ -133,11 +187,11 @@ class ParamGroups:
         """After a step, put each schedule's next rate where loggers look, unless a scheduler owns that place."""
         for seen in self._scheduled:
             group = seen.group
-            if "initial_lr" not in group and type(group["lr"]) is float and group["lr"]:
+            if "initial_lr" not in group and type(lr := group.get("lr")) is float and lr:
                 rate = self.link.rate_now(seen.base.place, seen.name)
                 if rate:
-                    seen.lr = group["lr"] = group["lr"] / group[REFERENCE] * rate
-                    group[REFERENCE] = rate
+                    seen.lr = lr / group[REFERENCE] * rate
+                    dict.update(group, {"lr": seen.lr, REFERENCE: rate})
 
     def read(self, groups: list[ParamGroup]) -> None:
         """Check all groups and put them in force."""
@@ -154,9 +208,9 @@ class ParamGroups:
             self.fill(group, place, name)
             if problem := next(iter(self.strays(group).values()), None):
                 raise InvalidTypeError(problem)
-            if REFERENCE in group:
+            if REFERENCE in group or self.is_watched:
                 group = groups[index] = group if isinstance(group, ScheduledGroup) else ScheduledGroup(group)
-                group.real_rate = functools.partial(self._real_rate, group, place, name)
+                group.real_rate, group.owner = functools.partial(self._real_rate, group, place, name), self
             _rate(group["lr"])
             sections.append(Section(names, place, base.changes(group)))
             seen.append(Seen(group, base, name))
@@ -194,8 +248,16 @@ class ParamGroups:
         return True
 
     def _set_rate(self, index: int, seen: Seen, lr: Any) -> None:
-        rate, own = _rate(lr), self.link.stepper.recipes.rates[index]
-        seen.rate = rate
+        stepper = self.link.stepper
+        own = stepper.recipes.rates[index]
+        if isinstance(lr, torch.Tensor) and streams.is_on_gpu(lr) and REFERENCE not in seen.group:
+            own.override = Override(TensorRate(lr), False)
+            if stepper.state.traced or self.is_watched:  # the device reads it
+                seen.lr = lr
+            else:
+                seen.rate = _rate(lr)
+            return
+        rate = seen.rate = _rate(lr)
         own.override = (
             Override(rate / seen.group[REFERENCE], True) if REFERENCE in seen.group else Override(rate, False)
         )

@@ -91,7 +91,8 @@ class LentState(MutableMapping[Any, Any]):
         state = {name: value for name, value in state.items() if name not in self.unlisted(entry)}
         if not (groups.drop_in and (recipe := link.stepper.recipes.of(entry.name))):
             return state
-        state |= recipe.steady_products(HOST, entry.count + 1.0) | entry.products
+        saved = link.stepper.state.saved(entry)
+        state |= recipe.steady_products(HOST, saved.count + 1.0) | saved.products
         native, rate = groups.base(link.place(entry)).native, 0.0
         if native.name == "ASGD":
             rate = link.optimizer.learning_rate_at(link.optimizer.step_count, entry.name)
@@ -102,10 +103,9 @@ class LentState(MutableMapping[Any, Any]):
 
     def unlisted(self, entry: Entry) -> WeightState:
         """What a weight has only at times. A distributed checkpoint needs the same keys at every step."""
-        state, hidden = (
-            self._link.as_dict(entry),
-            ["accumulated_kind", *(() if self._groups.drop_in else entry.products)],
-        )
+        state = self._link.as_dict(entry)
+        products = self._link.stepper.state.saved(entry).products if state and not self._groups.drop_in else ()
+        hidden = ["accumulated_kind", *products]
         return {name: state[name] for name in hidden if name in state}
 
     def split(self, entry: Entry, state: Mapping[str, Any]) -> tuple[WeightState, WeightState]:
@@ -115,7 +115,7 @@ class LentState(MutableMapping[Any, Any]):
         ours |= {"mu"} if native.name == "ASGD" else set(entry.slots) if known is None else set()
         own = in_our_names(native, {key: value for key, value in state.items() if key in ours}, entry.weight)
         if own and "step" not in own:
-            own["step"] = entry.count or 1
+            own["step"] = self._link.as_dict(entry).get("step") or 1
         return own, {key: value for key, value in state.items() if key not in ours}
 
     def take_back(self) -> None:

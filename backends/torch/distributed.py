@@ -13,7 +13,7 @@ from unifiedopt.step.rows import as_sparse
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.tree import Tree
 
-from . import fsdp, shards
+from . import fsdp, shards, streams
 
 has_process_group = torch.distributed.is_initialized if torch.distributed.is_available() else bool
 
@@ -54,7 +54,7 @@ def prepare(stepper: Stepper, tree: Tree, gradients: list[Any]) -> list[Any]:
         _check_sharded_weights(stepper, tree)
     if not stepper.plans and (stepper.recipes.measures or stepper.recipes.averages):
         _check_not_partitioned(stepper)
-    if stepper.checks_replicas:
+    if stepper.checks_replicas and not streams.is_capturing():
         _CHECK(stepper, tree, gradients)
     return gradients
 

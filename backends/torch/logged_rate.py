@@ -18,8 +18,21 @@ HELPERS = ("<listcomp>", "_param_groups_val_list")
 
 class ScheduledGroup(dict[str, Any]):
     real_rate: Callable[[], float] | None = None
+    owner: Any = None
+    """The `ParamGroups`, which must act on a read or a write if no step on the host comes in between."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        if self.owner and self.owner.is_watched:
+            self.owner.write(self, dict(*args, **kwargs))
+        else:
+            super().update(*args, **kwargs)
 
     def __getitem__(self, key: str) -> Any:
+        if key == "lr" and self.owner:
+            self.owner.refresh()
         value = super().__getitem__(key)
         if key == "lr" and self.real_rate and type(value) is float and _is_logger(sys._getframe(1)):
             return self.real_rate()

@@ -19,7 +19,7 @@ from unifiedopt.shared_options import SharedOptions
 ParamGroup = dict[str, Any]
 
 KERNEL_KEYS = ("foreach", "fused", "capturable")
-"""They choose among torch's kernels. Ours is always fused, and refuses to be captured when that is tried."""
+"""They choose among torch's kernels. Ours is always fused, and can always be captured."""
 REFUSED = {
     "differentiable": "the step is not differentiable; the drop-in gives torch's own if its constructor gets this",
     "frozen": "give the optimizer a frozen uo.Group, or leave these weights out",

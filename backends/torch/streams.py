@@ -1,4 +1,4 @@
-"""CUDA streams while a graph is captured."""
+"""CUDA's streams, around and during the capture of a graph."""
 
 import contextlib
 import ctypes
@@ -17,6 +17,14 @@ RELAXED = 2
 
 def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-any-return]
+
+
+def is_on_gpu(tensor: Any) -> bool:
+    return tensor.is_cuda  # type: ignore[no-any-return]
+
+
+def is_on_current_gpu(tensor: Any) -> bool:
+    return is_on_gpu(tensor) and tensor.device == current_device()
 
 
 def current_device() -> Any:
@@ -56,3 +64,35 @@ def _exchange_mode() -> Any:
 def _side_stream(device: int) -> Any:
     # torch hands out its streams in turn, so one of the usual priority could be the one that is captured.
     return torch.cuda.Stream(device, priority=-1)
+
+
+@contextlib.contextmanager
+def aside() -> Iterator[None]:
+    """A block that takes its turn on the stream that `captured` uses, as a warm-up must."""
+    main, stream = torch.cuda.current_stream(), _capture_stream(torch.cuda.current_device())
+    stream.wait_stream(main)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        main.wait_stream(stream)
+
+
+@contextlib.contextmanager
+def captured() -> Iterator[Any]:
+    """Yields the graph of the block's work. Other threads, such as a data loader's, may go on using CUDA."""
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(torch.cuda.current_device())
+    # Autocast would keep its copies of the weights for the graph to read, as they are now.
+    was_cached = torch.is_autocast_cache_enabled()
+    torch.clear_autocast_cache()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            yield graph
+    finally:
+        torch.set_autocast_cache_enabled(was_cached)
+
+
+@functools.cache
+def _capture_stream(device: int) -> Any:
+    return torch.cuda.Stream(device)

@@ -26,7 +26,7 @@ from .triton_sums import tiled_source_of
 
 
 class TritonKernels(Kernels):
-    name = "triton"
+    name, takes_traced = "triton", True
     device_memory = TorchMemory("cuda")
     distinct_rows = staticmethod(distinct_rows)
 

@@ -70,11 +70,9 @@ def _calls_directly() -> bool:
 def sent(values: Array, device: Any) -> Tensor:
     """A copy on the device, which nothing waits for."""
     host = torch.from_numpy(values)
-    if device.type != "cuda":
-        return host.to(device, copy=True)
-    if streams.is_capturing():
+    if device.type != "cuda" or streams.is_capturing():
         with streams.outside_capture():
-            return host.to(device)
+            return host.to(device, copy=True)
     # From pinned memory a copy takes its turn on the stream, and torch keeps that memory until it has.
     return host.pin_memory().to(device, non_blocking=True)
 

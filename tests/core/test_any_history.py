@@ -63,7 +63,7 @@ class Run(RuleBasedStateMachine):
         for turn, name in enumerate([*START, *START]):
             self.step(seed=seed + turn, absent=absent ^ {name} if turn % 2 else {name}, sparse=sparse)
 
-    @rule(**calls, place=st.sampled_from(["read_numbers", "incremented"]))
+    @rule(**calls, place=st.sampled_from(["read_numbers", "decide"]))
     def step_that_runs_out_of_memory(self, place, **call):
         gradients = self.gradients(**call | {"absent": call["absent"] - {"kernel"}})
         with mock.patch.object(update, place, side_effect=MemoryError), pytest.raises(MemoryError):
@@ -76,12 +76,12 @@ class Run(RuleBasedStateMachine):
 
     @rule(**calls)
     def interrupted_step(self, **call):
-        def interrupted(*args, real=update.incremented):
+        def interrupted(*args, real=update.decide):
             signal.raise_signal(signal.SIGINT)
             return real(*args)
 
         given = tensors(gradients := self.gradients(**call))
-        with pytest.raises(KeyboardInterrupt), mock.patch.object(update, "incremented", interrupted):
+        with pytest.raises(KeyboardInterrupt), mock.patch.object(update, "decide", interrupted):
             self.weights = self.opt.apply_gradients(given, self.weights)
             uo.backend()  # on JAX the signal waits until the new weights are stored
         self.step_reference(gradients)

@@ -55,7 +55,7 @@ class TestTorch:
 
 
 @pytest.mark.backend("torch")
-def test_a_step_inside_a_cuda_graph_is_refused(monkeypatch):
+def test_a_cuda_graph_refuses_weights_that_it_would_not_update(monkeypatch):
     import torch
 
     uo.set_backend("torch")

@@ -155,11 +155,12 @@ def test_a_triton_that_fails_costs_only_speed(device, runner, monkeypatch):
 
 def test_the_kernels_compile_for_an_h100_and_move_vectors(tmp_path):
     cases = ["lamb:bfloat16", "ftrl:float32", "lion:float64"]
-    command = [sys.executable, Path(__file__).with_name("triton_for_h100.py"), *cases]
+    command = [sys.executable, Path(__file__).with_name("triton_for_h100.py"), "--numbers", *cases]
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
+    assert [bool(kernel["cubin"]) for kernel in report["numbers"]] == [True, True], done.stderr
     for case in cases:
         assert report[case]["kernels"] == ["triton"], done.stderr
         assert all(kernel["cubin"] for kernel in report[case]["compiled"])

@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from unifiedopt.adapters.layers import Watcher
 from unifiedopt.adapters.layout import Part
@@ -88,8 +88,29 @@ class Models:
         """After a direct call: apply the constraints that the trained weights carry, as the framework does."""
 
 
+class GradientHooks(ABC):
+    """A backward pass that reports each gradient as it is completed, so that it can be applied and freed."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Refuse, if something that is switched on needs the gradients to stay."""
+
+    @abstractmethod
+    def gradient_sizes(self, weights: Sequence[Tensor], names: Sequence[str]) -> list[int]:
+        """In bytes, and 0 for a frozen weight. Refuses weights that cannot be updated one after the other."""
+
+    @abstractmethod
+    def installed(
+        self, weights: list[Tensor], take: Callable[[Tensor, Any], None], is_new: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        """A block in which `take` gets each weight, and its device's queue. Slow checks are made only if it `is_new`."""
+
+
 class Autodiff:
     """Differentiation beyond a plain function of the weights."""
+
+    hooks: Any = None
+    """Its `GradientHooks`, if it has any."""
 
     frees_graph = False
     """True: a backward pass does, unless `of_value` or `Backend.differentiate` gets `retain_graph=True`."""
@@ -103,6 +124,12 @@ class Autodiff:
 
     def clear(self, weights: list[Tensor]) -> None:
         """Before a backward pass: forget the gradients that the framework keeps on these weights, and would add to."""
+
+    def kept(self, weights: list[Tensor]) -> list[Tensor | None]:
+        """After a backward pass: the gradients that the framework keeps on these weights."""
+        raise UnsupportedError(
+            "this backend has no loss.backward() to update during; use opt.compile(loss, in_backward=True)"
+        )
 
     def staged(self, loss: Callable[..., Any], args: tuple[Any, ...]) -> Callable[..., Any] | None:
         """If the user compiled `loss`: a function of (derivative, cache key) that compiles the derivative too."""
@@ -171,6 +198,22 @@ class Compiler(ABC):
         return Packing()
 
 
+class PlanNumbers(Protocol):
+    """Makes a plan's numbers, its decision and its next counts on the device. Making one may refuse the plan."""
+
+    def commit(self, state: Any) -> None:
+        """Once the plan has its state: set each batch's `scalars`."""
+
+    def follow(self) -> bool:
+        """Send the rates and options that have changed. False if a change needs a new plan."""
+
+    def before_measuring(self) -> None:
+        """Fill the scalars that the global norm depends on."""
+
+    def prepare(self, norm: Tensor) -> Callable[[], None]:
+        """The function that fills the other scalars, and advances the counts."""
+
+
 class Execution:
     """Where a step runs: under the framework's traces, or on several workers."""
 
@@ -181,6 +224,8 @@ class Execution:
     keeps_products = False
     """Whether a trace keeps a rule's running products. It must, if options can change between traced steps."""
     compiler: Compiler | None = None
+    numbers: Callable[[Any, Any], "PlanNumbers"] | None = None
+    """From a traced plan and its stepper. With these, such plans are kept, and `xp` computes nothing."""
 
     def run(self, stepper: Any, tree: Any, gradients: list[Any]) -> Any:
         """Call `stepper.step`, with whatever a trace or the other workers need around it."""
@@ -194,6 +239,21 @@ class Execution:
 
     def is_tracing(self) -> bool:
         return False
+
+    def outside_trace(self, tree: Any) -> contextlib.AbstractContextManager[Any]:
+        """A block that makes what all later steps of these weights use, and that a trace must not repeat."""
+        return contextlib.nullcontext()
+
+    def counts_on_device(self, tree: Any) -> bool:
+        """Whether `numbers` can spare the eager steps of these weights a wait."""
+        return False
+
+    def can_capture(self, tree: Any) -> bool:
+        return False
+
+    def captured(self, stepper: Any, step: Callable[..., Any]) -> Callable[..., Any]:
+        """`step`, a function of a tree and the loss's arguments, replayed from graphs on the device."""
+        raise NotImplementedError
 
     def counter(self, value: Any) -> Tensor:
         """A cell that a traced step can count in, from a number or a list of them."""

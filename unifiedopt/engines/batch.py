@@ -45,6 +45,8 @@ class Batch:
     """The positions whose gradient is made anew from a sparse or lazy one in every step."""
     each: list[Numbers | None] | None = None
     """Where weights sit steps out: each one's own numbers in this step, or None if it has no gradient."""
+    scalars: dict[Any, Tensor] = field(default_factory=dict)
+    """For a stage whose scalars are made on the device: a row for each weight, of a 1 and then those."""
 
     def hyper(self) -> Hyper:
         return self.task.hyper(*self.numbers)

@@ -126,11 +126,11 @@ class _Run:
         return found
 
     def _account(self, team: Team, stepper: Stepper, gradients: list[Any], sampled: list[int]) -> Account:
-        backend, names = self._backend, self._names
+        backend, names, progress = self._backend, self._names, stepper.state.host_progress()
         facts = {
             "the number of weights": len(team.members),
-            "step_count": stepper.state.counters.step,
-            "the number of accumulated calls": stepper.state.counters.pending,
+            "step_count": progress.step,
+            "the number of accumulated calls": progress.pending,
             "learning_rate": [r.in_force(HOST, 0) for r in stepper.recipes.rates if type(r.source) is float],
             "which gradients are None": [names[position] for position in team.members if gradients[position] is None],
         }

@@ -133,6 +133,8 @@ def full_precision(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
 
 def _accumulated(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
     g = arrays["gradient"] if h.stored_dtype == h.dtype else xp.cast(arrays["gradient"], h.dtype)
+    if (unscale := vars(h).get("unscale")) is not None:  # a loss scale can change within a window
+        g = unscale * g
     return arrays[ACCUMULATED] + 1 / h.accumulate_steps * g if h.accumulate_steps > 1 else g
 
 

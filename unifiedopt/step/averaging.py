@@ -52,6 +52,8 @@ def swapped_in(stepper: Stepper, tree: Tree) -> Iterator[Any]:
     undo = contextlib.ExitStack()
     try:
         with stepper.turns.taken(), interrupts.held():
+            if backend.execution.numbers:
+                backend.execution.settle(stepper)
             if backend.in_place and state.traced and not backend.execution.is_tracing():
                 undo.callback(_undo_traced_steps, stepper, *_copy_of_run(stepper))
             undo.callback(setattr, stepper, "averages_are_in", stepper.averages_are_in)

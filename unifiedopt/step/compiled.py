@@ -1,6 +1,7 @@
 """`opt.compile`: the two calls as one function, which is one program where the backend has a compiler."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,8 +42,9 @@ class Site:
 
 
 class CompiledStep:
-    def __init__(self, optimizer: Any, loss: Callable[..., Any], has_aux: bool) -> None:
-        self._optimizer, self._loss, self._has_aux = optimizer, loss, has_aux
+    def __init__(self, optimizer: Any, loss: Callable[..., Any], has_aux: bool, capture: bool = False) -> None:
+        self._optimizer, self._loss, self._has_aux, self._capture = optimizer, loss, has_aux, capture
+        self._captured: Any = None
         self._sites: list[Site] = []
         self._arguments: dict[Backend, Arguments] = {}
         self._call: Any = None
@@ -51,7 +53,7 @@ class CompiledStep:
         """Set by a trace that has added to the state."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledStep, (self._optimizer, self._loss, self._has_aux)
+        return CompiledStep, (self._optimizer, self._loss, self._has_aux, self._capture)
 
     def step(self, weights: Any, *args: Any) -> tuple[Any, ...]:
         """Gives `(weights, loss)` or, with `has_aux`, `(weights, loss, aux)`."""
@@ -61,6 +63,10 @@ class CompiledStep:
         backend = tree.backend()
         compiler = backend.execution.compiler
         try:
+            if self._capture and backend.execution.can_capture(tree):
+                calls = functools.partial(self._two_calls, self._optimizer._differentiate, stepper)
+                self._captured = self._captured or backend.execution.captured(stepper, calls)
+                return self._captured(tree, args)  # type: ignore[no-any-return]
             if compiler is None or not compiler.can_start() or self._optimizer._values["engine"] == "reference":
                 return self._two_calls(self._optimizer._differentiate, stepper, tree, args)
             stepper.turns.give_way()

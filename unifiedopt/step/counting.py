@@ -19,7 +19,9 @@ def incremented(state: State, count: Tensor, condition: Tensor) -> Tensor:
     return state.xp.where(state.xp.logical_and(condition, room), count + 1, count)
 
 
-def read_numbers(state: State, batch: Cohort, rate: Tensor, step: Tensor, gradients: list[Any]) -> None:
+def read_numbers(
+    state: State, batch: Cohort, rate: Tensor, step: Tensor, gradients: list[Any], unscale: float | None
+) -> None:
     recipe, first = batch.recipe, batch.entries[0]
     if batch.each is not None:
         made: dict[Any, Numbers] = {}
@@ -27,19 +29,22 @@ def read_numbers(state: State, batch: Cohort, rate: Tensor, step: Tensor, gradie
             None
             if gradients[position] is None
             else made.get(key := (entry.count, *entry.products.values()))
-            or made.setdefault(key, _numbers(HOST, recipe, rate, step, entry.count, entry.products))
+            or made.setdefault(key, numbers_of(HOST, recipe, rate, step, entry.count, entry.products))
             for position, entry in zip(batch.positions, batch.entries)
         ]
     elif first.row is None or state.backend is None:
-        batch.numbers[:] = _numbers(HOST, recipe, rate, step, first.count, first.products)
+        batch.numbers[:] = numbers_of(HOST, recipe, rate, step, first.count, first.products)
     else:
         places, backend = _places(batch), state.backend
         own = places[0] if len(set(places)) == 1 else np.array(places, np.int32)
         columns = {name: backend.math.take(backend.read(cell), own) for name, cell in first.row.vectors.items()}
-        batch.numbers[:] = _numbers(state.xp, recipe, rate, step, columns.pop(COUNT), columns)
+        batch.numbers[:] = numbers_of(state.xp, recipe, rate, step, columns.pop(COUNT), columns)
+    if unscale is not None:
+        for numbers in filter(None, batch.each or [batch.numbers]):
+            numbers[0] = numbers[0] | {"unscale": unscale}
 
 
-def _numbers(xp: Any, recipe: Recipe, rate: Tensor, step: Tensor, count: Tensor, products: dict[str, Any]) -> Numbers:
+def numbers_of(xp: Any, recipe: Recipe, rate: Tensor, step: Tensor, count: Tensor, products: dict[str, Any]) -> Numbers:
     values = recipe.values | recipe.inputs if recipe.inputs else recipe.values
     t = (step if values["step_counting"] == "shared" else count) + 1.0
     if recipe.products and recipe.has_settled(products):

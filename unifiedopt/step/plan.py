@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from unifiedopt.adapters.base import Backend, Spec, Watch
+from unifiedopt.adapters.capabilities import PlanNumbers
 from unifiedopt.adapters.math import Tensor, rows_fill_blocks
 from unifiedopt.engines import choose
 from unifiedopt.engines.batch import Batch, picker
@@ -79,8 +80,12 @@ class Plan:
         self._idle: dict[Any, Cohort] = {}
         self._averages_idle = recipes.averages not in (None, "updated") and stage is not stages.accumulate
         settings = recipes.optimizer
+        self._stepper, self.scaled = stepper, stepper.scaled
         self._conditional = state.traced and (
-            settings.skip_nonfinite or settings.accumulate_steps > 1 or any(as_sparse(backend, g) for g in gradients)
+            self.scaled is not None
+            or settings.skip_nonfinite
+            or settings.accumulate_steps > 1
+            or any(as_sparse(backend, g) for g in gradients)
         )
 
         first: dict[Entry, int] = {}
@@ -106,7 +111,9 @@ class Plan:
         dense = [position for position, kind in self.kinds.items() if kind != SPARSE]
         self._pick_weights, self._pick_dense = picker(list(self._specs), len(entries)), picker(dense, len(entries))
         self._watches: dict[int, Watch] = dict.fromkeys(dense, lambda gradients: False)
-        if not state.traced:
+        on_device = backend.execution.numbers if state.traced else None
+        self.numbers: PlanNumbers | None = on_device(self, stepper) if on_device else None
+        if self.numbers or not state.traced:
             self._same_weights = backend.watch(self._pick_weights(tree.leaves))
             self._same_gradients = None if varies else backend.watch(self._pick_dense(gradients))
 
@@ -197,7 +204,8 @@ class Plan:
         for form in forms:
             if (key := (stage, form, recipe, spec.dtype, spec.device, shape, kind)) not in self._templates:
                 values, working = recipe.values, WORKING_DTYPES[spec.dtype]
-                flags = WINDOW_FLAGS if self._traced and values["accumulate_steps"] > 1 else ()
+                flags: tuple[Any, ...] = WINDOW_FLAGS if self._traced and values["accumulate_steps"] > 1 else ()
+                flags += (("unscale", Live.NONZERO),) if self.scaled else ()
                 stored, given = (REAL_DTYPES.get(dtype, dtype) for dtype in (spec.dtype, kind))
                 is_apart = stage is stages.accumulate or (self.varies and self._averages_idle)
                 task = Task(
@@ -221,7 +229,9 @@ class Plan:
 
     def matches(self, tree: Tree, gradients: list[Any]) -> bool:
         """Whether this call is like the one that was planned for. This is all the checking that a replay needs."""
-        if identity(tree, self.backend) != self.identity:
+        if identity(tree, self.backend) != self.identity or self.scaled is not self._stepper.scaled:
+            return False
+        if self.numbers and not self.numbers.follow():
             return False
         for position in self._absent:
             if gradients[position] is not None:
@@ -252,7 +262,7 @@ class Plan:
     def counts_agree(self) -> bool:
         """Whether each batch can still share its numbers, after other plans have moved some of its weights."""
         shared = (batch.entries for batch in self.batches if batch.each is None and self.stage is not stages.accumulate)
-        return all(len(set(map(operator.attrgetter("count"), entries))) == 1 for entries in shared)
+        return self._traced or all(len(set(map(operator.attrgetter("count"), entries))) == 1 for entries in shared)
 
     def convert(self, weights: list[Tensor], gradients: list[Any]) -> list[Any]:
         """The gradients in the forms that the runners take."""
@@ -291,6 +301,8 @@ class Plan:
             batch.slots = [entry.slots for entry in batch.entries]
         if state.traced:
             state.give_rows(touched, self._recipes.product_names(trained) if self._keeps_products else ())
+        if self.numbers:
+            self.numbers.commit(state)
         batches: list[Batch] = list(self.batches)
         self.runners, self.followers = choose.runners(backend, batches, weights, gradients, state.xp, self.varies)
         self.averaging = choose.runners(backend, list(self.idle), weights, gradients, state.xp, False)[0]

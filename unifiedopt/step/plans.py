@@ -7,6 +7,8 @@ from unifiedopt.errors import UnsupportedError
 from unifiedopt.program import stages
 from unifiedopt.step import interrupts, replacement
 from unifiedopt.step.accumulation import closing_call
+from unifiedopt.step.decision import decide
+from unifiedopt.step.placement import place_counts
 from unifiedopt.step.plan import Plan, identity
 from unifiedopt.step.recipes import check_engine
 from unifiedopt.step.statistics import with_statistics
@@ -22,6 +24,11 @@ PATTERNS_KEPT = 3
 def step(stepper: Stepper, tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
     """`Stepper.step`, once it holds the lock and the signals. All that can refuse comes before `_switch_to`."""
     state, recipes, stage = stepper.state, stepper.recipes, stepper.stage
+    if recipes.skips or stepper.scaling or state.traced:
+        place_counts(stepper, tree, gradients)
+    if stepper.scaling and not state.traced and float(stepper.scaling[1]):
+        state.counters = decide(state, recipes, state.counters, False, False, None).progress
+        return None
     if recipes.window > 1 and (state.traced or state.counters.pending + 1 >= recipes.window):
         tree, gradients = _closing(stepper, tree, gradients)
     elif recipes.window > 1:
@@ -33,19 +40,22 @@ def step(stepper: Stepper, tree: Tree, gradients: list[Any]) -> list[Tensor] | N
     latest = stepper.plans[0] if stepper.plans else None
     plan: Any = latest
     if plan is None or plan.stage is not stage or not plan.matches(tree, gradients):
-        plan = _plan_for(stepper, tree, gradients, stage)
+        with tree.backend().execution.outside_trace(tree):
+            plan = _plan_for(stepper, tree, gradients, stage)
     in_place = plan.backend.in_place
     if not (in_place or state.traced):
         state.history.check(tree, plan.names, plan.has_slots)
     weights = tree.leaves if in_place else list(tree.leaves)
     converted, rates = plan.convert(weights, gradients), read_rates(plan, state)
     if plan is not latest:
-        _switch_to(stepper, plan, tree, gradients)
+        with plan.backend.execution.outside_trace(tree):
+            _switch_to(stepper, plan, tree, gradients)
         if state.traced and recipes.window > 1:  # a trace must read the accumulator even if that is new
             converted = plan.convert(weights, gradients)
     if recipes.calls_functions:
         interrupts.hold()  # one of them may have stepped another optimizer, which released the signals
-    update(plan, recipes, state, weights, converted, rates)
+    unscale = 1 / float(stepper.scaling[0]) if stepper.scaling and plan.scaled and not plan.numbers else None
+    update(plan, recipes, state, weights, converted, rates, unscale)
     if stage is not stages.accumulate:
         stepper.plan = plan
     if not (in_place or state.traced):
@@ -73,7 +83,7 @@ def _plan_for(stepper: Stepper, tree: Tree, gradients: list[Any], stage: stages.
     if stepper.state.traced:
         check_engine(stepper.recipes)
     has_ties = len(set(entries)) < len(entries)
-    plan = Plan(tree, entries, gradients, stepper, stage, varies and not has_ties)
+    plan = Plan(tree, entries, gradients, stepper, stage, varies and not (has_ties or stepper.state.traced))
     stepper.recipes.check_patterns(plan.names)
     return plan
 
@@ -81,14 +91,14 @@ def _plan_for(stepper: Stepper, tree: Tree, gradients: list[Any], stage: stages.
 def _switch_to(stepper: Stepper, plan: Plan, tree: Tree, gradients: list[Any]) -> None:
     state, others = stepper.state, [other for other in stepper.plans if other is not plan]
     if len(others) == len(stepper.plans):  # it is new
-        stepper.plans, stepper.continues_elsewhere = [], None
+        stepper.plans, stepper.buckets, stepper.continues_elsewhere = [], None, None
         has_new_cells = plan.commit(tree.leaves, gradients, state)
         has_freed = plan.backend.in_place and replacement.free_discarded(state, plan.entries)
         if has_new_cells or has_freed:
             others = []
         elif plan.varies:
             others = [other for other in others if (other.stage, other.identity) != (plan.stage, plan.identity)]
-    stepper.plans = [] if state.traced else [plan, *others[: PLANS_KEPT - 1]]
+    stepper.plans = [] if state.traced and not plan.numbers else [plan, *others[: PLANS_KEPT - 1]]
 
 
 def _check_same_weights(stepper: Stepper, names: set[str]) -> None:

@@ -77,7 +77,7 @@ def _restored(
             dtype = own if own and not is_widened else WORKING_DTYPES[spec.dtype]
             new.slots[slot] = _cell(backend, weight, array, dtype, saved.disposable)
         new.slots = recoded(backend, weight, spec, new.slots, declared) or new.slots
-    if entry.row:
+    if entry.row and not entry.row.vectors.keys() >= new.products.keys():
         check_traceable(name, new.count, new.products, recipe)
     return new
 
@@ -89,9 +89,10 @@ def _put(backend: Backend, entry: Entry, new: Entry, recipe: Recipe | None) -> N
             shape, dtype, _ = backend.describe(entry.slots[slot])
             new.slots[slot] = backend.new_slot(entry.weight, declared.get(slot, Slot()).initial, dtype, shape)
         vectors, place = entry.row
-        counts = backend.to_numpy(vectors[COUNT])
-        counts[place] = new.count
-        backend.assign(vectors[COUNT], counts)
+        for name, vector in vectors.items():
+            column = backend.to_numpy(vector)
+            column[place] = new.count if name == COUNT else new.products.get(name, np.nan)
+            backend.assign(vector, column)
         cells = {name: backend.write(cell, backend.read(new.slots[name])) for name, cell in entry.slots.items()}
         kind = entry.accumulated_kind or new.accumulated_kind
         new = dataclasses.replace(new, spec=entry.spec, slots=new.slots | cells, products={}, accumulated_kind=kind)

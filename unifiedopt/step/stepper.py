@@ -38,6 +38,13 @@ class Stepper:
     revision = 0
     """Counts the changes of the settings."""
 
+    scaling: tuple[Tensor, Tensor] | None = None
+    """During a call under a loss scaler: the scale, None if that is taken out already, and the flag of an overflow."""
+    scaled: bool | None = None
+    """During such a call: whether there is a scale."""
+    returns = 0
+    """How often the counts have had to come back from the device."""
+
     def __init__(self, recipes: Recipes) -> None:
         self.__setstate__({"recipes": recipes, "state": State(), "averages_are_in": False})
 
@@ -60,6 +67,8 @@ class Stepper:
 
     def forget_plans(self) -> None:
         self.plan = None
+        self.buckets: Any = None
+        """They hold the plans of updates during the backward pass."""
         self.plans: list[Any] = []
         """Most recent first."""
 
@@ -85,6 +94,8 @@ class Stepper:
             raise
 
     def check_whole(self) -> None:
+        if self.state.is_in_backward and self.state.is_torn:
+            raise UnsupportedError("the update is not complete inside in_backward; step or save after the block")
         if self.state.is_torn:
             raise UnsupportedError(
                 "the framework failed while the last step was being written, so some weights had that update and "
@@ -122,6 +133,15 @@ class Stepper:
         finally:
             # New arrays would be lost with an exception, although the state has moved on.
             interrupts.release(not backend.in_place)
+
+    def apply_scaled(self, tree: Tree, gradients: list[Any], scale: Tensor, overflow: Tensor) -> None:
+        """`apply`, with the gradients divided by `scale`. If `overflow` is not 0, the call counts as skipped."""
+        with self.turns.lock:
+            try:
+                self.scaling, self.scaled = (scale, overflow), scale is not None
+                self.apply(tree, gradients)
+            finally:
+                self.scaling = self.scaled = None
 
     def step(self, tree: Tree, gradients: list[Any]) -> list[Tensor] | None:
         """Returns the new weights where arrays are immutable. Signals stay held until `apply` ends."""
@@ -223,6 +243,8 @@ class Stepper:
         if self.averages_are_in:
             raise UnsupportedError("the weights hold their averages here; change state outside opt.averaged(...)")
         with self.turns.taken(), interrupts.held():
+            if self.state.is_in_backward:
+                self.check_whole()
             if backend := backend or self.state.backend:
                 backend.execution.settle(self)
             try:

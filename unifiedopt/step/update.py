@@ -1,7 +1,7 @@
 """The one step: eager or traced, in place or returning new arrays, called directly or by a trainer.
 
 It reads the numbers, measures and decides, has every runner prepare, and only then writes. Under a trace the
-decisions are tensors, which the program selects by.
+decisions are tensors, which the program selects by. A plan that has `numbers` leaves them to its device.
 """
 
 from typing import Any
@@ -15,19 +15,18 @@ from unifiedopt.engines.runner import Write, joint_norm
 from unifiedopt.program import stages
 from unifiedopt.program.slots import ACCUMULATED
 from unifiedopt.program.stages import Hyper
-from unifiedopt.step.counting import advance, incremented, read_numbers
+from unifiedopt.step.counting import advance, read_numbers
+from unifiedopt.step.decision import decide
 from unifiedopt.step.plan import SPARSE, Cohort, Plan
 from unifiedopt.step.recipes import RATE, Recipes
-from unifiedopt.step.state import Progress, State
+from unifiedopt.step.state import State
 
 __all__ = ["Hyper", "read_rates", "update"]
-
-_new = tuple.__new__  # three times as fast as a named tuple's constructor
 
 
 def read_rates(plan: Plan, state: State) -> list[Tensor]:
     """The rate of each batch. A user's function may fail, so this comes before any state is made."""
-    if plan.stage is stages.accumulate:
+    if plan.stage is stages.accumulate or plan.numbers:
         return [0.0] * len(plan.batches)
     step, rates, recipe, rate = (state.progress if state.traced else state.counters).step, [], None, None
     for batch in plan.batches:
@@ -41,9 +40,15 @@ def read_rates(plan: Plan, state: State) -> list[Tensor]:
 
 
 def update(
-    plan: Plan, recipes: Recipes, state: State, weights: list[Tensor], gradients: list[Any], rates: list[Tensor]
+    plan: Plan,
+    recipes: Recipes,
+    state: State,
+    weights: list[Tensor],
+    gradients: list[Any],
+    rates: list[Tensor],
+    unscale: float | None,
 ) -> None:
-    """Where arrays are immutable, `weights` is filled with the new ones."""
+    """Where arrays are immutable, `weights` is filled with the new ones. `unscale` is a factor on the gradients."""
     backend, xp, window, adds = plan.backend, state.xp, recipes.window, plan.stage is stages.accumulate
     batches, runners, followers = plan.batches, plan.runners, plan.followers
     if plan.varies:
@@ -52,46 +57,33 @@ def update(
             _active(runners, gradients),
             _active(followers, gradients),
         )
-    is_traced = state.traced
-    step, pending, skipped, last_norm = state.progress if is_traced else state.counters
-    for batch, rate in zip(plan.batches, rates):
-        read_numbers(state, batch, rate, step, gradients)
-
-    # Decide. XLA cannot raise an error for a row out of range, so there such a call is left out.
-    is_valid, closes = True, not adds
-    if is_traced:
-        for converter in plan.converters.values():
-            is_valid = xp.logical_and(is_valid, converter.in_range)
-        if window > 1:
-            closes = pending + 1 >= window
-            for batch in batches:
-                batch.numbers[0] = batch.numbers[0] | {"is_valid": is_valid, "closes": closes}
-    applies = is_due = closes if is_valid is True else xp.logical_and(is_valid, closes)
-    norm = None
+    is_traced, on_device, norm = state.traced, plan.numbers, None
+    if on_device:
+        on_device.before_measuring()
+    else:
+        progress = state.progress if is_traced else state.counters
+        for batch, rate in zip(plan.batches, rates):
+            read_numbers(state, batch, rate, progress.step, gradients, unscale)
     if recipes.measures and not adds:
         norm = joint_norm(backend, [runner.measure(weights, gradients) for runner in runners])
-        if is_traced:
-            last_norm = xp.where(is_due, backend.scalar(norm, backend.describe(last_norm).dtype, last_norm), last_norm)
-        else:
-            last_norm = norm
-        if recipes.skips:
-            applies = xp.logical_and(is_due, xp.isfinite(norm if is_traced else float(norm)))
-    if applies is not is_due or is_valid is not True:
-        dropped = xp.where(is_valid, incremented(state, skipped, closes), incremented(state, skipped, True))
-        skipped = xp.where(applies, skipped, dropped)
-    if window > 1:
-        pending = xp.where(is_due, pending * 0, incremented(state, pending, is_valid))
-    progress = _new(Progress, (incremented(state, step, applies), pending, skipped, last_norm))
 
-    # Prepare.
+    # Decide.
     writes: list[Write] = []
-    in_turn, moved = is_traced, []
-    if applies is False and not adds:
-        runners = followers = []
+    applies, in_turn, moved = True, is_traced, []
+    if on_device:
+        writes.append(on_device.prepare(norm))
     else:
-        if not (is_traced or (len(runners) == 1 and type(runners[0]) is LoopRunner)):  # that one looks for itself
-            gradients, in_turn = separated(backend, weights, gradients, list(plan.kinds))
-        for batch in () if adds else batches:
+        is_valid, measured = True, norm
+        if is_traced:  # XLA cannot raise an error for a row out of range, so there such a call is left out
+            for converter in plan.converters.values():
+                is_valid = xp.logical_and(is_valid, converter.in_range)
+            if norm is not None:
+                measured = backend.scalar(norm, backend.describe(progress.global_norm).dtype, progress.global_norm)
+        step = progress.step
+        applies, closes, progress = decide(state, recipes, progress, adds, is_valid, measured)
+        for batch in batches if is_traced and window > 1 else ():
+            batch.numbers[0] = batch.numbers[0] | {"is_valid": is_valid, "closes": closes}
+        for batch in () if applies is False else batches:
             batch.numbers[4] = counts = applies
             if batch.task.form in ("rows", "masked"):  # a lazy weight counts the updates in which it had rows
                 position = batch.positions[0]
@@ -99,6 +91,13 @@ def update(
             moved.append((batch, counts))
         for batch in plan.idle:
             batch.numbers[:] = batch.recipe.values, 0.0, 1.0, step * 1.0, applies
+
+    # Prepare.
+    if applies is False and not adds:
+        runners = followers = []
+    else:
+        if not (is_traced or (len(runners) == 1 and type(runners[0]) is LoopRunner)):  # that one looks for itself
+            gradients, in_turn = separated(backend, weights, gradients, list(plan.kinds))
         followers = followers + plan.averaging
         for runner in runners:
             writes.append(runner.prepare(weights, gradients, norm, in_turn))
@@ -115,10 +114,10 @@ def update(
         advance(state, batch, counts)
     if window > 1:
         _note_accumulated(plan, state, batches, gradients, adds or is_traced, applies is False)
-    if is_traced:
-        state.progress = progress
-    else:
+    if not is_traced:
         state.counters = progress
+    elif not on_device:
+        state.progress = progress
     state.is_torn = state.is_unclaimed = False
 
 

@@ -32,6 +32,8 @@ class Kernels(ABC):
 
     name: str
     serves = COMPILING
+    takes_traced = False
+    """Whether a job can read its scalars from `Batch.scalars`."""
     distinct_rows: DistinctRows | None = None
 
     @abstractmethod
@@ -46,8 +48,8 @@ class Kernels(ABC):
     def job(self, batch: Batch, task: Task, shapes: list[tuple[int, ...]], memory: Memory) -> Job: ...
 
     def takes(self, backend: Backend, batch: Batch, weight: Tensor, traced: bool) -> bool:
-        task = _as_run(backend, batch.task)
-        memory, row_major = None if traced else self.memory(backend, task), task.form == "rows" or bool(task.shape)
+        task, can_count = _as_run(backend, batch.task), self.takes_traced or not traced
+        memory, row_major = self.memory(backend, task) if can_count else None, task.form == "rows" or bool(task.shape)
         row_major = row_major or (memory is not None and "spread" in trace(task).operations)
         return (
             memory is not None
@@ -213,8 +215,10 @@ class _Part:
         """Give `job` this step's numbers, and make sure that the slots are where it has them."""
         if self._aliases and self._memory.addresses(self._cells) != self._slot_addresses:
             self._take_slots(weights)
-        scalars, each = job.program.scalars, self.batch.each
-        rows = [scalars(HOST, *self.batch.numbers)] if each is None else _scalars_of_each(scalars, each)
+        batch, scalars = self.batch, job.program.scalars
+        rows = batch.scalars.get(batch.task.stage if job is self.job else stages.measure) if batch.scalars else None
+        if rows is None:
+            rows = [scalars(HOST, *batch.numbers)] if batch.each is None else _scalars_of_each(scalars, batch.each)
         job.set_scalars(rows, norm, shares_memory)
 
     def _take_slots(self, weights: list[Tensor]) -> None:
