@@ -26,6 +26,14 @@ class JaxMath(Math):
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return jnp.matmul(a, b, precision="highest")  # accelerators would round float32 otherwise
 
+    def on_accelerator(self, like: Tensor) -> bool:
+        if isinstance(like, jax.Array) and not isinstance(like, jax.core.Tracer):
+            return any(device.platform != "cpu" for device in like.devices())
+        return bool(jax.default_backend() != "cpu")
+
+    def half_product(self, a: Tensor, b: Tensor) -> Tensor:
+        return jnp.matmul(a, b, preferred_element_type=jnp.float32)
+
     def take(self, table: Tensor, indices: Tensor) -> Tensor:
         return jnp.take(table, indices, axis=0)
 

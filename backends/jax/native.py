@@ -18,6 +18,7 @@ from unifiedopt.program.stages import Hyper
 from unifiedopt.rules.adafactor import factored_axes
 from unifiedopt.rules.adaptive import epsilon_is_inside_root
 from unifiedopt.rules.muon import STEP_SCALES, is_matrix
+from unifiedopt.rules.parts import product_dtype
 
 LAST_COUNT = 2**31 - 3
 """optax counts in int32. Every bias correction is 1 by then."""
@@ -110,6 +111,10 @@ def _muon(h: Hyper, n: Hyper) -> list[Any]:
     return [scale, optax.scale(n.lr * STEP_SCALES[h.step_scale](*h.shape))]
 
 
+def _muon_maps(h: Hyper) -> bool:
+    return bool(is_matrix(h) and h.epsilon_mode == "added" and product_dtype(h) == h.dtype)
+
+
 def _muon_numbers(h: Hyper) -> dict[str, float]:
     factor = 1 - h.momentum if h.momentum_mode == "sum" else 1.0
     uncorrected = {} if h.momentum_mode == "corrected_average" else {"count": LAST_COUNT}
@@ -160,9 +165,7 @@ WRAPPINGS: dict[Any, Wrapping] = {
         lambda h: h.epsilon_mode == "added" and 0 not in h.shape and _adafactor_state(h) is not None,
         _adafactor_numbers,
     ),
-    rules.Muon.update: Wrapping(
-        "contrib.muon", _muon, {"mu": "b"}, lambda h: is_matrix(h) and h.epsilon_mode == "added", _muon_numbers, "b"
-    ),
+    rules.Muon.update: Wrapping("contrib.muon", _muon, {"mu": "b"}, _muon_maps, _muon_numbers, "b"),
 }
 
 
@@ -192,7 +195,9 @@ def _update(
     if optax.tree_utils.tree_get(state, "count") is not None:
         state = optax.tree_utils.tree_set(state, count=n.count.astype("int32"))
 
-    steps, state = transformation.update(gradients, state, decayed if getattr(h, "size_after_decay", True) else weights)
+    seen = decayed if getattr(h, "size_after_decay", True) else weights
+    with jax.default_matmul_precision("highest"):  # an accelerator would round float32 factors
+        steps, state = transformation.update(gradients, state, seen)
     return [w - step.astype(w.dtype) for w, step in zip(decayed, steps)], {
         name: [
             (value / factors[name]).reshape(slot.shape).astype(slot.dtype)

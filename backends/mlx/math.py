@@ -28,6 +28,9 @@ class MlxMath(Math):
     def widest(self, like: Tensor) -> str:
         return "float64" if on_cpu() else "float32"
 
+    def on_accelerator(self, like: Tensor) -> bool:
+        return not on_cpu()
+
     def sign(self, x: Tensor) -> Tensor:
         return mx.where(mx.isnan(x), x, mx.sign(x))  # MLX's is 0 for NaN, which would hide a run that has diverged
 

@@ -16,6 +16,7 @@ from unifiedopt.interop.takeover.natives import NATIVES
 from unifiedopt.program.stages import Hyper
 from unifiedopt.rules.adafactor import decays_with_the_step, factored_axes
 from unifiedopt.rules.muon import gets_adam
+from unifiedopt.rules.parts import product_dtype
 
 from .math import DTYPES
 
@@ -60,7 +61,8 @@ def _adafactor_maps(h: Hyper) -> bool:
 
 def _muon_maps(h: Hyper) -> bool:
     formula = h.momentum_mode, h.epsilon_mode, h.step_scale
-    return formula == ("average", "added", "rows_over_columns") and not gets_adam(h) and 0 not in h.shape and h.epsilon
+    is_ours = formula == ("average", "added", "rows_over_columns") and product_dtype(h) == h.dtype
+    return is_ours and not gets_adam(h) and 0 not in h.shape and h.epsilon
 
 
 def _epsilon_is_outside(h: Hyper) -> bool:

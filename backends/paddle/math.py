@@ -29,6 +29,12 @@ class PaddleMath(Math):
     def is_known(self, x: Tensor) -> bool:
         return bool(x.place.is_cpu_place())
 
+    def on_accelerator(self, like: Tensor) -> bool:
+        return not like.place.is_cpu_place()
+
+    def rounds_products(self, like: Tensor) -> bool:
+        return bool(like.place.is_gpu_place())  # whether it takes TF32 depends on the release and the environment
+
     def sum(self, x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
         return paddle.sum(x, axis, keepdim=keepdims)
 

@@ -55,6 +55,14 @@ class TensorFlowMath(Math):
 
     integer_matmul = matmul
 
+    def on_accelerator(self, like: Tensor) -> bool:
+        """A tensor of a graph has no device yet, and will get an accelerator if there is one."""
+        device = tf.DeviceSpec.from_string(getattr(like, "device", "")).device_type
+        return device != "CPU" if device else any(one.device_type != "CPU" for one in tf.config.list_logical_devices())
+
+    def rounds_products(self, like: Tensor) -> bool:
+        return bool(tf.config.experimental.tensor_float_32_execution_enabled()) and self.on_accelerator(like)
+
     def takes_half(self, name: str, x: Tensor) -> bool:
         return name in ("matmul", "conv")
 

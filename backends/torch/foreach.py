@@ -18,7 +18,7 @@ from unifiedopt.engines.ops import OpsRunner
 from unifiedopt.engines.runner import COMPILING
 from unifiedopt.program.slots import NORMS
 from unifiedopt.program.task import Task, slots_with_own_shape
-from unifiedopt.program.tracing import Node, trace
+from unifiedopt.program.tracing import BY_KEYWORDS, Node, trace
 
 from .foreach_routine import COMMUTATIVE, Step, routine
 from .math import MATH
@@ -35,7 +35,7 @@ SPELLINGS = {
 } | {op: op for op in ("abs", "exp", "expm1", "log", "reciprocal", "sign", "sqrt")}  # fmt: skip
 """The operations that torch has both for a tensor and for a list, each also in place."""
 FACTORS = {"add_scaled": "alpha", "add_product": "value", "add_quotient": "value"}
-ALONG_AXES = ("sum", "matmul", "transpose")
+ALONG_AXES = ("sum", "matmul", "transpose", *BY_KEYWORDS)
 
 Total = Callable[[Tensor, int | None], Tensor]
 """From sums over the arrays at hand, along one axis or all, to sums over the whole weights."""
@@ -60,7 +60,7 @@ class Evaluation:
         like = next(value for name, value in inputs.items() if name in ("weight", "gradient"))
         self._task, self._inputs, self._total = task, inputs, total
         self._dtype, self._device = getattr(torch, task.dtype), like[0].device
-        self._packing = (Stack if task.shape is not None or len(like) == 1 else Blocks)(like)
+        self._packing = Stack() if task.shape is not None or len(like) == 1 else Blocks(like)
 
     def run(self, numbers: Sequence[Any]) -> dict[str, Any]:
         """The outputs, less those that are in their cells already."""
@@ -138,6 +138,8 @@ class Evaluation:
             result = first.permute(0, *(axis + (axis >= 0) for axis in detail))
         elif node.op == "reshape":
             result = first.reshape(len(first), *detail).clone()  # a view could be overwritten in place
+        elif node.op in BY_KEYWORDS:
+            result = getattr(MATH, node.op)(*tensors, **dict(detail))
         else:
             result = getattr(MATH, node.op)(*tensors, *([] if detail is None else [detail]))
         if type(args[0]) is Arrays and (result is first or node.op == "transpose"):
@@ -154,12 +156,15 @@ class Evaluation:
 
         def packed(value: Any) -> Any:
             if type(value) is not Arrays:
-                return value if type(value) is float or not value.ndim else self._packing.spread(value)
-            if value.packed is None:
-                value.packed = self._packing.pack(self._listed(value))
+                return value if type(value) is float or not value.ndim else self._packing.spread(value, rank)
             return value.packed
 
-        return list(map(packed, args)) if Arrays in map(type, args) else args
+        arrays = [arg for arg in args if type(arg) is Arrays]
+        for value in arrays:
+            if value.packed is None:
+                value.packed = self._packing.pack(self._listed(value))
+        rank = max((value.packed.ndim for value in arrays), default=0)
+        return list(map(packed, args)) if arrays else args
 
 
 def _as_value(args: list[Any], result: Tensor) -> Any:
@@ -182,7 +187,7 @@ class ForeachRunner(OpsRunner):
         can_stack = not ranks or (task.shape is not None and ranks == {len(task.shape)})
         exist = attempt("torch's multi-tensor operations", lambda: [getattr(torch, f"_foreach_{n}") for n in names])
         is_exact = batch.numbers[0]["state_bits"] == 32
-        return bool(exist) and is_exact and task.form != "rows" and can_stack and not task.is_complex
+        return bool(exist) and not traced and is_exact and task.form != "rows" and can_stack and not task.is_complex
 
     def __init__(
         self,

@@ -13,6 +13,7 @@ class TorchMath(Math):
     relu = staticmethod(torch.relu)
     power = staticmethod(torch.pow)
     equal = staticmethod(torch.eq)
+    unstack = staticmethod(torch.unbind)
     log_softmax = staticmethod(torch.log_softmax)
     softmax = staticmethod(torch.softmax)
     argmax = staticmethod(torch.argmax)
@@ -43,6 +44,29 @@ class TorchMath(Math):
         if x.is_cpu or x.is_mps:
             return super().norm(x)
         return torch.linalg.vector_norm(x, dtype=torch.float64).to(x.dtype)
+
+    def on_accelerator(self, like: Tensor) -> bool:
+        return not like.is_cpu
+
+    def rounds_products(self, like: Tensor) -> bool:
+        # Once the settings for each library are in use, torch refuses to tell the older, common one.
+        library = getattr(torch.backends.cuda if like.is_cuda else torch.backends.mkldnn, "matmul", None)
+        setting = getattr(library, "fp32_precision", None) or torch.get_float32_matmul_precision()
+        return setting not in ("none", "ieee", "highest") and not like.is_mps
+
+    def gemm(
+        self, a: Tensor, b: Tensor, c: Tensor = None, *, dtype: str, alpha: float = 1.0, beta: float = 1.0
+    ) -> Tensor:
+        if a.ndim > 3 or (dtype == "float32" and self.rounds_products(a)):
+            return super().gemm(a, b, c, dtype=dtype, alpha=alpha, beta=beta)
+        result, product = a.new_empty(*a.shape[:-1], b.shape[-1]), torch.baddbmm if a.ndim == 3 else torch.addmm
+        # Autocast leaves a call with `out` alone. With β = 0, what is added is not read.
+        return product(result if c is None else c, a, b, beta=0 if c is None else beta, alpha=alpha, out=result)
+
+    def add_to_diagonal(self, x: Tensor, *, dtype: str, value: float) -> Tensor:
+        result = x.clone()
+        result.diagonal(0, -2, -1).add_(value)
+        return result
 
     def sign(self, x: Tensor) -> Tensor:
         return torch.where(torch.isnan(x), x, torch.sign(x))  # torch gives 0 for NaN

@@ -16,18 +16,15 @@ BLOCK = 256
 class Stack:
     """For weights of one shape, along a new first axis. Their axes remain, so sums and products can follow them."""
 
-    def __init__(self, like: list[Tensor]) -> None:
-        self._rank = like[0].ndim
-
     def pack(self, tensors: list[Tensor]) -> Tensor:
         return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]
 
     def unpack(self, packed: Tensor) -> list[Tensor]:
         return list((packed.contiguous() if len(packed) > 1 else packed).unbind())
 
-    def spread(self, vector: Tensor) -> Tensor:
-        """One value for each weight, in a shape that broadcasts against packed arrays."""
-        return vector.view(-1, *[1] * self._rank)
+    def spread(self, vector: Tensor, rank: int) -> Tensor:
+        """One value for each weight, in a shape that broadcasts against packed arrays of this rank."""
+        return vector.view(-1, *[1] * (rank - 1))
 
 
 class Blocks:
@@ -44,7 +41,7 @@ class Blocks:
     def unpack(self, packed: Tensor) -> list[Tensor]:
         return list(itertools.starmap(packed.as_strided, self._places.views))
 
-    def spread(self, vector: Tensor) -> Tensor:
+    def spread(self, vector: Tensor, rank: int) -> Tensor:
         return vector.index_select(0, self._places.owners)[:, None]
 
     @functools.cached_property

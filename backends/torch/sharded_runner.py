@@ -21,7 +21,7 @@ from unifiedopt.rules import Adafactor
 from unifiedopt.shared_options import ENGINES
 
 from . import fsdp, shards
-from .foreach import ForeachRunner
+from .foreach import ALONG_AXES, ForeachRunner
 
 
 class ShardedRunner(Runner):
@@ -118,7 +118,7 @@ def _needs_whole(task: Task) -> bool:
     operations = trace(task).operations
     if not operations.isdisjoint(("sum", "norm")) and not operations.isdisjoint(("binade", "lanes")):
         return True  # the multi-tensor operations, which can sum across workers, have no compact state
-    return not operations.isdisjoint(("sum", "matmul", "transpose")) and task.rule.update is not Adafactor.update
+    return not operations.isdisjoint(ALONG_AXES) and task.rule.update is not Adafactor.update
 
 
 def _cuts_blocks(batch: Batch, weight: Tensor) -> bool:

@@ -12,14 +12,15 @@ from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.engines.batch import Batch, Masked, Rows, Slots
 from unifiedopt.engines.runner import COMPILING, Runner, Write, joint_norm
+from unifiedopt.engines.stacking import Stacked, most_at_once, stacked, unstacked
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.program import stages
 from unifiedopt.program.slots import NORMS
 from unifiedopt.program.task import Task, slots_with_own_shape
-from unifiedopt.program.tracing import Program, trace
+from unifiedopt.program.tracing import BY_KEYWORDS, Program, trace
 
-Evaluate: TypeAlias = Callable[[int, Mapping[str, Tensor]], dict[str, Tensor]]
-"""From a weight's place in its batch and its arrays, to the arrays that change."""
+Evaluate: TypeAlias = Callable[[Any, Mapping[str, Tensor]], dict[str, Tensor]]
+"""From a weight's place in its batch and its arrays, to the arrays that change. A stack has a slice of places."""
 Result: TypeAlias = tuple[int, dict[str, Tensor]]
 """A weight's place in its runner, and its arrays that change."""
 
@@ -43,6 +44,8 @@ def replay(program: Program) -> Callable[[Namespace, Mapping[str, Tensor], Seque
             expression = f"scalars[{scalars[node.index]}]"
         elif node.op == "sum":
             expression = f"xp.sum({args[0]}, axis={node.detail}, keepdims=True)"
+        elif node.op in BY_KEYWORDS:
+            expression = f"xp.{node.op}({', '.join(args)}, **{dict(node.detail)!r})"
         else:
             expression = f"xp.{node.op}({', '.join(args if node.detail is None else [*args, repr(node.detail)])})"
         lines.append(f"    n{node.index} = {expression}")
@@ -70,12 +73,18 @@ def _in_pairs(xp: Namespace, evaluate: Evaluate, place: int, arrays: Mapping[str
 
 
 class OpsRunner(Runner):
-    """Runs one weight at a time. `norm_of` and `apply` touch only their arguments, so a subclass can compile them."""
+    """Runs one weight at a time, or one stack of matrices.
+
+    `norm_of` and `apply` touch only their arguments, so a subclass can compile them.
+    """
 
     serves: Collection[str] = (*COMPILING, "ops")
     kernel = "ops"
     computes_ahead = True
     """False in a subclass whose `apply` writes as it computes."""
+    stacks = True
+    """False in a subclass whose `evaluator` takes no stacks."""
+    _weights_overlap = False
 
     @classmethod
     def takes(cls, backend: Backend, batch: Batch, weight: Tensor, traced: bool) -> bool:
@@ -116,6 +125,7 @@ class OpsRunner(Runner):
     def prepare(self, weights: list[Tensor], gradients: list[Any], norm: Tensor, in_turn: bool) -> Write:
         own, own_gradients = self.own(weights), self.unshared(self.own(gradients), weights)
         call = own, own_gradients, self.slots, self.numbers(self.updating), norm
+        self._weights_overlap = in_turn and self.xp is HOST
         if not self.computes_ahead or in_turn:
             return lambda: self.hand_back(weights, self.apply(*call))
         sizes = [math.prod(weight.shape) for weight in own]
@@ -152,7 +162,10 @@ class OpsRunner(Runner):
         """The scalars of each batch for the current step."""
         if id(tasks) not in self._programs:
             self._programs[id(tasks)] = list(map(trace, tasks))
-        return [p.scalars(self.xp, *batch.numbers) for p, batch in zip(self._programs[id(tasks)], self.batches)]
+        return [
+            list(batch.scalars[task.stage].T[1:]) if task.stage in batch.scalars else p.scalars(self.xp, *batch.numbers)
+            for task, p, batch in zip(tasks, self._programs[id(tasks)], self.batches)
+        ]
 
     def norm_of(self, gradients: list[Any], slots: list[Slots], numbers: list[Sequence[Any]]) -> Tensor:
         results = self.results(self.measuring, [None] * len(slots), gradients, slots, numbers, None, range(len(slots)))
@@ -184,16 +197,30 @@ class OpsRunner(Runner):
             evaluate, shared = self.evaluator(task, scalars, like, count), self.shared(task, norm, like)
             evaluate = functools.partial(_in_pairs, backend.math, evaluate) if task.is_complex else evaluate
             batches += [(task, span.start, evaluate, shared, names, slots_with_own_shape(task))] * count
-        for place in order:
-            task, start, evaluate, shared, names, shaped = batches[place]
-            arrays = shared | self.arrays(names, {"weight": weights[place]} | slots[place], gradients[place], task)
-            outputs = evaluate(place - start, arrays)
-            for name, value in outputs.items():
-                if name in shaped and tuple(value.shape) != shaped[name].shape:
-                    raise InvalidValueError(f"the rule gives its slot {name!r} the shape {tuple(value.shape)}")
-                if any(value is array for other, array in arrays.items() if other != name):
-                    outputs[name] = backend.copy(value)  # an old value that moves to another cell
-            yield place, outputs
+        for places in self._stacks(tasks, order):
+            task, start, evaluate, shared, names, shaped = batches[places[0]]
+            inputs = [self.arrays(names, {"weight": weights[p]} | slots[p], gradients[p], task) for p in places]
+            if len(places) == 1:
+                each = [evaluate(places[0] - start, shared | inputs[0])]
+            else:
+                part = slice(places[0] - start, places[-1] + 1 - start)
+                each = unstacked(evaluate(part, shared | stacked(backend.math, inputs)), len(places))
+            for place, arrays, outputs in zip(places, inputs, each):
+                for name, value in outputs.items():
+                    if name in shaped and tuple(value.shape) != shaped[name].shape:
+                        raise InvalidValueError(f"the rule gives its slot {name!r} the shape {tuple(value.shape)}")
+                    if any(value is array for other, array in arrays.items() if other != name):
+                        outputs[name] = backend.copy(value)  # an old value that moves to another cell
+                yield place, outputs
+
+    def _stacks(self, tasks: list[Task], order: Iterable[int]) -> list[range]:
+        """The places that are evaluated together. `order` keeps each batch of matrices in one run."""
+        found: list[range] = []
+        for task, span in zip(tasks, self.spans):
+            most = most_at_once(task) if self.stacks and not self._weights_overlap else 1
+            found += (range(start, min(start + most, span.stop)) for start in range(span.start, span.stop, most))
+        by_first = {places[0]: places for places in found}
+        return [by_first[place] for place in order if place in by_first]
 
     @np.errstate(all="ignore")
     def store(
@@ -231,8 +258,14 @@ class OpsRunner(Runner):
     def evaluator(self, task: Task, numbers: Sequence[Any], like: Tensor, count: int) -> Evaluate:
         backend, run = self.backend, replay(trace(task))
         scalars = [backend.scalar(number, task.dtype, like) for number in numbers]
-        if self.xp is HOST:
-            return lambda place, arrays: run(backend.math, arrays, scalars)
         # Under a trace each weight has its own count, so what depends on it comes as a vector.
-        columns = [backend.math.unstack(x) if backend.describe(x).shape else [x] * count for x in scalars]
-        return lambda place, arrays: run(backend.math, arrays, [column[place] for column in columns])
+        places = [] if self.xp is HOST else [place for place, x in enumerate(scalars) if backend.describe(x).shape]
+        columns = {place: backend.math.unstack(scalars[place]) for place in places}
+
+        def evaluate(place: Any, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            is_stack, own = type(place) is slice, list(scalars)
+            for index, column in columns.items():
+                own[index] = (scalars[index] if is_stack else column)[place]
+            return run(Stacked(backend.math) if is_stack else backend.math, arrays, own)
+
+        return evaluate

@@ -18,6 +18,7 @@ NUMPY = Math(np)
 class ReferenceRunner(OpsRunner):
     engine = kernel = "reference"
     serves = ("reference",)
+    stacks = False
 
     def used(self, task: Task, cells: Slots) -> list[str]:
         reads_gradients_alone = task.stage in (stages.accumulate, stages.measure) and "weight" not in cells

@@ -27,6 +27,7 @@ class Hyper(SimpleNamespace):
 
     lr, t                  the rate, and the number of this update, from 1
     shape, dtype           the weight's shape (if the rule `uses_shape`), and the dtype of the arithmetic
+    on_accelerator         where the weight is, if the rule `uses_shape`
     adapts                 whether the weight gets a trust ratio
     weight_before_decay, gradient_before_decay
     decaying_weight        the weight, with 0 in the rows that a lazy decay spares

@@ -41,6 +41,8 @@ class Task(NamedTuple):
     """The arrays hold pairs of numbers of these dtypes, and the program treats each number as a value of its own."""
     weight_output: str = "weight"
     """Another name makes the program write the weight to an array of its own."""
+    on_accelerator: bool = False
+    """False unless the rule `uses_shape`."""
 
     @property
     def dtype(self) -> str:
@@ -52,6 +54,7 @@ class Task(NamedTuple):
 
     def hyper(self, values: dict[str, Any], lr: Tensor, t: Tensor, step: Tensor, applies: Tensor) -> Hyper:
         fixed = {name: getattr(self, name) for name in ("rule", "stored_dtype", "dtype", "shape", "form", "averages")}
+        fixed["on_accelerator"] = self.on_accelerator
         return Hyper(**values, **fixed, lr=lr, t=t, step=step, applies=applies if self.conditional else None)
 
 

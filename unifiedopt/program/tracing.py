@@ -26,6 +26,9 @@ FUNCTIONS = (
 )  # fmt: skip
 BLOCK_OPERATIONS = frozenset({"block_max", "spread"})
 """They go between a weight's values and one value for each block of them. See `Math`."""
+PRODUCTS = frozenset({"matmul", "gemm"})
+BY_KEYWORDS = frozenset({"gemm", "add_to_diagonal"})
+"""The `detail` of these is their keyword arguments, as pairs. They are numbers that no step changes."""
 STEP_NUMBERS = ("lr", "t", "step", "applies")
 TRIAL_TRACES = 8
 
@@ -139,6 +142,12 @@ class Tracer:
 
     def reshape(self, x: Node, shape: tuple[int, ...]) -> Any:
         return self.apply("reshape", x, detail=shape)
+
+    def gemm(self, a: Node, b: Node, c: Node | None = None, **fixed: Any) -> Any:
+        return self.apply("gemm", a, b, *([] if c is None else [c]), detail=tuple(fixed.items()))
+
+    def add_to_diagonal(self, x: Node, **fixed: Any) -> Any:
+        return self.apply("add_to_diagonal", x, detail=tuple(fixed.items()))
 
     def _scalar(self, node: Node) -> Node:
         return self.node("scalar", (node,), None, Level.TENSOR) if node.level == Level.HOST else node

@@ -9,9 +9,9 @@ from unifiedopt.errors import InvalidValueError
 from unifiedopt.optimizer import Optimizer, Slot
 from unifiedopt.options import BELOW_ONE, NON_NEGATIVE, POSITIVE_COUNT, Number, flag, one_of, option, optional, same_as
 from unifiedopt.rules.adam import Adam, Nadam, TwoMoments
-from unifiedopt.rules.parts import DecoupledDecay, average, axis_order, bias_correction
+from unifiedopt.rules.newton_schulz import NEWTON_SCHULZ, magnified, newton_schulz
+from unifiedopt.rules.parts import DecoupledDecay, average, axis_order, bias_correction, product_dtype
 
-NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 STEP_SCALES = {
     "rows_over_columns": lambda rows, columns: math.sqrt(max(1, rows / columns)),
     "columns_over_rows": lambda rows, columns: math.sqrt(max(1, columns / rows)),
@@ -33,21 +33,12 @@ def gets_adam(h: Any) -> bool:
     return h.other_ranks == "adam" and not is_matrix(h)
 
 
-def newton_schulz(xp: Namespace, x: Tensor, h: Any) -> Tensor:
-    """Push the singular values of a wide matrix of norm 1 towards 1."""
-    a, b, c = h.ns_coefficients
-    for _ in range(h.ns_steps):
-        gram = xp.matmul(x, xp.transpose(x, (1, 0)))
-        x = a * x + xp.matmul(b * gram + c * xp.matmul(gram, gram), x)
-    return x
-
-
 def orthogonalised(xp: Namespace, x: Tensor, shape: tuple[int, ...], h: Any) -> Tensor:
-    """`x` is a matrix of this shape."""
-    x = x / (xp.maximum(xp.norm(x), h.epsilon) if h.epsilon_mode == "floor" else xp.norm(x) + h.epsilon)
-    if shape[0] > shape[1]:  # the iteration's cost grows with the square of the rows
-        return xp.transpose(newton_schulz(xp, xp.transpose(x, (1, 0)), h), (1, 0))
-    return newton_schulz(xp, x, h)
+    """`x` is a matrix of this shape. The result is `magnified(h)` times too large."""
+    size = xp.maximum(xp.norm(x), h.epsilon) if h.epsilon_mode == "floor" else xp.norm(x) + h.epsilon
+    if product_dtype(h) == h.dtype:
+        return newton_schulz(xp, x / size, shape, h)
+    return xp.cast(newton_schulz(xp, xp.cast(x * (magnified(h) / size), "float16"), shape, h), h.dtype)
 
 
 def orthogonalised_flat(xp: Namespace, x: Tensor, h: Any) -> Tensor:
@@ -120,6 +111,13 @@ class Muon(DecoupledDecay):
         kw_only=True,
         native=False,
     )
+    matmul_precision: str = option(
+        one_of("auto", "highest", "float16"),
+        "Of the iteration's products. auto: float16 on an accelerator, and highest on a CPU. "
+        "highest, and any float64 weight: no bit is dropped, so no TF32 either.",
+        default="auto",
+        kw_only=True,
+    )
 
     equation = (
         "b ← μb + (1 − μ)g\nX = μb + (1 − μ)g,  X ← X / max(‖X‖, ε)\n"
@@ -175,4 +173,5 @@ class Muon(DecoupledDecay):
         if len(h.shape) < 2 or 0 in h.shape:
             return w - h.lr * x
         x = orthogonalised(xp, x, h.shape, h) if is_matrix(h) else orthogonalised_flat(xp, x, h)
-        return w - h.lr * STEP_SCALES[h.step_scale](*(h.shape[axis] for axis in axis_order(h)[-2:])) * x
+        scale = STEP_SCALES[h.step_scale](*(h.shape[axis] for axis in axis_order(h)[-2:]))
+        return w - h.lr * (scale / magnified(h)) * x

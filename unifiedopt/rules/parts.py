@@ -37,3 +37,9 @@ def momentum_step(
 def axis_order(h: Any) -> tuple[int, ...]:
     """The weight's axes, in the order that they had before any checkpoint transposed it for another framework."""
     return getattr(h, "axis_order", None) or tuple(range(len(h.shape)))
+
+
+def product_dtype(h: Any) -> str:
+    """The dtype of the matrix products of a rule that has `matmul_precision`."""
+    is_half = h.on_accelerator if h.matmul_precision == "auto" else h.matmul_precision == "float16"
+    return "float16" if is_half and h.dtype == "float32" else str(h.dtype)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from unifiedopt.program.slots import NORMS
 from unifiedopt.program.task import Task, array_dtype, cached_by_task, slots_with_own_shape, stored_slots
-from unifiedopt.program.tracing import Level, Node, ancestors, trace
+from unifiedopt.program.tracing import BY_KEYWORDS, Level, Node, ancestors, trace
 
 Axes = frozenset[str]
 """Which of a weight's last two axes a value runs along. Without sums along an axis, that is always both."""
@@ -70,7 +70,7 @@ def per_block(task: Task) -> frozenset[int]:
 def split(task: Task) -> Passes | None:
     """None if the program does more than a loop over the weight's elements can."""
     program = trace(task)
-    found = _axes(task) if program.operations.isdisjoint({"matmul", "transpose", "reshape"}) else None
+    found = _axes(task) if program.operations.isdisjoint({"matmul", "transpose", "reshape", *BY_KEYWORDS}) else None
     if found is None:
         return None
     axes, input_axes = found

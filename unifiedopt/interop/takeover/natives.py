@@ -10,7 +10,7 @@ from typing import Any
 
 from unifiedopt.interop.takeover.spelling import Argument, Native, converted, several, words, zero_if_none
 from unifiedopt.optimizer import Optimizer
-from unifiedopt.rules.muon import NEWTON_SCHULZ
+from unifiedopt.rules.newton_schulz import NEWTON_SCHULZ
 
 _RATE = ("learning_rate",)
 
