@@ -55,6 +55,10 @@ class KerasModels(Models):
         trained = set(map(id, model.trainable_variables))
         return [self.weight_of(v) for v in model.weights if id(v) not in trained and "float" in str(v.dtype)]
 
+    def laid_out_by(self, tensor: Tensor) -> str | None:
+        """Checkpoints call Keras's layouts TensorFlow's, whatever it runs on."""
+        return None if self.variable_of(tensor) is None else "tensorflow"
+
     def is_layer_weight(self, tensor: Tensor) -> bool:
         if (variable := self.variable_of(tensor)) is None:
             return super().is_layer_weight(tensor)

@@ -1,7 +1,6 @@
 """Steps inside `tf.function`. They count in variables, so that they advance without being traced again."""
 
 import functools
-import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,11 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from unifiedopt.adapters.capabilities import Compiler, Execution
-from unifiedopt.adapters.math import HOST, Mixed, Tensor
-from unifiedopt.errors import UnsupportedError
-from unifiedopt.rates import Rate
+from unifiedopt.adapters.math import Mixed, Tensor
+from unifiedopt.interop.fixed_settings import TracedSettings
 from unifiedopt.step import interrupts
-from unifiedopt.step.recipes import Recipes
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.tree import Tree
 
@@ -110,48 +107,15 @@ def start_tracing(stepper: Stepper, tree: Tree) -> None:
             _settle(stepper)
             stepper.find(tree)  # the values of a replaced weight can be read only outside the trace
             stepper.state.count_in_cells(tree.backend())
-            stepper.on_change = stepper.traced_settings = TracedSettings(stepper.recipes)
+            whose = "the steps that tf.function has traced"
+            stepper.on_change = stepper.traced_settings = _Settings(stepper.recipes, whose, tree.backend())
             stepper.forget_plans()
 
 
-class TracedSettings:
-    """Passes a change of a rate on to the traces, through variables, and refuses any other change."""
-
-    def __init__(self, recipes: Recipes) -> None:
-        self._recipes, self._fixed = recipes, _fixed_by_a_trace(recipes)
-        self._rates = [(Rate(*rate.settings), counter([math.nan, 1.0])) for rate in recipes.rates]
-        """Each rate as it was traced, and a variable: the number that replaces it or else NaN, and a factor."""
-        self("learning_rate")
-
+class _Settings(TracedSettings):
     def __call__(self, option: str) -> None:
-        pairs = list(zip(self._recipes.rates, self._rates))
-        fits = all(rate.settings == traced.settings or not callable(rate.source) for rate, (traced, _) in pairs)
-        if not fits or _fixed_by_a_trace(self._recipes) != self._fixed:
-            raise UnsupportedError(
-                f"this change of {option} cannot reach the steps that tf.function has traced; "
-                "after tracing, only a learning_rate that is a number can be set"
-            )
-        for rate, (traced, cell) in pairs:
-            factor = rate.override.value if rate.override and not callable(rate.override.value) else 1.0
-            with tf.init_scope():
-                cell.assign([math.nan if rate.settings == traced.settings else rate.at(HOST, 0), factor])
-            rate.in_trace = functools.partial(_rate, traced, cell)
-
-
-def _rate(traced: Rate, cell: Tensor, step: Tensor) -> Tensor:
-    by_hand, factor = tf.unstack(cell)
-    return XP.where(tf.math.is_nan(by_hand), traced.at(XP, step), by_hand) * factor
-
-
-def _fixed_by_a_trace(recipes: Recipes) -> Any:
-    rates = {"learning_rate", "learning_rate_multiplier"}
-    optimizer = recipes.optimizer
-    groups = [group.arguments() for group in optimizer.groups]
-    settings = [optimizer.settings() | {"groups": None}, *groups]
-    return [
-        {name: repr(value) if name == "optimizer" else value for name, value in values.items() if name not in rates}
-        for values in settings
-    ]
+        with tf.init_scope():
+            super().__call__(option)
 
 
 def _with_shape(gradient: Any, weight: Tensor) -> Any:

@@ -151,6 +151,14 @@ def test_a_compiled_step_follows_rates_other_models_and_metrics():
     assert_same(run(lambda opt, loss: opt.compile(loss, has_aux=True)), run(two_calls))
 
 
+def test_portable_operations_take_variables():
+    def loss(w):
+        return uo.ops.sum(uo.ops.matmul(uo.tensor(X), uo.ops.transpose(w))) + uo.ops.sum(uo.ops.stack([w, w]))
+
+    [(_, gradient)] = uo.SGD().gradient(loss, keras.Variable(Y))
+    np.testing.assert_allclose(uo.to_numpy(gradient), np.tile(X.sum(0) + 2, (8, 1)), 1e-5)
+
+
 @only_on("jax", "torch")
 def test_stateless_apply_is_pure_and_skips_an_overflow():
     variable, bridge = keras.Variable(X.copy()), momentum(accumulate_steps=2, skip_nonfinite=True).as_keras()
@@ -180,6 +188,16 @@ def test_a_jitted_function_that_would_lose_the_step_is_refused():
     with pytest.raises(uo.UnsupportedError, match="would not see a variable"):
         uo.SGD(keras.Variable(0.1)).as_keras().build(weights)
     np.testing.assert_equal(model.get_weights(), before)
+
+
+@only_on("torch")
+def test_a_list_of_variables_is_not_taken_for_torchs_own_layout(tmp_path):
+    import torch
+
+    kernel, linear = network().layers[0].kernel, torch.nn.Linear(3, 3, bias=False)
+    uo.save(tmp_path / "run", momentum(), {"weight": kernel})
+    with pytest.raises(uo.InvalidValueError, match="laid out differently"):
+        uo.load(tmp_path / "run", into=linear)
 
 
 @only_on("torch")

@@ -73,6 +73,10 @@ class Models:
         on. Yields the model in inference mode and, unless that is simply called, a function of its inputs."""
         return contextlib.nullcontext((model, None))
 
+    def laid_out_by(self, tensor: Tensor) -> str | None:
+        """The `Layout.framework` of a layer's weight, if that is not the backend's name."""
+        return None
+
     def is_layer_weight(self, tensor: Tensor) -> bool:
         """Whether `tensor`, seen apart from any model, is certainly laid out for one of the framework's layers."""
         return False

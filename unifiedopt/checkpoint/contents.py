@@ -54,7 +54,8 @@ class Contents:
             position, self._next = self._next, self._next + 1
             name, leaf = self.tree.names[position], self.tree.leaves[position]
             is_loose = isinstance(leaf, self.backend.tensor_types) and self.backend.models.is_layer_weight(leaf)
-            layout = Layout(self.backend.name, "", LOOSE, "") if is_loose else None
+            framework = self.backend.models.laid_out_by(leaf) or self.backend.name
+            layout = Layout(framework, "", LOOSE, "") if is_loose else None
             return self._add(Item(name, name, leaf, position, layout=layout))
         kind, keys, children = structure
         if source is None:

@@ -3,6 +3,7 @@
 Each follows the backend of its arguments. Python's operators and slices work on tensors too.
 """
 
+from unifiedopt.adapters.keras import taking_variables
 from unifiedopt.ops.elementwise import (
     abs,
     cast,
@@ -36,3 +37,5 @@ __all__ = [
     "max_pool", "maximum", "mean", "min", "minimum", "pad", "power", "relu", "reshape", "sigmoid", "sin", "softmax",
     "softplus", "sqrt", "square", "stack", "stop_gradient", "sum", "tanh", "transpose", "where",
 ]  # fmt: skip
+
+globals().update({name: taking_variables(globals()[name]) for name in __all__})
