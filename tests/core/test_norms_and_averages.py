@@ -120,3 +120,18 @@ def test_the_average_covers_running_statistics(backend, window, tmp_path):
         assert_close(mean(), expected, 1e-5)
         assert backend != "torch" or model.mask.tolist() == [0, -np.inf]
     assert_close(mean(), live, 0)
+
+
+@pytest.mark.backend("torch")
+def test_averages_of_statistics_that_were_loaded_alone_are_claimed_by_a_call_that_only_accumulates():
+    import torch
+
+    def train(opt, calls):
+        for _ in range(calls):
+            opt.apply_gradients(opt.gradient(model(torch.arange(8.0).reshape(4, 2)).pow(3).sum(), model))
+
+    model, (opt, resumed) = torch.nn.BatchNorm1d(2), (uo.Adam(ema_decay=0.5, accumulate_steps=2) for _ in "ab")
+    train(opt, 2)
+    resumed.load_state_dict(opt.state_dict())
+    train(resumed, 1)
+    assert torch.equal(resumed.averages()["running_mean"], opt.averages()["running_mean"])

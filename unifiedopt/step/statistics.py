@@ -40,7 +40,7 @@ class WithStatistics(Tree):
 
 
 def with_statistics(recipes: Recipes, tree: Tree) -> Tree:
-    if recipes.averages != "model":
+    if recipes.averages != "model" or type(tree) is WithStatistics:
         return tree
     statistics = [tree.backend().models.statistics(model) for _, model in tree.owners]
     return WithStatistics(tree, statistics) if any(statistics) else tree

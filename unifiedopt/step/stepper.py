@@ -16,6 +16,7 @@ from unifiedopt.program import stages
 from unifiedopt.step import interrupts, replacement, restore
 from unifiedopt.step.recipes import Recipes
 from unifiedopt.step.state import Entry, State, key_of
+from unifiedopt.step.statistics import with_statistics
 from unifiedopt.step.turns import Turns
 from unifiedopt.weights.tree import Tree, listed
 
@@ -170,7 +171,7 @@ class Stepper:
         backend, state = tree.backend(), self.state
         self.check_backend(backend)
         if state.waiting:
-            self._claim_waiting(backend, tree)
+            self._claim_waiting(backend, with_statistics(self.recipes, tree))
         if not backend.in_place:
             return [state.entries.get(name) or Entry(name) for name in tree.names]
         new: dict[int, Entry] = {}
