@@ -111,7 +111,7 @@ def _variables(layer: Any) -> list[Any]:
 
 def _children(layer: Any) -> Iterator[tuple[str, Any]]:
     """A layer that Keras has named goes by the attribute that holds it, as in the other frameworks."""
-    attributes = {}
+    attributes: dict[int, str] = {}
     for name, value in vars(layer).items():
         inner = (
             value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list | tuple) else ()
@@ -124,7 +124,7 @@ def _children(layer: Any) -> Iterator[tuple[str, Any]]:
 
 
 LAYERS = Layers(
-    "tensorflow",
+    layout.KERAS,
     lambda layer: layout.kind_of(layer, KINDS),
     _children,
     lambda layer: {variable.name: len(variable.shape) for variable in _variables(layer)},
@@ -160,6 +160,8 @@ def _mark_flattened(nodes: list[Node]) -> None:
                 meaning = meaning._replace(caveat=FLATTENED, channels=channels)
             elif (kind, meaning.role) == ("linear", "kernel") and not meaning.inputs:
                 meaning = meaning._replace(inputs=own_order or VECTOR * hides_nothing)
+            if (kind, meaning.role) == ("linear", "kernel") and hides_nothing:
+                meaning = meaning._replace(outputs=VECTOR)
             node.layouts[variable.name] = meaning
             if meaning.role in ("kernel", "table"):  # from here on, an input of this size may be this layer's output
                 flattened.pop(shape[-1], None)

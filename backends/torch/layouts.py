@@ -40,7 +40,7 @@ def _recurrent(layer: Any) -> Kind:
 def _attention(layer: Any) -> Kind:
     settings = layout.attention(layer.num_heads, "add_zero_attn=True" if layer.add_zero_attn else "usual").settings
     inner = "query", "key", "value"
-    blocks = {f"{name[0]}_proj_weight": (f"{name} kernel",) for name in inner}
+    blocks: dict[str, tuple[str, ...]] = {f"{name[0]}_proj_weight": (f"{name} kernel",) for name in inner}
     blocks |= {f"in_proj_{own}": tuple(f"{name} {role}" for name in inner) for own, role in _NAMES.items()}
     roles = {name: Role(name, ("out", "in") if name.endswith("weight") else ("out",)) for name in blocks}
     blocks |= {f"out_proj.{own}": (f"output {role}",) for own, role in _NAMES.items()}

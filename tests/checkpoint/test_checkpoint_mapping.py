@@ -5,6 +5,8 @@ import pytest
 from checkpoint_runs import assert_identical
 
 import unifiedopt as uo
+from unifiedopt.checkpoint.file import read
+from unifiedopt.step.recoding import without_codes
 
 pytestmark = pytest.mark.filterwarnings("error::unifiedopt.UnifiedOptWarning")
 RANDOM = np.random.default_rng(0)
@@ -78,3 +80,19 @@ def test_a_bad_split_is_refused_and_changes_nothing(path, mapping, message):
     with pytest.raises(uo.UnifiedOptError, match=message):
         uo.load(path, into=weights, mapping=mapping)
     assert not any(array.any() for array in weights.values())
+
+
+@pytest.mark.parametrize(("bits", "bound"), [(16, 0), (8, 0.03)])
+@pytest.mark.parametrize(("new", "mapping"), [(parts, SPLIT), (lambda w: whole(w.T), {"whole": ("whole", (1, 0))})])
+def test_compact_state_moves_too(path, bits, bound, new, mapping):
+    def half(form):
+        return lambda array: form(array.astype("bfloat16"))
+
+    opt = uo.Adam(0.1, state_bits=bits, engine="reference")
+    uo.save(path, opt, train(opt, half(whole)(START), half(whole), GRADIENTS[:1]))
+    opt, weights = uo.load(path, into=half(new)(0 * START), mapping=mapping)
+    saved = without_codes(read(path)["weights"]["whole"]["slots"])
+    for slot in ("m", "v", "master"):
+        for name, wanted in new(saved[slot].astype(float)).items():
+            got = without_codes(opt.state_dict(weights)["weights"][name]["slots"])[slot].astype(float)
+            np.testing.assert_allclose(got, wanted, rtol=bound * (slot != "master"))

@@ -124,3 +124,13 @@ def test_a_norm_over_a_whole_feature_map_needs_its_axes(path):
     uo.save(path, uo.SGD(), old.model)
     uo.load(path, into=new.model, mapping=suggested(path, new.model, "several axes")[0])
     np.testing.assert_allclose(new.train(None, 0), old.train(None, 0), atol=1e-4)
+
+
+def test_a_recurrent_layer_that_may_read_a_feature_map_gets_a_warning(path):
+    import keras
+    from torch import nn
+
+    uo.save(path, uo.SGD(), nn.ModuleList([nn.Conv2d(2, 3, 2), nn.GRU(6, 2)]))
+    layers = keras.layers.Conv2D(3, 2), keras.layers.Reshape((2, 6)), keras.layers.GRU(2)
+    with pytest.warns(uo.UnifiedOptWarning, match="gru_cell/kernel' may read a flattened feature map"):
+        uo.load(path, into=keras.Sequential([keras.Input((3, 3, 2)), *layers]))

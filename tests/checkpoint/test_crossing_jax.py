@@ -67,6 +67,9 @@ def test_a_state_of_nnx_and_plain_weights_with_the_saved_names(path):
     uo.save(path, adam(), new.weights)
     plain = uo.load(path, into={"kernel/value": torch.zeros(4, 4), "bias/value": torch.zeros(4)})[1]
     np.testing.assert_array_equal(plain["kernel/value"], new.weights.kernel[...])
+    up = Model("nnx", nnx_module(lambda nnx, rngs: nnx.ConvTranspose(2, 2, 2, rngs=rngs)), abs).randomised().weights
+    uo.save(path, adam(), up)
+    np.testing.assert_array_equal(uo.load(path, into=nnx.state(up))[1]["kernel"][...], up.kernel[...])
 
 
 def convnet(framework):
@@ -173,3 +176,42 @@ def test_an_equinox_model_runs_an_example_sample_by_sample_and_names_a_layer(pat
     assert isinstance(uo.load(path, into=make(jax.nn.tanh))[1], equinox.nn.MLP)
     with pytest.raises(uo.InvalidValueError, match="'layers.1', whose input differs already"):
         uo.load(path, into=make(jax.nn.relu))
+
+
+def test_blocks_pair_by_their_index_in_lists_of_one_name(path):
+    from torch import nn
+
+    old = nn.ModuleDict(
+        {"net": nn.ModuleDict({"blocks": nn.ModuleList(nn.ModuleDict({"a": nn.Linear(4, 4)}) for _ in range(11))})}
+    )
+    uo.save(path, adam(), old)
+    zeros = {"kernel": np.zeros((4, 4), "float32"), "bias": np.zeros(4, "float32")}
+    names = sorted(f"blocks_{index}" for index in range(11))
+    new = uo.load(path, into={name: {"b": {key: one.copy() for key, one in zeros.items()}} for name in names})[1]
+    for index, block in enumerate(old.net.blocks):
+        np.testing.assert_array_equal(new[f"blocks_{index}"]["b"]["kernel"], block.a.weight.detach().T)
+
+
+def test_sizes_find_the_layers_at_a_feature_map_in_any_order_of_definition(path):
+    from torch import nn
+
+    def flagged(**layers):
+        uo.save(path, adam(), nn.ModuleDict(layers))
+        kernels = {name: one.weight.detach().numpy().T.copy() for name, one in layers.items()}
+        params = {name: {"kernel": kernel} for name, kernel in kernels.items()}
+        try:
+            uo.load(path, into=params)
+        except uo.InvalidValueError:
+            return [name.split("/")[0] for name in suggested(path, params, "Flatten")[0]]
+        return []
+
+    def conv(inputs, outputs):
+        return nn.Conv1d(inputs, outputs, 3, bias=False)
+
+    def dense(inputs, outputs):
+        return nn.Linear(inputs, outputs, bias=False)
+
+    assert flagged(last=dense(8, 3), middle=dense(16, 8), first=dense(32, 16), conv=conv(2, 4)) == ["first"]
+    assert flagged(down=conv(3, 4), encode=dense(32, 5), decode=dense(5, 32), up=conv(4, 3)) == ["encode", "decode"]
+    assert flagged(conv=conv(1, 4), joined=dense(35, 2)) == ["joined"]
+    assert flagged(a=conv(3, 4), b=conv(4, 8), pooled=dense(8, 32), head=dense(32, 2)) == []

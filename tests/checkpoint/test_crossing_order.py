@@ -145,3 +145,23 @@ def test_unnamed_keras_layers_go_by_their_attributes_and_blocks_by_their_sequenc
     old = nn.Sequential(*(module(("first", "second"), second=(3, 3), first=(3, 3)) for _ in range(2)))
     uo.save(path, uo.SGD(), old)
     assert_same_function(old, uo.load(path, into=keras.Sequential([keras.Input([3]), Block(), Block()]))[1])
+
+
+def test_only_a_subclass_with_its_own_forward_pass_hides_the_order(path):
+    from torch import nn
+
+    class Base(nn.Module):  # as torch's Module is behind each layer of Keras on torch
+        def forward(self, x):
+            raise NotImplementedError
+
+    class Plain(nn.Sequential, Base):
+        pass
+
+    class Backwards(nn.Sequential):
+        def forward(self, x):
+            return self[0](self[1](x))
+
+    uo.save(path, uo.SGD(), old := Plain(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3), nn.Tanh()))
+    assert_same_function(old, uo.load(path, into=keras_chain(3, 3))[1])
+    uo.save(path, uo.SGD(), Backwards(nn.Linear(3, 3), nn.Linear(3, 3)))
+    assert suggested(path, keras_chain(3, 3), "only by their order")

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -24,6 +25,8 @@ Watcher: TypeAlias = Callable[[str, Any, Callable[[], Any]], Any]
 
 PROJECTIONS = {"query": "q|query", "key": "k|key", "value": "v|value", "output": "o|out|output|attention_output|proj"}
 """How the four linear layers of attention are called, as in `q_proj`, `wq` or `to_q`."""
+_WATCHING = threading.RLock()
+"""Two threads would put each other's replacements back as the originals."""
 
 
 @dataclass(eq=False)
@@ -178,10 +181,6 @@ def watched(layers: Iterable[tuple[str, Any]], watcher: Watcher) -> Iterator[Non
     get another `__call__`, which passes the calls of all other layers straight on."""
     paths: dict[int, str] = {}
     originals: dict[Any, Any] = {}
-    for path, layer in layers:
-        if callable(layer):
-            paths.setdefault(id(layer), path)
-            originals[type(layer)] = type(layer).__call__
 
     def replacement(owner: type, original: Any) -> Any:
         def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -194,7 +193,11 @@ def watched(layers: Iterable[tuple[str, Any]], watcher: Watcher) -> Iterator[Non
         call.__wrapped__ = original  # type: ignore[attr-defined]  # some containers read their layers' signatures
         return call
 
-    with contextlib.ExitStack() as stack:
+    with _WATCHING, contextlib.ExitStack() as stack:
+        for path, layer in layers:
+            if callable(layer):
+                paths.setdefault(id(layer), path)
+                originals[type(layer)] = type(layer).__call__
         for owner, original in originals.items():
             if "__call__" in vars(owner):
                 stack.callback(type.__setattr__, owner, "__call__", vars(owner)["__call__"])

@@ -1,6 +1,7 @@
 """What a model's arrays mean, in terms that every framework shares."""
 
 import enum
+import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -13,6 +14,8 @@ REVERSED = "reversed "
 """Before the name of an axis that runs the other way."""
 LOOSE = "loose"
 """The kind of a layer's weight that came without its model."""
+KERAS = "tensorflow"
+"""The `Layout.framework` of a Keras model, whatever it runs on."""
 FIRST, LAST, VECTOR = "channels_first", "channels_last", "vector"
 """What a linear layer reads or makes: a feature map that is flattened in one of two orders, or none."""
 RESET_BIAS = "hidden bias n"
@@ -138,7 +141,7 @@ def kind_of(layer: Any, table: Mapping[Any, Kind | Callable[[Any], Kind]]) -> Ki
     kind = found(layer) if callable(found := table[key]) else found
     # A subclass with a forward pass of its own keeps its arrays' meanings, but may move values about.
     package = (key[0] if isinstance(key, tuple) else key).__module__.partition(".")[0]
-    subclasses = (one for one in type(layer).__mro__ if one.__module__.partition(".")[0] != package)
+    subclasses = itertools.takewhile(lambda one: one.__module__.partition(".")[0] != package, type(layer).__mro__)
     is_own = any(name in vars(one) for one in subclasses for name in ("forward", "call", "__call__"))
     return kind._replace(flow=Flow.UNKNOWN) if is_own else kind
 
@@ -199,7 +202,7 @@ def recurrent(mode: str, names: Iterable[str], **settings: Any) -> Kind:
         "bias_hh": "hidden bias",
     }
     axes = {"weight_ih": ("gate", "in"), "weight_hh": ("gate", "hidden")}
-    roles, composites = {}, {}
+    roles, composites = {}, dict[str, Composite]()
     for name in names:
         for stem in filter(name.startswith, stems):
             roles[name] = Role(name, axes.get(stem, ("gate",)))

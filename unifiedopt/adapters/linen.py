@@ -41,7 +41,7 @@ def layouts(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Layout]:
 
 def gate_by_gate(kind: str, names: Any, **settings: Any) -> Kind:
     """A cell with a dense layer for each gate."""
-    arrays = {}
+    arrays: dict[str, str] = {}
     for name in names:
         side, gate = {"i": "input", "h": "hidden"}[name[0]], name[1:2]
         arrays |= {joined(name, role): f"{side} {role} {gate}" for role in ("kernel", "bias")}

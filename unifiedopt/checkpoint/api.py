@@ -1,12 +1,12 @@
 """`save`, `load`, `state_dict` and `load_state_dict`."""
 
-import contextlib
 import dataclasses
+import functools
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from unifiedopt.adapters import registry
 from unifiedopt.checkpoint.capture import capture
@@ -20,19 +20,25 @@ from unifiedopt.optimizer import Optimizer, stepper_of
 from unifiedopt.options import flag
 from unifiedopt.weights.tree import flatten
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 NO_MEMORY = r"(?i)can(no|')t allocate memory|out of memory|OOM when|RESOURCE_EXHAUSTED|bad_alloc|failed to map segment"
 
 
-@contextlib.contextmanager
-def _memory_errors() -> Iterator[None]:
+def _with_memory_errors(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """The frameworks and the system report a lack of memory with errors of their own, known only by their text."""
-    try:
-        yield
-    except Exception as error:
-        cause = error.__cause__ if isinstance(error, UnifiedOptError) else error
-        if re.search(NO_MEMORY, text := str(getattr(cause, "strerror", cause))):
-            raise MemoryError(text) from error
-        raise
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, UnifiedOptError) else error
+            if re.search(NO_MEMORY, text := str(getattr(cause, "strerror", cause))):
+                raise MemoryError(text) from error
+            raise
+
+    return call
 
 
 def state_dict(optimizer: Optimizer, weights: Any = None) -> dict[str, Any]:
@@ -51,7 +57,7 @@ def load_state_dict(optimizer: Optimizer, state: Mapping[str, Any], weights: Any
     return resumption.state_alone() if weights is None else resumption.into(weights)
 
 
-@_memory_errors()
+@_with_memory_errors
 def save(
     path: str | os.PathLike[str],
     optimizer: Optimizer,
@@ -78,7 +84,7 @@ def save(
         write(file, to_data(dataclasses.replace(capture(optimizer, weights, copies=False), example=recording)))
 
 
-@_memory_errors()
+@_with_memory_errors
 def load(
     path: str | os.PathLike[str],
     into: Any = None,

@@ -33,7 +33,7 @@ def assigned(layer: Layer, other: Layer, saved: Side, wanted: Side, snapshot: Sn
     if lacks_bias := RESET_BIAS in theirs and RESET_BIAS not in ours and "input bias n" in ours:
         _check_is_zero(layer, unused.pop(RESET_BIAS), snapshot)
     for name, layout in layer.arrays.items():
-        shape, note, missing = wanted[name].shape, NO_RESET_BIAS * lacks_bias, []
+        shape, note, missing = wanted[name].shape, NO_RESET_BIAS * lacks_bias, list[str]()
         terms: dict[tuple[str, bool, int], Array] = {}
         for block in _composite(layout).blocks:
             sources, own_note = _sources(block, theirs, ours, saved, wanted, snapshot)
@@ -101,7 +101,7 @@ def _simplified(gather: Gather, layout: Layout, other: Layout, saved: Side) -> G
 
 
 def _blocks(layer: Layer, side: Side) -> dict[str, _Block]:
-    found = {}
+    found: dict[str, _Block] = {}
     for name, layout in layer.arrays.items():
         shape, blocks = side[name].shape, _composite(layout).blocks
         outputs = math.prod(length for axis, length in zip(layout.axes or (), shape) if axis in OUTPUT_AXES)

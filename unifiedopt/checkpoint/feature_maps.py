@@ -45,84 +45,117 @@ class _Array(NamedTuple):
     both: tuple[Layout, Layout]
     """The saved layout and the wanted one."""
 
+    @property
+    def inputs(self) -> int:
+        return self.sizes.get("in", 1)
+
+    @property
+    def outputs(self) -> int:
+        return max(self.sizes.get(axis, 1) for axis in ("out", "gate", "feature"))
+
+    @property
+    def is_linear_kernel(self) -> bool:
+        return (self.layout.kind, self.layout.role) == ("linear", "kernel") and not self.layout.composite
+
 
 def find(saved: Side, wanted: Side, sources: dict[str, Assignment], calls: Sequence[Sequence[str]]) -> list[FeatureMap]:
     """`calls` has the order in which an example ran each side's layers, or is empty."""
     usual = data_format(saved), data_format(wanted)
-    if not (usual[0] and usual[1]):
+    if not all(usual):
         return []
-    arrays = list(_in_order(saved, wanted, sources, int(usual == (LAST, FIRST)), calls))
-    convs = [one for one in arrays if one.layout.kind.endswith("conv") and one.layout.role == "kernel"]
-    ends = {one.sizes.get("out", 1) for one in convs} - {one.sizes.get("in", 1) for one in convs}
-    channels = convs[-1].sizes.get("out", 1) if convs else 1
-    found, vectors, produced = [], list[_Array](), set[int]()
-    maker: list[_Array] = []  # the last linear layer, unless a convolution has come since
+    return _Search(list(_in_order(saved, wanted, sources, int(usual == (LAST, FIRST)), calls)), usual).found
 
-    def add(members: list[_Array], meaning: str, field: str, length: int, candidates: Iterable[int]) -> None:
-        own = {one.name: meaning if one.layout.role == "kernel" else "channel" for one in members if one.name}
-        own |= {one.name: "channel" for one in vectors if one.name and one.sizes.get("channel") == length}
-        if own and (one := _feature_map(own, members[0].both, field, usual, length, candidates)):
-            found.append(one)
 
-    def made(conv: _Array) -> None:
-        length, inner = maker[0].sizes.get("out", 1), conv.sizes.get("in", 1)
-        if length > inner > 1 and length % inner == 0:
-            add(maker, "out", "outputs", length, [inner])
+class _Search:
+    """Where a model does not show a feature map, sizes suggest one: a linear layer reads a multiple of the last
+    convolution's channels that no other layer makes, or makes a multiple of the next one's."""
 
-    reads_map = False
-    for one in arrays:
-        kind, role, length = one.layout.kind, one.layout.role, one.sizes.get("in", 1)
-        if one in convs:
-            if maker:
-                made(one)
-            channels, maker, vectors = one.sizes.get("out", 1), [], []
-        elif one.layout.composite or kind == "embedding":
-            whole = one.sizes.get("gate", one.sizes.get("out", one.sizes.get("feature", 1)))
-            size = whole // len(one.layout.composite.blocks) if one.layout.composite else whole
-            produced |= {size, 2 * size} if "kernel" in str(one.layout.composite) or kind == "embedding" else set()
-            maker = []
-        elif (kind, role) == ("linear", "kernel"):
-            candidates = [c for c in dict.fromkeys([channels, *sorted(ends)]) if 1 < c < length and length % c == 0]
-            is_shown = any(own.caveat or own.inputs in (FIRST, LAST) for own in one.both)
-            may_be = length not in produced and (candidates or length > channels > 1)
-            reads_map |= bool(is_shown or may_be or length == channels)
-            if (is_shown or may_be) and (length != channels or any(own.caveat for own in one.both)):
-                known = [own.channels for own in one.both if own.channels]
-                if known != [1] and (channels > 1 or candidates):
-                    add([one], "in", "inputs", length, known or candidates)
-            produced.add(one.sizes.get("out", 1))
-            maker, vectors = [one], []
-        elif (kind, role) == ("linear", "bias"):
-            maker += [one] * bool(maker and maker[0].layout.layer == one.layout.layer)
+    def __init__(self, arrays: list[_Array], usual: tuple[str, str]) -> None:
+        self.found: list[FeatureMap] = []
+        self._usual = usual
+        convs = [one for one in arrays if one.layout.kind.endswith("conv") and one.layout.role == "kernel"]
+        self._ends = sorted({one.outputs for one in convs} - {one.inputs for one in convs})
+        """The channels of the convolutions that no other reads."""
+        self._channels = convs[-1].outputs if convs else 1  # a model may define its layers in any order
+        self._hidden = self._behind_maps([one for one in arrays if one.is_linear_kernel])
+        self._made = set(self._hidden)
+        self._linear: list[_Array] = []  # the last linear layer, if only norms have come since
+        self._norms: list[_Array] = []
+        self._reads_map = False
+        for one in arrays:
+            self._visit(one, one in convs)
+        if convs and not self._reads_map:
+            self._feed(convs[0])
+        covered = {name for one in self.found for name in one.arrays}
+        for one in arrays if usual[0] != usual[1] and self._channels > 1 else ():
+            if one.name not in ("", *covered) and not one.is_linear_kernel and any(own.caveat for own in one.both):
+                channels = next(filter(None, (own.channels for own in one.both)), None)
+                self.found.append(FeatureMap({one.name: "channel"}, [Reordering(channels, usual[0]), None], False))
+
+    def _visit(self, one: _Array, is_conv: bool) -> None:
+        kind, composite = one.layout.kind, one.layout.composite
+        if is_conv:
+            self._feed(one)
+            self._channels, self._linear, self._norms = one.outputs, [], []
+        elif composite or kind == "embedding":
+            size = one.outputs // len(composite.blocks) if composite else one.outputs
+            self._made |= {size, 2 * size}  # in one direction or two
+            self._linear = []
+        elif one.is_linear_kernel:
+            self._read(one)
+            self._made.add(one.outputs)
+            self._linear, self._norms = [one], []
+        elif kind == "linear" and self._linear and self._linear[0].layout.layer == one.layout.layer:
+            self._linear.append(one)
         elif kind.endswith(("norm", "prelu")):
-            vectors.append(one)
-    if maker and convs and not reads_map:  # a model may define its first layer last
-        made(convs[0])
-    covered = {name for one in found for name in one.arrays}
-    for one in arrays if usual[0] != usual[1] else ():
-        is_kernel = (one.layout.kind, one.layout.role) == ("linear", "kernel")
-        if (
-            one.name
-            and one.name not in covered
-            and not is_kernel
-            and any(own.caveat for own in one.both)
-            and channels > 1
-        ):
-            known = [own.channels for own in one.both if own.channels] or [None]
-            found.append(FeatureMap({one.name: "channel"}, [Reordering(known[0], usual[0]), None], False))
-    return found
+            self._norms.append(one)
+
+    def _read(self, kernel: _Array) -> None:
+        length, channels, candidates = kernel.inputs, self._channels, self._candidates(kernel.inputs)
+        has_caveat = any(own.caveat for own in kernel.both)
+        is_shown = has_caveat or any(own.inputs in (FIRST, LAST) for own in kernel.both)
+        may_read = is_shown or (length not in self._made and bool(candidates or length > channels > 1))
+        self._reads_map |= may_read or length == channels
+        known = [own.channels for own in kernel.both if own.channels]
+        if may_read and (has_caveat or length != channels) and known != [1] and (channels > 1 or candidates):
+            self._add([kernel], "in", length, known or candidates)
+
+    def _feed(self, conv: _Array) -> None:
+        if not self._linear:
+            return
+        length, is_shown = self._linear[0].outputs, any(own.outputs in (FIRST, LAST) for own in self._linear[0].both)
+        if length > conv.inputs > 1 and length % conv.inputs == 0 and (is_shown or length not in self._hidden):
+            self._add(self._linear, "out", length, [conv.inputs])
+            self._made.discard(length)
+
+    def _candidates(self, length: int) -> list[int]:
+        return [n for n in dict.fromkeys([self._channels, *self._ends]) if 1 < n < length and length % n == 0]
+
+    def _behind_maps(self, kernels: list[_Array]) -> set[int]:
+        """The sizes between the linear layers that follow one which may read a map."""
+        made, read = {one.outputs for one in kernels}, {one.inputs for one in kernels}
+        sizes = {one.outputs for one in kernels if one.inputs not in made and self._candidates(one.inputs)}
+        while more := {one.outputs for one in kernels if one.inputs in sizes} - sizes:
+            sizes |= more
+        return sizes & read
+
+    def _add(self, layer: list[_Array], axis: str, length: int, channels: list[int]) -> None:
+        members = [*layer, *(one for one in self._norms if one.sizes.get("channel") == length)]
+        arrays = {one.name: axis if one.layout.role == "kernel" else "channel" for one in members if one.name}
+        if arrays and (one := _feature_map(arrays, layer[0].both, axis, self._usual, length, channels)):
+            self.found.append(one)
 
 
 def _feature_map(
     arrays: dict[str, str],
     both: tuple[Layout, Layout],
-    field: str,
+    axis: str,
     usual: tuple[str, str],
     length: int,
     channels: Iterable[int],
 ) -> FeatureMap | None:
-    shown = [getattr(own, field) for own in both]
-    flattened = [LAST * bool(own.caveat and field == "inputs") for own in both]
+    shown = [own.inputs if axis == "in" else own.outputs for own in both]
+    flattened = [LAST * bool(own.caveat and axis == "in") for own in both]
     if VECTOR in shown and not any(flattened):
         return None
     before, after = (own if own in (FIRST, LAST) else hint or rule for own, hint, rule in zip(shown, flattened, usual))

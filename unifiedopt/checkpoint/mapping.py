@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unifiedopt.adapters.base import Array
-from unifiedopt.checkpoint.sides import Assignment, Gather, Shape, Side, Term, frameworks
+from unifiedopt.checkpoint.sides import Assignment, Gather, Shape, Side, Term, frameworks, is_sum
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.weights.tree import listed
 
@@ -26,8 +26,8 @@ def parse(mapping: Any, saved: Side, wanted: Side) -> Explicit:
     if not isinstance(mapping, Mapping | None):
         raise InvalidTypeError(f"mapping must be a dict from weights' names to saved names, got {mapping!r}")
 
-    def checked(names: Any) -> list[str]:
-        names = list(names) if isinstance(names, list | tuple) else [names]
+    def checked(given: Any) -> list[str]:
+        names = list(given) if isinstance(given, list | tuple) else [given]
         for name in names:
             if not isinstance(name, str) or name not in saved:
                 known = listed(list(saved), 20)
@@ -69,8 +69,9 @@ def _how(name: str, given: Any, shapes: dict[str, Shape]) -> Any:
         terms = _traced(name, given, shapes)
         size = math.prod(shapes[terms[0].saved_name])
         is_whole = len(terms) == 1 and terms[0].places.size == size and (terms[0].places >= 0).all()
-        is_sum = (sum(term.places >= 0 for term in terms) > np.int8(1)).any()
-        return Gather(terms, regroups=not is_whole, note="are sums of arrays that were trained apart" if is_sum else "")
+        return Gather(
+            terms, regroups=not is_whole, note="are sums of arrays that were trained apart" if is_sum(terms) else ""
+        )
     if len(shapes) > 1 or not isinstance(given, list | tuple) or not all(type(axis) is int for axis in given):
         wanted = "a function" if len(shapes) > 1 else "an order of axes or a function"
         raise InvalidTypeError(f"mapping must give weight {name!r} {wanted}, got {given!r}")

@@ -70,7 +70,7 @@ def layers_of(side: Side, composites: Iterable[str] = ()) -> list[tuple[str, Lay
             found[kind, path] = Layer(path, bool(whole), names, [mark.startswith("*") for mark in marks], place)
         layer = found[kind, path]
         layer.arrays[name] = layout
-        own = lengths(layout.axes, shape) if layout.axes else dict(enumerate(sorted(shape)))
+        own: dict[Any, int] = lengths(layout.axes, shape) if layout.axes else dict(enumerate(sorted(shape)))
         if not whole:
             layer.sizes[layout.role, *sorted(own.items())] += 1
         for block in (block for block in whole.blocks if "kernel" in block) if whole else ():
@@ -133,8 +133,8 @@ def _of_one_kind(own: list[Layer], others: list[Layer]) -> list[Group]:
     namesakes = _namesakes(own, others)
     if not _are_alike(ours, theirs) or (_is_in_order(own) and _is_in_order(others) and not namesakes):
         # Shapes may yet refuse these. Or a mapping has taken some arrays, so that the sizes say nothing.
-        pairs = namesakes or list(zip(own, others))
-        ours = {key: [one for one, other in pairs if other in group] for key, group in theirs.items()}
+        guess = namesakes or list(zip(own, others))
+        ours = {key: [one for one, other in guess if other in group] for key, group in theirs.items()}
     found, paths = [], {layer.path for layer in others}
     for key, layers in ours.items():
         by_order = list(zip(sorted(layers, key=own.index), theirs[key]))
@@ -164,16 +164,22 @@ def _settled(own: list[Layer], others: list[Layer], depth: int) -> Pairs | None:
         rest = _settled([x for x in own if x not in named], [x for x in others if x not in named.values()], depth)
         return None if rest is None else [*named.items(), *rest]
 
-    def name(layer: Layer) -> str:
-        """Without a bare number, which is a position."""
-        names = [name for name in layer.names if not name.isdigit()]
-        return names[-depth] if depth <= len(names) else ""
+    def ending(layer: Layer) -> tuple[str, ...]:
+        """From the name at this depth on. A bare number is a position, and no name."""
+        starts = [index for index, part in enumerate(layer.key) if not part.isdigit()]
+        return layer.key[starts[-depth] :] if depth <= len(starts) else ()
 
-    ours, theirs = _by(own, name), _by(others, name)
-    if "" in ours or not _are_alike(ours, theirs):
-        return None
-    parts = [_settled(layers, theirs[key], depth + 1) for key, layers in ours.items()]
-    return None if None in parts else [pair for part in parts for pair in part or ()]
+    def numbered(layer: Layer) -> tuple[Any, ...]:
+        """The lists that hold it, with its index in each, as in `blocks.3`."""
+        return tuple(pair for pair in itertools.pairwise(layer.key) if pair[1].isdigit() and not pair[0].isdigit())
+
+    for key in (ending, numbered):
+        ours, theirs = _by(own, key), _by(others, key)
+        if () not in ours and _are_alike(ours, theirs) and (key is ending or len(ours) > 1):
+            parts = [_settled(layers, theirs[name], depth + (key is ending)) for name, layers in ours.items()]
+            if None not in parts:
+                return [pair for part in parts for pair in part or ()]
+    return None
 
 
 def _namesakes(own: list[Layer], others: list[Layer]) -> Pairs | None:

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from unifiedopt.adapters.base import Array, Backend
-from unifiedopt.adapters.layout import LOOSE, REVERSED, Layout
+from unifiedopt.adapters.layout import KERAS, LOOSE, REVERSED, Layout
 from unifiedopt.checkpoint.sides import Assignment, Described, Gather, Shape, lengths
 from unifiedopt.checkpoint.snapshot import WeightRecord
 from unifiedopt.errors import InvalidValueError, UnsupportedError
 from unifiedopt.step.recipes import Recipe
+from unifiedopt.step.recoding import without_codes
 
 PYTREES = ("flax", "linen", "equinox")
 """Their models' names are no other framework's, so plain weights with the same names are laid out as theirs."""
@@ -36,7 +37,7 @@ def rearrangement(
         change = _gathering(what, how, old)
     elif how is not None:
         change = _transposing(what, how)
-    elif _is_foreign(saved.layout, wanted.layout, framework, backend, source.saved_name == name):
+    elif _is_foreign(saved.layout, wanted.layout, framework, backend, name * (source.saved_name == name)):
         change = _from_layouts(what, name, saved, wanted, framework, backend)
     else:
         change = Rearrangement(what, None)
@@ -61,13 +62,19 @@ def rearranged(record: WeightRecord, change: Rearrangement, shape: Shape, recipe
     state, origin = dataclasses.replace(record.state, shape=shape, framework=None), record.origin
     if change.apply is None:
         return WeightRecord(record.value, state, origin)
+    record = decoded(record)
     _check_same_arithmetic(record, change, recipe)
     order = None
     if change.axes:
         order = tuple(change.axes.index(axis) for axis in origin.axis_order or range(len(shape)))
-    state.slots = {name: change.apply(slot) for name, slot in state.slots.items()}
+    state.slots = {name: change.apply(slot) for name, slot in record.state.slots.items()}
     origin = origin._replace(axis_order=None if order == tuple(range(len(shape))) else order, layout=None)
     return WeightRecord(None if record.value is None else change.apply(record.value), state, origin)
+
+
+def decoded(record: WeightRecord) -> WeightRecord:
+    """8-bit state shares its scales among neighbours, so it moves as floats, and is rounded again as it is loaded."""
+    return dataclasses.replace(record, state=dataclasses.replace(record.state, slots=without_codes(record.state.slots)))
 
 
 def permutation(before: tuple[str, ...], after: tuple[str, ...]) -> Shape | None:
@@ -97,14 +104,19 @@ def _gathering(what: str, gather: Gather, shape: Shape) -> Rearrangement:
 
 
 def _is_foreign(
-    saved: Layout | None, wanted: Layout | None, framework: str | None, backend: Backend, is_namesake: bool
+    saved: Layout | None, wanted: Layout | None, framework: str | None, backend: Backend, same_name: str
 ) -> bool:
+    """`same_name` is the weight's name if it was saved under it. Some names can come from one framework only."""
     source = saved.framework if saved else framework
-    if wanted:
-        return source not in (None, wanted.framework)
-    if not saved or saved.carried or (is_namesake and source in PYTREES):
-        return False
-    return backend.models.has_layers and source != backend.name
+    if not wanted:
+        is_own = not saved or saved.carried or (same_name and source in PYTREES)
+        return not is_own and backend.models.has_layers and source != backend.name
+    if same_name and (not saved or saved.kind == LOOSE):
+        is_keras = (
+            same_name.endswith("kernel") and "/" in same_name if wanted.kind == LOOSE else wanted.framework == KERAS
+        )
+        return not is_keras and source not in (None, wanted.framework)
+    return source not in (None, wanted.framework)
 
 
 def _from_layouts(
@@ -131,7 +143,7 @@ def _from_layouts(
     flipped = [index for index, axis in enumerate(ours.axes) if axis.removeprefix(REVERSED) in flips]
     if axes := permutation(theirs.axes, ours.axes):
         plain = _transposing(what, axes)
-        return plain._replace(apply=lambda array: np.flip(array.transpose(axes), flipped)) if flipped else plain
+        return plain._replace(apply=lambda array: np.flip(array.transpose(axes), tuple(flipped))) if flipped else plain
     if (theirs.axes, old) == (ours.axes, shape):
         return Rearrangement(what, None)
     order = tuple(map(list(before).index, after))

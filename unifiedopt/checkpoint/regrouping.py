@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from unifiedopt.adapters.base import Array
-from unifiedopt.checkpoint.rearranging import check_not_lazy
-from unifiedopt.checkpoint.sides import Gather, Shape, Term
+from unifiedopt.checkpoint.rearranging import check_not_lazy, decoded
+from unifiedopt.checkpoint.sides import Gather, Shape, Term, is_sum
 from unifiedopt.checkpoint.snapshot import WeightRecord
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.program import stages
@@ -32,13 +32,14 @@ def regrouped(
     name: str, gather: Gather, shape: Shape, records: Mapping[str, WeightRecord], recipes: Recipes
 ) -> tuple[WeightRecord, list[str]]:
     """The record, and the ways in which its training differs from what it would have been."""
-    sources = [(term, records[term.saved_name]) for term in gather.terms]
+    sources = [(term, decoded(records[term.saved_name])) for term in gather.terms]
     sources.sort(key=lambda source: (source[1].origin.frozen, -source[1].state.count))  # the first one's state counts
     trained = [(record, recipes.of(record.origin.name or term.saved_name)) for term, record in sources]
     first, recipe = trained[0]
     if not first.origin.frozen:
         check_not_lazy(f"weight {name!r}", recipe)
-    declared = recipe.slots(shape, "float32") if recipe else {}
+    in_floats = recipe and dataclasses.replace(recipe, values=recipe.values | {"state_bits": 32})
+    declared = in_floats.slots(shape, "float32") if in_floats else {}
     own = {slot: array.shape == r.state.shape for _, r in sources for slot, array in r.state.slots.items()}
     of_rule = own.keys() - STAGE_SLOTS
     starts_anew = not all(own.values()) or any(declared.get(slot, Slot()).shape for slot in of_rule)
@@ -54,8 +55,7 @@ def regrouped(
     if recipe and not first.origin.frozen:
         is_reshaped = len(sources) == 1 and gather.terms[0].places.size == np.prod(first.state.shape)
         notes += _changes(recipe, is_reshaped, starts_anew)
-        is_sum = (sum(term.places >= 0 for term in gather.terms) > np.int8(1)).any()
-        if not is_sum and len({(r.origin.frozen, r.state.count, id(one)) for r, one in trained}) > 1:
+        if not is_sum(gather.terms) and len({(r.origin.frozen, r.state.count, id(one)) for r, one in trained}) > 1:
             notes.append("are merged from arrays that had different settings or counts, and go on as one of them did")
     origin = first.origin._replace(axis_order=None, layout=None)
     return WeightRecord(value_of(name, gather, shape, records), state, origin), notes
@@ -82,8 +82,11 @@ def _slot(name: str, declared: Slot, sources: list[tuple[Term, WeightRecord]]) -
     """A slot that follows the weight is added up as the weight is. One that follows the gradient is not: two biases
     that are added have the same gradient."""
     dtype = next(record.state.slots[name].dtype for _, record in sources if name in record.state.slots)
+    is_remainder = dtype == np.int16  # what a master has beyond the half-precision weight, which rounding a sum changes
+    if is_remainder and is_sum([term for term, _ in sources]):
+        return np.zeros(sources[0][0].places.shape, dtype)
     if name in (MASTER, AVERAGE) or declared.initial is None:
-        arrays = ((term, record.state.slots.get(name, record.value)) for term, record in sources)
+        arrays = ((term, one.state.slots.get(name, None if is_remainder else one.value)) for term, one in sources)
         return _summed((term, array.astype(dtype)) for term, array in arrays if array is not None)
     found = np.full(sources[0][0].places.shape, declared.initial, dtype)
     for term, record in reversed(sources):

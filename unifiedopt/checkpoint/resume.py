@@ -6,6 +6,7 @@ from typing import Any
 
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Array, dtype_name
+from unifiedopt.adapters.layout import KERAS, LOOSE
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.checkpoint import crossing, extra_state, running, settings
 from unifiedopt.checkpoint.contents import Contents, nested
@@ -46,6 +47,8 @@ class Resumption:
         records = dict(zip(distinct(record.step_name for record in saved), saved))
         for record in () if held else saved:
             record.state = copy.deepcopy(record.state)  # the caller may change the arrays while they wait
+            if (layout := record.origin.layout) and layout.framework == KERAS and layout.kind != LOOSE:
+                record.state.framework = None  # only a Keras model has these names, on any backend
         self._install(flat_tree(list(held.values()), list(held)) if held else None, records, [])
 
     def into(self, weights: Any, mapping: Any = None, forward: Any = None, checks: bool = False) -> Any:

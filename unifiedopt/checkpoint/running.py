@@ -112,7 +112,7 @@ class _Log:
 
     def _summary(self, value: Any) -> list[float] | None:
         try:
-            array = self.read(next(_tensors(value))).astype(np.complex128).real
+            array = self.read(next(_tensors(value))).real.astype(np.float64)
             finite = array[np.isfinite(array)]
             return [float(f"{number:.7g}") for number in np.quantile(finite, QUANTILES)]
         except Exception:  # it has no tensor, or a traced one, as inside a scan

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from unifiedopt.adapters import layout, linen
 from unifiedopt.adapters.base import Array
 from unifiedopt.adapters.layers import joined
@@ -69,11 +71,18 @@ def sides(snapshot: Snapshot, contents: Contents) -> tuple[Side, Side]:
         saved = _as_linen(saved, [name for name, one in wanted.items() if one.layout and len(one.shape) > 1])
     elif not contents.backend.models.has_layers:
         wanted = _as_linen(wanted, laid_out)
+    if frameworks(saved) | frameworks(wanted) == {"flax", "linen"} and not wanted.keys().isdisjoint(laid_out):
+        # An NNX model and its `nnx.State`, of which only the names are known.
+        saved, wanted = (_as_one("flax", side) for side in (saved, wanted))
     saved = _with_cells(saved)
     extra_state = snapshot.extra_state if contents.tree.holds_model() else {}
     return saved | dict.fromkeys(extra_state, Described(None)), wanted | dict.fromkeys(
         contents.modules, Described(None)
     )
+
+
+def is_sum(terms: list[Term]) -> bool:
+    return bool(np.max(sum(term.places >= 0 for term in terms), initial=0) > 1)
 
 
 def frameworks(side: Side) -> set[str]:
@@ -94,6 +103,12 @@ def _as_linen(side: Side, kernels: list[str]) -> Side:
         return side
     found = linen.layouts({name: one.shape for name, one in side.items()})
     return {n: one._replace(layout=found[n]._replace(carried=True)) if found else one for n, one in side.items()}
+
+
+def _as_one(framework: str, side: Side) -> Side:
+    return {
+        name: one._replace(layout=one.layout and one.layout._replace(framework=framework)) for name, one in side.items()
+    }
 
 
 def _with_cells(saved: Side) -> Side:

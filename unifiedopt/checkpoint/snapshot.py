@@ -6,7 +6,7 @@ from typing import Any
 
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Array
-from unifiedopt.adapters.layout import FIRST, LAST, VECTOR, Composite, Layout, Settings
+from unifiedopt.adapters.layout import FIRST, KERAS, LAST, VECTOR, Composite, Layout, Settings
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.options import COUNT, NON_NEGATIVE, flag, one_of, optional
 from unifiedopt.step.recipes import Origin
@@ -80,7 +80,9 @@ def _record_data(record: WeightRecord) -> dict[str, Any]:
 
 
 def _layout_data(layout: Layout | Composite) -> dict[str, Any]:
-    data = {key: list(value) if type(value) is tuple else value for key, value in layout._asdict().items()}
+    data: dict[str, Any] = {
+        key: list(value) if type(value) is tuple else value for key, value in layout._asdict().items()
+    }
     if composite := data.get("composite"):
         data["composite"] = _layout_data(composite)
     return data | {"settings": dict(layout.settings)}
@@ -174,7 +176,7 @@ def _layout(what: str, data: Mapping[str, Any]) -> Layout:
 def _completed(layout: Layout) -> Layout:
     """Without `inputs`, convolutions have their framework's usual order, a Keras layer reads a feature map only if it
     has a caveat, and `sequence` may start with the names of wrappers."""
-    sequence, is_keras = layout.sequence, layout.framework == "tensorflow"
+    sequence, is_keras = layout.sequence, layout.framework == KERAS
     while sequence and not f"{layout.layer.rpartition('/')[2]}.".startswith(f"{sequence}."):
         sequence = sequence.replace("/", ".").partition(".")[2]
     if layout.kind.endswith("conv"):
