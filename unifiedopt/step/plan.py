@@ -9,7 +9,7 @@ import numpy as np
 
 from unifiedopt.adapters.base import Backend, Spec, Watch
 from unifiedopt.adapters.capabilities import PlanNumbers
-from unifiedopt.adapters.math import Tensor, rows_fill_blocks
+from unifiedopt.adapters.math import HOST, Tensor, rows_fill_blocks
 from unifiedopt.engines import choose
 from unifiedopt.engines.batch import Batch, picker
 from unifiedopt.engines.cpu.engine import NUMBA
@@ -112,6 +112,7 @@ class Plan:
         self._pick_weights, self._pick_dense = picker(list(self._specs), len(entries)), picker(dense, len(entries))
         self._watches: dict[int, Watch] = dict.fromkeys(dense, lambda gradients: False)
         on_device = backend.execution.numbers if state.traced else None
+        self.needing_host = self._needing_host(gradients) if on_device else []
         self.numbers: PlanNumbers | None = on_device(self, stepper) if on_device else None
         if self.numbers or not state.traced:
             self._same_weights = backend.watch(self._pick_weights(tree.leaves))
@@ -213,6 +214,7 @@ class Plan:
                     stored if spec.dtype == working else None if kind == SPARSE or form != "dense" else given,
                     None if stage is stages.accumulate and form == "rows" else shape, form,
                     values["ema_decay"] is not None and not is_apart, self._conditional, spec.dtype in REAL_DTYPES,
+                    on_accelerator=shape is not None and self.backend.math.on_accelerator(weight),
                 )  # fmt: skip
                 numbers, declared = [values, 0.0, 1.0, 0.0, True], recipe.slots(shape, spec.dtype)
                 self._templates[key] = Cohort(task, spec.device, numbers, recipe=recipe, declared=declared)
@@ -231,7 +233,7 @@ class Plan:
         """Whether this call is like the one that was planned for. This is all the checking that a replay needs."""
         if identity(tree, self.backend) != self.identity or self.scaled is not self._stepper.scaled:
             return False
-        if self.numbers and not self.numbers.follow():
+        if self.numbers and (not self.numbers.follow() or (self.converters and self._needing_host(gradients))):
             return False
         for position in self._absent:
             if gradients[position] is not None:
@@ -247,6 +249,10 @@ class Plan:
             if not ((given := gradients[position]) is None or watch([given]) or self._accepts(position, given)):
                 return False
         return True
+
+    def _needing_host(self, gradients: list[Any]) -> list[int]:
+        """The weights whose sparse or lazy update, or the average that follows it, cannot count on the device."""
+        return [p for p, rows in self.converters.items() if self._recipes.averages or rows.needs_host(gradients[p])]
 
     def _accepts(self, position: int, gradient: Any) -> bool:
         if as_sparse(self.backend, gradient):
@@ -299,6 +305,9 @@ class Plan:
                 changed |= complete(backend, entry, weights[position], self._specs[position], kept | needed)
         for batch in self.batches + self.idle:
             batch.slots = [entry.slots for entry in batch.entries]
+        for entry in touched if self.numbers else ():
+            if not entry.row and (recipe := self._recipes.of(entry.name)):
+                entry.products = recipe.steady_products(HOST, entry.count + 1.0) | entry.products
         if state.traced:
             state.give_rows(touched, self._recipes.product_names(trained) if self._keeps_products else ())
         if self.numbers:
