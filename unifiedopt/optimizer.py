@@ -193,7 +193,7 @@ class Optimizer(SharedOptions):
         if weights is not None:
             tree = flatten(weights)
             flat = tree.flatten_gradients(gradients)
-            if not stepper.state.entries:
+            if not (stepper.plans or stepper.state.entries):
                 check_argument_order(tree, flat)
         elif type(gradients) is Pairs:
             tree, flat = gradients.tree, gradients.flat_gradients

@@ -106,6 +106,9 @@ class PaddleAutodiff(Autodiff):
         if not loss.stop_gradient:
             # Unlike paddle.grad, this runs the all-reduce of data-parallel training.
             loss.backward(retain_graph=retain_graph)
+        return self.kept(weights)
+
+    def kept(self, weights: list[Tensor]) -> list[Tensor | None]:
         kept = {
             id(w): _own_handle(g) if g.is_dense() else _sparse_rows(g) for w in weights if (g := w.grad) is not None
         }

@@ -16,6 +16,7 @@ from unifiedopt.weights.tree import without_wrappers
 
 from . import distributed, example, fsdp, layouts
 from .distributed import has_process_group
+from .hooks import TorchHooks
 from .memory import PRIVATE
 
 WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module")
@@ -60,7 +61,10 @@ class TorchModels(Models):
 
 
 class TorchAutodiff(Autodiff):
-    frees_graph = True
+    frees_graph, hooks = True, TorchHooks()
+
+    def kept(self, weights: list[Tensor]) -> list[Tensor | None]:
+        return list(map(GRADIENT, weights))
 
     def clear(self, weights: list[Tensor]) -> None:
         for weight in weights:

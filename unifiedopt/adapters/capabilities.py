@@ -107,7 +107,7 @@ class GradientHooks(ABC):
     def installed(
         self, weights: list[Tensor], take: Callable[[Tensor, Any], None], is_new: bool
     ) -> contextlib.AbstractContextManager[None]:
-        """A block in which `take` gets each weight, and its device's queue. Slow checks are made only if it `is_new`."""
+        """A block in which `take` gets each weight, and its device's queue. Only if `is_new` may checks be slow."""
 
 
 class Autodiff:

@@ -109,6 +109,9 @@ class Section(NamedTuple):
 class Link:
     """An optimizer, with a trainer's groups laid over its own. Its settings stay as the user wrote them."""
 
+    has_updated = False
+    """A backward pass has made the update that the trainer's next step would."""
+
     def __init__(self, optimizer: Optimizer, backend: Backend) -> None:
         self.optimizer, self.stepper, self.backend = optimizer, stepper_of(optimizer), backend
         self.sections: list[Section] = []

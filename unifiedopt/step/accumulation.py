@@ -13,7 +13,8 @@ from unifiedopt.weights.tree import Tree, flat_tree
 def closing_call(state: State, tree: Tree, entries: list[Entry], gradients: list[Any]) -> tuple[Tree, list[Any]]:
     """The call, with a gradient for every weight that has had one in this window: sparse only if they all were."""
     backend, listed, gradients = tree.backend(), set(entries), list(gradients)
-    left = [e for e in state.entries.values() if e.accumulated_kind and e not in listed and not state.traced]
+    others = () if state.traced or state.is_in_backward else state.entries.values()
+    left = [e for e in others if e.accumulated_kind and e not in listed]
     if left and not backend.in_place:
         raise InvalidValueError(
             f"weight {left[0].name!r} has accumulated gradients, so this call must return its update; "

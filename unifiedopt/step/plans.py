@@ -8,6 +8,7 @@ from unifiedopt.program import stages
 from unifiedopt.step import interrupts, replacement
 from unifiedopt.step.accumulation import closing_call
 from unifiedopt.step.decision import decide
+from unifiedopt.step.loan import lend_to_runner
 from unifiedopt.step.placement import place_counts
 from unifiedopt.step.plan import Plan, identity
 from unifiedopt.step.recipes import check_engine
@@ -55,6 +56,8 @@ def step(stepper: Stepper, tree: Tree, gradients: list[Any]) -> list[Tensor] | N
     if recipes.calls_functions:
         interrupts.hold()  # one of them may have stepped another optimizer, which released the signals
     unscale = 1 / float(stepper.scaling[0]) if stepper.scaling and plan.scaled and not plan.numbers else None
+    if plan.runners and plan.runners[0].borrows and not state.end_loan:
+        lend_to_runner(stepper, plan)
     update(plan, recipes, state, weights, converted, rates, unscale)
     if stage is not stages.accumulate:
         stepper.plan = plan
@@ -72,6 +75,8 @@ def _closing(stepper: Stepper, tree: Tree, gradients: list[Any]) -> tuple[Tree, 
 
 
 def _plan_for(stepper: Stepper, tree: Tree, gradients: list[Any], stage: stages.Stage) -> Plan:
+    if stepper.state.end_loan:
+        stepper.state.end_loan()
     key = identity(tree)
     alike = [plan for plan in stepper.plans if plan.stage is stage and plan.identity == key]
     for plan in alike:

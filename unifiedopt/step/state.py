@@ -106,6 +106,8 @@ class State:
         """It was loaded, and no step has used it yet."""
         self.is_torn = False
         """A step is being written, or failed while it was."""
+        self.is_in_backward = False
+        """An update is under way that takes the weights a few at a time."""
         self.orphans: dict[Entry, int] = {}
         """The state of discarded weights, with the step at which that was seen. A replacement may yet come."""
         self.expired: deque[tuple[str, tuple[int, ...]]] = deque(maxlen=4096)
@@ -146,8 +148,9 @@ class State:
 
     def names_by_identity(self) -> dict[int, str]:
         """The name of each array that is known to be a weight, by its id."""
-        held = {id(entry.weight): entry.name for entry in self.entries.values() if entry.weight is not None}
-        return held or self.history.names_by_identity()
+        if self.backend and not self.backend.in_place:
+            return self.history.names_by_identity()
+        return {id(entry.weight): entry.name for entry in self.entries.values() if entry.weight is not None}
 
     def saved(self, entry: Entry) -> Saved:
         """One weight's state as data. The slots are not copied."""

@@ -1,6 +1,7 @@
 """`opt.gradient`: the part that is the same on every backend."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from unifiedopt.adapters.base import Backend, Derivative
@@ -27,7 +28,16 @@ class Differentiator:
     def __reduce__(self) -> tuple[Any, ...]:
         return Differentiator, ()
 
-    def __call__(self, loss: Any, tree: Tree, args: tuple[Any, ...], has_aux: bool, retain_graph: bool) -> Pairs:
+    def __call__(
+        self,
+        loss: Any,
+        tree: Tree,
+        args: tuple[Any, ...],
+        has_aux: bool,
+        retain_graph: bool,
+        were_applied: Callable[[], bool] = bool,
+    ) -> Pairs:
+        """`were_applied` tells whether the backward pass has itself used gradients up."""
         backend = tree.backend()
         backend.models.resolve(tree.leaves)
         if self._unchanged is None or not self._unchanged(tree.leaves):
@@ -47,7 +57,7 @@ class Differentiator:
         else:
             check_loss(backend, loss)
             value, aux, gradients = loss, None, backend.autodiff.of_value(loss, tree.leaves, **how)
-        if all(gradient is None for gradient in gradients):
+        if all(gradient is None for gradient in gradients) and not were_applied():
             if all(map(backend.is_frozen, tree.leaves)):
                 raise InvalidValueError(f"{backend.name} marks none of the weights as trainable; see uo.variables")
             raise unrelated_loss()
