@@ -16,10 +16,13 @@ from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.tree import Tree
 
 from . import streams
+from .distributed import has_process_group
 from .models import _modules
 
 WARM_UP = 2
 """Eager steps before a capture, in which libraries load their kernels and allocate. Each is a step of the run."""
+WARM_UP_OF_WORKERS = 11
+"""`DistributedDataParallel` times its first steps, which it cannot do in a graph."""
 GRAPHS_KEPT = 8
 """Each holds the memory of a whole step."""
 FORMS_KEPT = 64
@@ -53,7 +56,7 @@ class CapturedStep:
             raise function_rate()
         site.calls += 1
         with stepper.turns.taken(), torch.cuda.device_of(tree.leaves[0]):
-            if site.calls <= WARM_UP:
+            if site.calls <= (WARM_UP_OF_WORKERS if has_process_group() else WARM_UP):
                 with streams.aside():
                     weights, *results = self._step(tree, args)
                 return weights, *_mapped(_detached, results)  # a capture fails while an earlier backward graph lives

@@ -68,7 +68,7 @@ class TorchExecution(Execution):
 
     # These import the engines, which most commands do not need.
 
-    def numbers(self, plan: Any, stepper: Any) -> Any:  # type: ignore[override]
+    def numbers(self, plan: Any, stepper: Any) -> Any:
         return importlib.import_module(".numbers", __package__).DeviceNumbers(plan, stepper)
 
     def captured(self, stepper: Any, step: Any) -> Any:

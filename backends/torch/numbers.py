@@ -35,9 +35,11 @@ class DeviceNumbers:
 
     def __init__(self, plan: Plan, stepper: Stepper) -> None:
         batches = plan.batches + plan.idle
-        if plan.converters:
-            name = plan.names[min(plan.converters)]
-            raise UnsupportedError(f"weight {name!r} has a sparse or lazy update, which a CUDA graph cannot hold")
+        if plan.needing_host:
+            raise UnsupportedError(
+                f"weight {plan.names[plan.needing_host[0]]!r} has a sparse or lazy update that a CUDA graph cannot "
+                "hold; that needs lazy=True, indices on the device, Triton, and neither accumulation nor an average"
+            )
         devices = {str(batch.device) for batch in batches} | {str(stepper.state.counters.step.device)}
         if len(devices) > 1:
             raise UnsupportedError(f"a CUDA graph needs plain weights on one device, got {sorted(devices)}")
@@ -106,7 +108,7 @@ class Evaluation:
                     unknown = None if name in vectors else torch.full_like(next(iter(vectors.values())), math.nan)
                     self._tensors[f"{name}{place}"] = vectors.setdefault(name, unknown)
         wanted = HAS_TRITON and streams.is_on_gpu(like)
-        self._launch = attempt(f"Triton's scalar kernel on {like.device}", self._try_out) if wanted else None
+        self._launch: Any = attempt(f"Triton's scalar kernel on {like.device}", self._try_out) if wanted else None
 
     def _try_out(self) -> Any:
         text, self._names = source_of(self._parts, self._counters)

@@ -1,6 +1,7 @@
 """`as_torch` beside torch's own optimizers, driven by the same torch code."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -253,3 +254,11 @@ def test_hooks_and_the_profiler_see_each_step_once():
 def test_arguments_that_only_our_groups_have_are_refused(key, value):
     with pytest.raises(uo.UnifiedOptError, match=key):
         uo.SGD().as_torch([{"params": [torch.ones(2, requires_grad=True)], key: value}])
+
+
+def test_a_bridge_can_be_pickled_after_a_save(tmp_path):
+    model, settings = network(), uo.Adam(0.1)
+    train(model, bridge := settings.as_torch(model), range(2))
+    uo.save(tmp_path / "run", settings, model)
+    twin, twins_bridge = pickle.loads(pickle.dumps((model, bridge)))
+    assert_same(train(twin, twins_bridge, range(2, 4)), train(model, bridge, range(2, 4)))

@@ -122,7 +122,8 @@ class Link:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the bridge takes the models along only if it needs them."""
-        return vars(self) | ({} if self.stepper.recipes.averages == "model" else {"models": []})
+        unshared = {"_entries": self._entries and set(), "_in_force": (None,) * 3}  # the state copies its own entries
+        return vars(self) | unshared | ({} if self.stepper.recipes.averages == "model" else {"models": []})
 
     def enrol(self, weights: list[Tensor], names: Sequence[str] | None = None) -> list[Entry]:
         """The entries of these weights. A new one gets its name, or else its position, made unlike the others."""

@@ -34,7 +34,7 @@ class Symbols(Tracer):
             raise AttributeError(f"there is no xp.{name} on the device")
         return functools.partial(self.apply, name)
 
-    def input(self, kind: str, key: Any) -> Node:
+    def input(self, kind: str, key: Any) -> Any:
         return self.node(kind, (), key, Level.HOST)
 
     def lifted(self, value: Any) -> Node:
@@ -123,7 +123,13 @@ class Formulas:
         for batch in plan.batches:
             recipe, rate = symbolic[batch.recipe]
             count, products = xp.input("row", COUNT), {name: xp.input("row", name) for name in recipe.products}
-            numbers = numbers_of(xp, recipe, rate, before.step, count, products)
+            if recipe.values["step_counting"] == "shared":
+                numbers = numbers_of(xp, recipe, rate, before.step, count, products)
+            else:  # no update is missed, so the long steady formula is of no use. Only a new product is unknown
+                first = batch.recipe.steady_products(HOST, 1.0)
+                known = recipe.values | {n: xp.where(xp.isfinite(x), x, first[n]) for n, x in products.items()}
+                plain = dataclasses.replace(recipe, values=known, products={})
+                numbers = numbers_of(xp, plain, rate, before.step, count, {})
             rows = {n: xp.where(applies, new, products[n]) for n, new in recipe.next_products(xp, numbers).items()}
             rows[COUNT] = incremented(state, count, applies)
             self.updating.append(of_batch(batch, batch.task, numbers, rows))
@@ -133,7 +139,7 @@ class Formulas:
             self.updating.append(of_batch(batch, batch.task, [symbolic[batch.recipe][0].values, 0, 1, before.step], {}))
         return after
 
-    def _along(self, rate: Rate, curve: Curve, step: Node) -> Any:
+    def _along(self, rate: Rate, curve: Curve, step: Any) -> Any:
         if isinstance(curve.source, Schedule):
             return curve.source.rate(self._xp, step + curve.origin)
         key = f"rate{len(self.tensors)}"
