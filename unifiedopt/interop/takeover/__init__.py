@@ -82,6 +82,6 @@ def _candidates(optimizer: Any) -> Iterator[tuple[str, Interop]]:
 def _not_an_optimizer(value: Any) -> InvalidTypeError:
     hint = "; an optax state holds no settings, so pass from_native(transformation, weights, state=state)"
     return InvalidTypeError(
-        "optimizer must be a torch, Keras or Paddle optimizer or an optax transformation, "
+        "optimizer must be a torch, Keras, Paddle or MLX optimizer or an optax transformation, "
         f"got {type(value).__name__}{hint if isinstance(value, tuple) else ''}"
     )
