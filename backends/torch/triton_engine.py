@@ -34,8 +34,10 @@ class TritonKernels(Kernels):
         return backend.memory and self.device_memory
 
     def supports(self, task: Task, device: str | None) -> bool:
-        is_written = _source(task, (0, USUAL_WIDTH)) is not None
-        return is_written and bool(attempt(f"Triton on {device}", lambda: _try_out(task, str(device))))
+        place = str(device)
+        if not (_source(task, (0, USUAL_WIDTH)) and attempt(f"Triton on {place}", lambda: _try_out(task, place))):
+            return False
+        return task.form != "rows" or bool(attempt(f"Summing rows on {place}", lambda: try_summing(place, task.dtype)))
 
     def job(self, batch: Batch, task: Task, shapes: list[tuple[int, ...]], memory: Memory) -> "Job":
         return Job(task, shapes, str(batch.device))
@@ -114,9 +116,9 @@ def _source(task: Task, shape: tuple[int, ...]) -> Source | None:
 
 
 @cached_by_task
-def _try_out(task: Task, device: str) -> bool | None:
+def _try_out(task: Task, device: str) -> bool:
     """Triton needs a recent GPU and a C compiler, so each kernel is first launched on a weight that sits out."""
     job = Job(task, [(0, USUAL_WIDTH)], device)
     job.set_scalars([None], 1.0, False)
     job.run()
-    return task.form != "rows" or try_summing(device, task.dtype)
+    return True

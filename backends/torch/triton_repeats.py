@@ -21,6 +21,8 @@ from .triton_launch import Launch, sent
 from .triton_rows import USUAL_WIDTH, tile
 from .triton_source import VECTOR_BYTES, power_of_two, vector_length
 
+TILE_SIZE = 128
+"""What one warp takes. An instance has no other, so a row with many repeats holds up few others."""
 ADDED_AT_ONCE = 8
 """Repeats whose loads are under way together."""
 
@@ -42,7 +44,7 @@ def distinct_rows(values: Tensor, indices: Any, height: int, complaint: str) -> 
             ids = ids.clamp(-1, height).int()
         ids, order = ids.sort(stable=True)
         in_range, piece = values.new_empty((), dtype=torch.int32), power_of_two(math.isqrt(count))
-        rows, columns = tile(width)
+        rows, columns = tile(width, TILE_SIZE)
         across = max(1, -(-width // columns))
         arguments = (
             order,
@@ -78,7 +80,7 @@ def try_summing(device: str, dtype: str) -> bool | None:
 def _launches(width: int, grid: int, dtype: Any, ids_dtype: Any, device: Any) -> list[Launch]:
     """A launcher is good for one device, and one type of each argument."""
     pointer = f"tl.pointer_type({str(dtype).replace('torch', 'tl')})"
-    rows, columns = tile(width)
+    rows, columns = tile(width, TILE_SIZE)
     numbers = ", ".join(
         f"{name}: tl.int64" for name in ("given", "summed", "count", "height", "piece", "row_length", "across")
     )
@@ -102,31 +104,29 @@ def kernel(order, ids, distinct, in_range, {numbers}):
     adds = is_first | ((k < count) & (k + piece == next_piece))
     inside = adds & (c < width)
     total = tl.load(values + tl.load(order + k, mask=adds, other=0) * width + c, mask=inside, other=0)
-    j, stop = k + 1, tl.minimum(next_piece, count)
-    adds = adds & (j < stop) & (tl.load(ids + j, mask=j < stop, other=0) == own)
+    first, stop = k + 1, tl.minimum(next_piece, count)
+    adds = adds & (first < stop) & (tl.load(ids + first, mask=first < stop, other=0) == own)
 """
     between = """\
-    j, stop = next_piece, count
-    adds = is_first & (j < stop) & (tl.load(ids + j, mask=j < stop, other=0) == own)
+    first, stop = next_piece, count
+    adds = is_first & (first < stop) & (tl.load(ids + first, mask=first < stop, other=0) == own)
     inside = adds & (c < width)
     total = tl.load(sums + k * width + c, mask=inside, other=0)
 """
 
     def adding(row: str, stride: str) -> str:
+        """For each place that `adds`: add `row` at every `stride`-th place `j` from `first` on that has its id."""
         return f"""\
     while tl.max(adds.to(tl.int32)) > 0:
-        same = adds
-        for _ in tl.static_range({ADDED_AT_ONCE}):
-            wanted = adds & (j < stop)
-            same = wanted & (tl.load(ids + j, mask=wanted, other=0) == own)
-            total += tl.load({row} * width + c, mask=same & (c < width), other=0)
-            j += {stride}
-        adds = same
+        j = first[None, :, :] + tl.arange(0, {ADDED_AT_ONCE})[:, None, None] * {stride}
+        wanted = j < tl.where(adds, stop, 0)[None, :, :]
+        same = wanted & (tl.load(ids + j, mask=wanted, other=0) == own[None, :, :])
+        total += tl.sum(tl.load({row} * width + c[None, :, :], mask=same & (c < width)[None, :, :], other=0), 0)
+        adds = tl.min(same.to(tl.int32), 0) > 0
+        first += {ADDED_AT_ONCE} * {stride}
     tl.store(sums + k * width + c, total, mask=inside)
 """
 
-    texts = (
-        within + adding("values + tl.load(order + j, mask=wanted, other=0)", "1"),
-        between + adding("sums + j", "piece"),
-    )
-    return [Launch(head + text, grid) for text in texts]
+    within += adding("values + tl.load(order + j, mask=wanted, other=0)", "1")
+    between += adding("sums + j", "piece")
+    return [Launch(head + text, grid, num_warps=1) for text in (within, between)]

@@ -23,10 +23,10 @@ MOST_BLOCKS = 4096
 """Several times what a card runs at once."""
 
 
-def tile(width: int) -> tuple[int, int]:
+def tile(width: int, size: int = BLOCK) -> tuple[int, int]:
     """The rows and columns that an instance takes at a time."""
-    columns = min(power_of_two(width), TILE_WIDTH)
-    return BLOCK // columns, columns
+    columns = min(power_of_two(width), TILE_WIDTH, size)
+    return size // columns, columns
 
 
 @cached_by_task

@@ -31,7 +31,7 @@ class Watcher(TorchDispatchMode):
         is_view = op.is_view or torch.Tag.inplace_view in op.tags
         if card.graph is None or is_view or op.namespace == "profiler":
             return op(*args, **kwargs)
-        if op._schema.is_mutable:
+        if op._schema.is_mutable or not op._schema.returns:
             card.graph.work.append(lambda: op(*args, **kwargs))
             written = [value for value, one in zip(args, op._schema.arguments) if one.alias_info]
             return kwargs.get("out", written and written[0]) if op._schema.returns else None

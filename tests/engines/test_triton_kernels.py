@@ -154,17 +154,22 @@ def test_a_triton_that_fails_costs_only_speed(device, runner, monkeypatch):
 
 
 def test_the_kernels_compile_for_an_h100_and_move_vectors(tmp_path):
-    cases = ["lamb:bfloat16", "ftrl:float32", "lion:float64"]
+    # Each with its number of kernels that move no vectors: those that add up, and one for Adafactor's row means.
+    cases = {"lamb:bfloat16": 1, "ftrl:float32": 1, "lion:float64": 1}
+    cases |= {"adafactor:float32:matrix": 3, "adam:float32:rows": 0, "adamw:bfloat16:compact": 0}
     command = [sys.executable, Path(__file__).with_name("triton_for_h100.py"), "--numbers", *cases]
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert [bool(kernel["cubin"]) for kernel in report["numbers"]] == [True, True], done.stderr
-    for case in cases:
+    for case, without_vectors in cases.items():
         assert report[case]["kernels"] == ["triton"], done.stderr
-        assert all(kernel["cubin"] for kernel in report[case]["compiled"])
-        assert [kernel["vectors"] for kernel in report[case]["compiled"]].count(False) == 1  # the one that adds up
+        for kernel in report[case]["compiled"]:
+            assert kernel["cubin"]
+            assert (kernel["spilled"], kernel["is_approximate"]) == (0, "compact" in case), case
+        assert [kernel["vectors"] for kernel in report[case]["compiled"]].count(False) == without_vectors, case
+    assert len(report["adamw:bfloat16:compact"]["compiled"]) == 1
 
 
 @pytest.mark.parametrize("rule", [uo.Adam, uo.Lamb])

@@ -4,6 +4,7 @@
 
 import numpy as np
 import pytest
+from test_cuda_graphs import Twins, card  # noqa: F401
 from test_triton_kernels import RECIPE, assert_matches_reference, device, runner, torch, train  # noqa: F401
 
 import unifiedopt as uo
@@ -180,6 +181,53 @@ def test_a_row_out_of_range_stops_the_device_and_writes_nothing(device, ids_stay
     optimizer.apply_gradients([uo.SparseRows(torch.tensor([1, bad, 5], device=device), values)], [table])
     assert checks == [(False, "the gradient of '0' has a row outside its weight")]
     assert not memory.any()
+
+
+def test_without_a_check_on_the_device_rows_go_by_the_host(device, runner, torch, monkeypatch):
+    monkeypatch.delattr(torch, "_assert_async")
+    runner.try_summing.cache_clear()
+    optimizer, table = uo.SGD(1.0, lazy=True), torch.zeros(3, 2, device=device)
+    with pytest.warns(UserWarning, match="Summing rows on .* cannot be used"):
+        optimizer.apply_gradients([uo.SparseRows(torch.tensor([1, 1], device=device), table[:2] + 1)], [table])
+    assert table[:, 0].tolist() == [0, -2, 0]
+
+
+def test_rows_in_a_graph(torch, card):
+    optimizer, reference = (uo.Adam(0.1, lazy=True, skip_nonfinite=True, engine=e) for e in ("auto", "reference"))
+    table, wanted = torch.ones(9, 4, dtype=torch.float64, device=card.device), np.ones((9, 4))
+    ids, values = torch.zeros(5, dtype=torch.int64, device=card.device), torch.ones_like(table[:5])
+    with card.capture() as graph:
+        optimizer.apply_gradients([uo.SparseRows(ids, values)], [table])
+    random = np.random.default_rng(0)
+    for factor in 1, np.nan, 1:
+        given = random.integers(9, size=5), factor * random.standard_normal((5, 4))
+        ids.copy_(torch.tensor(given[0])), values.copy_(torch.tensor(given[1]))
+        graph.replay()
+        with uo.use_backend("numpy"):
+            [wanted] = reference.apply_gradients([uo.SparseRows(*given)], [wanted])
+    assert (optimizer.step_count, optimizer.skipped_steps, optimizer.kernels_in_use) == (2, 1, ["triton"])
+    np.testing.assert_allclose(uo.to_numpy(table), wanted, 1e-11)
+
+
+def test_skipping_rows_does_not_wait_and_counts_only_updates_that_had_rows(torch, card):
+    optimizer, table = uo.Adam(0.1, lazy=True, skip_nonfinite=True), torch.zeros(9, 4, device=card.device)
+    ids, values = torch.arange(9, device=card.device), torch.ones_like(table)
+    with card.watching():
+        optimizer.apply_gradients([uo.SparseRows(ids, values)], [table])
+        waits = getattr(card, "waits", 0)
+        optimizer.apply_gradients([uo.SparseRows(ids, values)], [table])
+    assert getattr(card, "waits", 0) == waits
+    for count in 0, 9:
+        optimizer.apply_gradients([uo.SparseRows(ids[:count], values[:count])], [table])
+    np.testing.assert_allclose(uo.to_numpy(table), -0.3, 1e-5)  # under a steady gradient Adam moves by its rate
+
+
+def test_sums_and_compact_state_in_a_graph(torch, card):
+    twins = Twins(torch, card, uo.Adafactor, state_bits=8, skip_nonfinite=True)
+    twins.capture()
+    twins.run(1, np.inf, 1)
+    twins.assert_agree()
+    assert twins.ours.kernels_in_use == ["triton"]
 
 
 # Compact state

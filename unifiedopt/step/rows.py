@@ -29,8 +29,9 @@ class RowConverter:
     def __init__(
         self, backend: Backend, name: str, spec: Spec, form: str, traced: bool, on_device: DistinctRows | None = None
     ) -> None:
-        self.backend, self.name, self.spec, self.form, self.traced = backend, name, spec, form, traced
-        self.on_device = on_device
+        self.backend, self.name, self.spec, self.form = backend, name, spec, form
+        self.on_device = on_device if form == "rows" else None
+        self.traced = traced and not self.on_device
         self._complaint = f"the gradient of {name!r} has a row outside its weight"
         self.in_range: Tensor = True
         """Under a trace, where an error cannot always be raised, the step applies only if this holds."""
@@ -56,6 +57,13 @@ class RowConverter:
         indices = np.flatnonzero(backend.to_numpy(present))
         values = backend.gather(dense, indices)
         return self._summed(values, indices) if self.on_device else Rows(values, indices)
+
+    def needs_host(self, gradient: Any) -> bool:
+        """False if the device can make this update by itself, and it is sure to count."""
+        sparse = as_sparse(self.backend, gradient)
+        indices = sparse.indices if self.on_device and isinstance(sparse, SparseRows) else None
+        is_tensor = isinstance(indices, self.backend.tensor_types)
+        return not is_tensor or self.backend.is_on_host(indices) or 0 in self.backend.describe(indices).shape
 
     def has_rows(self, gradient: Rows | Masked) -> Tensor:
         """Whether this update counts for the weight."""

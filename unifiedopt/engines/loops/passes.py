@@ -83,7 +83,8 @@ def split(task: Task) -> Passes | None:
     stores = {name: node for name, node in program.outputs.items() if node.level == Level.ARRAY}
     stored: dict[int, str] = {}
     passes = []
-    for level in range(max(depth.values()) + 1):
+    # One level more, for a row or column whose old value the last pass over the weight still reads.
+    for level in range(max(depth.values()) + 2):
         for along in (frozenset({ROW}), frozenset({COLUMN}), BOTH):
             now = [node for node in sums if depth[node.index] == level + 1 and axes[node.args[0].index] == along]
             sums = [node for node in sums if node.index not in {done.index for done in now}]
