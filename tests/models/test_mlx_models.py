@@ -216,8 +216,9 @@ def test_a_compiled_step_goes_on_while_compiling_is_off():
 
 def test_without_a_cpp_compiler_there_is_one_warning_and_the_same_result():
     program = (
-        "import mlx.core as mx, unifiedopt as uo; opt = uo.SGD(0.25); step = opt.compile(mx.sum)\n"
-        "print(step(step(mx.ones(1, mx.float16))[0])[0].item(), *opt.kernels_in_use)"
+        "import mlx.core as mx, unifiedopt as uo; opt = uo.SGD(0.25)\n"
+        "step = opt.compile(lambda w: w.real.sum())  # Numba takes no complex weights\n"
+        "print(step(step(mx.ones(1, mx.complex64))[0])[0].item().real, *opt.kernels_in_use)"
     )
     run = subprocess.run([sys.executable, "-c", program], env=os.environ | {"PATH": ""}, capture_output=True, text=True)
     assert (run.stdout.split(), run.stderr.count("mx.compile cannot be used")) == (["0.5", "ops"], 1)
