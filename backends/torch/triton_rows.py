@@ -33,7 +33,9 @@ def tile(width: int, size: int = BLOCK) -> tuple[int, int]:
 def rows_source_of(task: Task, shape: tuple[int, ...]) -> Source | None:
     width, passes = math.prod(shape[1:]), split(task) if trace(task).operations <= OPERATIONS else None
     blocks = min(math.prod(shape) // BLOCK + 1, MOST_BLOCKS)
-    return passes and replace(_RowWriter(task, width).source(passes.passes), blocks=blocks, lengths={WIDTH: width})
+    if passes is None:
+        return None
+    return replace(_RowWriter(task, width).source(passes.passes), blocks=blocks, lengths={WIDTH: width})
 
 
 class _RowWriter(Writer):

@@ -57,7 +57,7 @@ class Source:
 @cached_by_task
 def source_of(task: Task) -> Source | None:
     passes = split(task) if is_dense(task) and trace(task).operations <= OPERATIONS else None
-    return passes and Writer(task).source(passes.passes)
+    return Writer(task).source(passes.passes) if passes else None
 
 
 def is_dense(task: Task) -> bool:
