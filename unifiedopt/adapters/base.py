@@ -67,6 +67,8 @@ class Backend(ABC):
     tensor_types: tuple[type, ...]
     in_place = True
     """False: arrays are immutable, so a step returns new ones and state follows names."""
+    native_options: frozenset[str] = frozenset()
+    """The options declared with `native=False` that `native` looks at all the same."""
 
     models = Models()
     autodiff = Autodiff()

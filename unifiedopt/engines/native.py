@@ -54,7 +54,7 @@ class Native:
         task, values = batch.task, batch.numbers[0]
         plain = task.stage is stages.update and task.form == "dense" and task.stored_dtype == task.dtype
         rare = {name for name, one in task.rule.options.items() if not one.native and values[name] != one.default}
-        plain = plain and not task.is_complex and rare <= getattr(backend, "native_options", set())
+        plain = plain and not task.is_complex and rare <= backend.native_options
         h = task._replace(averages=False).hyper(*batch.numbers)
         kernel = backend.native(h, [weight]) if plain and not traced and "axis_order" not in values else None
         # float64 is chosen for its precision, so only engine="native" gives some of that up.
