@@ -178,6 +178,19 @@ def test_the_position_on_a_plateau_is_saved_and_checked():
     assert (second.lr.last_epoch, second.unified.learning_rate) == (5, 0.25)
 
 
+def test_a_checkpoint_moves_between_backends_with_its_scheduler(backend, tmp_path):
+    def new():
+        return optimizers.Adam(lr.ExponentialDecay(0.1, 0.5), engine="ops")
+
+    weights = trained(optimizer := new())
+    uo.save(tmp_path / "run", optimizer, weights)
+    wanted = uo.to_numpy(trained(optimizer, weights))
+    uo.set_backend("numpy")
+    assert_close(trained(*uo.load(tmp_path / "run", optimizer=new())), wanted)
+    assert uo.load(tmp_path / "run")[0].learning_rate == 0.0125
+    assert uo.load(tmp_path / "run", optimizer=new(), learning_rate=0.3)[0].lr == 0.3
+
+
 def test_it_imports_no_framework():
     frameworks = {"tensorlayerx", "torch", "tensorflow", "keras", "paddle", "jax", "mlx"}
     code = f"import sys, unifiedopt.dropin.tensorlayerx as o; o.Adam(); assert not {frameworks} & sys.modules.keys()"

@@ -97,7 +97,7 @@ def test_weights_have_its_names(tlx):
 
 
 @pytest.mark.parametrize("whose", ["ours", "its own"])
-def test_a_run_resumes_with_its_scheduler_and_patterns(tlx, whose):
+def test_a_run_resumes_with_its_scheduler_and_patterns(tlx, whose, tmp_path):
     lr = optimizers.lr if whose == "ours" else tlx.optimizers.lr
 
     def start(name):
@@ -111,10 +111,10 @@ def test_a_run_resumes_with_its_scheduler_and_patterns(tlx, whose):
 
     net, optimizer = start("first")
     train(net, optimizer)
-    saved = optimizer.state_dict(net.all_weights)
+    uo.save(tmp_path / "run", optimizer, net.all_weights)
     train(net, optimizer)
     other, resumed = start("second")
-    resumed.load_state_dict(saved, other.all_weights)
+    assert uo.load(tmp_path / "run", other.all_weights, optimizer=resumed)[0] is resumed
     train(other, resumed)
     assert_weights(other, uo.to_numpy(net.trainable_weights))
 

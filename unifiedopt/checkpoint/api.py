@@ -76,12 +76,15 @@ def save(
     if weights is None:
         raise InvalidTypeError("weights must be the weights or the model that the optimizer trains, got None")
     _check_forward(forward, example is not None, "example=, which is missing")
+    optimizer, drop_in = _unwrapped(optimizer)
+    beside = {"scheduler": drop_in.scheduler_state()} if drop_in else {}
     if state is not None and (interop := registry.load("jax").interop):
         optimizer = interop.bridge.holding(_checked(optimizer), weights, state)
     with stepper_of(_checked(optimizer)).turns.taken():
         file, weights = _path(path), flatten(weights).source  # a generator can be read only once
         recording = None if example is None else recorded(Contents(flatten(weights)), example, forward)
-        write(file, to_data(dataclasses.replace(capture(optimizer, weights, copies=False), example=recording)))
+        snapshot = dataclasses.replace(capture(optimizer, weights, copies=False), example=recording)
+        write(file, to_data(snapshot) | beside)
 
 
 @_with_memory_errors
@@ -106,14 +109,24 @@ def load(
     """
     if into is None and mapping is not None:
         raise InvalidValueError("mapping pairs saved names with the weights of into=, which is missing")
-    snapshot = from_data(read(_path(path)), str(path))
+    snapshot = from_data(data := read(_path(path)), str(path))
+    optimizer, drop_in = _unwrapped(optimizer)
+    resume_scheduler = drop_in and drop_in.prepare_scheduler(data.get("scheduler"), options.get("learning_rate"))
+    del data  # the arrays are freed one by one as they are loaded
     checks = flag("check_example", check_example) and snapshot.example is not None
     _check_forward(forward, checks, "the saved example, but there is none or check_example is False")
     for record in snapshot.records.values():
         record.state.disposable = True
     resumption = Resumption(snapshot, None if optimizer is None else _checked(optimizer), options)
     weights = resumption.new_weights(forward) if into is None else resumption.into(into, mapping, forward, checks)
-    return resumption.optimizer, weights
+    if resume_scheduler:
+        resume_scheduler()
+    return drop_in or resumption.optimizer, weights
+
+
+def _unwrapped(optimizer: Any) -> tuple[Any, Any]:
+    """The optimizer itself and, if it came in one, the drop-in that has its scheduler."""
+    return (optimizer.unified, optimizer) if hasattr(optimizer, "scheduler_state") else (optimizer, None)
 
 
 def _checked(optimizer: Any) -> Optimizer:

@@ -195,8 +195,10 @@ class DropIn:
         """The position of the scheduler, if there is one, as plain data."""
         return position.read(self._scheduler) if self._scheduler else None
 
-    def prepare_scheduler(self, saved: Any) -> Callable[[], None]:
+    def prepare_scheduler(self, saved: Any, new_rate: Any = None) -> Callable[[], None]:
         """Check a result of `scheduler_state`, and return the function that goes on from it after a load."""
+        if new_rate is not None:
+            return lambda: setattr(self, "lr", new_rate)
         move = position.prepare(self._scheduler, saved) if self._scheduler and saved is not None else None
 
         def resume() -> None:
