@@ -40,6 +40,19 @@ def test_a_scale_that_changes_within_a_window(engine):
     assert settings.global_norm == pytest.approx(plain.global_norm)
 
 
+def test_the_drop_in_takes_the_scale_under_a_scheduler():
+    from unifiedopt.dropin import torch as dropin
+
+    def scheduled(optimizer):
+        made.append(torch.optim.lr_scheduler.StepLR(optimizer, 1))
+        return optimizer
+
+    made = []
+    ours, theirs = (scaled_run(module.SGD, wrap=scheduled) for module in (dropin, torch.optim))
+    assert_same(ours, theirs, 1e-6)
+    assert made[0].optimizer.unified.skipped_steps == 1
+
+
 def test_after_the_users_own_unscaling():
     def clip(scaler, optimizer, model):
         scaler.unscale_(optimizer)

@@ -1,7 +1,5 @@
 """Whether a call updates the weights, and the counters after it: in numbers, tensors or symbols alike."""
 
-from typing import NamedTuple
-
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.step.counting import incremented
 from unifiedopt.step.recipes import Recipes
@@ -10,15 +8,13 @@ from unifiedopt.step.state import Progress, State
 _new = tuple.__new__  # three times as fast as a named tuple's constructor
 
 
-class Decision(NamedTuple):
-    applies: Tensor
-    closes: Tensor
-    """Whether this is the last call of its accumulation window."""
-    progress: Progress
+def decide(
+    state: State, recipes: Recipes, progress: Progress, adds: bool, is_valid: Tensor, norm: Tensor
+) -> tuple[Tensor, Tensor, Progress]:
+    """Whether the update applies, whether the call closes its accumulation window, and the next counters.
 
-
-def decide(state: State, recipes: Recipes, progress: Progress, adds: bool, is_valid: Tensor, norm: Tensor) -> Decision:
-    """A call that `adds` is known to only accumulate. One that is not valid is left out, and its window goes on."""
+    A call that `adds` is known to only accumulate. One that is not valid is left out, and its window goes on.
+    """
     xp, window, (step, pending, skipped, last_norm) = state.xp, recipes.window, progress
     closes = pending + 1 >= window if state.traced and window > 1 else not adds
     applies = is_due = closes if is_valid is True else xp.logical_and(is_valid, closes)
@@ -31,5 +27,5 @@ def decide(state: State, recipes: Recipes, progress: Progress, adds: bool, is_va
         skipped = xp.where(applies, skipped, dropped)
     if window > 1:
         pending = xp.where(is_due, pending * 0, incremented(state, pending, is_valid))
-    progress = _new(Progress, (incremented(state, step, applies), pending, skipped, last_norm))
-    return _new(Decision, (applies, closes, progress))
+    step = incremented(state, step, applies) if state.traced else step + applies
+    return applies, closes, _new(Progress, (step, pending, skipped, last_norm))

@@ -28,7 +28,7 @@ def step(stepper: Stepper, tree: Tree, gradients: list[Any]) -> list[Tensor] | N
     if recipes.skips or stepper.scaling or state.traced:
         place_counts(stepper, tree, gradients)
     if stepper.scaling and not state.traced and float(stepper.scaling[1]):
-        state.counters = decide(state, recipes, state.counters, False, False, None).progress
+        state.counters = decide(state, recipes, state.counters, False, False, None)[-1]
         return None
     if recipes.window > 1 and (state.traced or state.counters.pending + 1 >= recipes.window):
         tree, gradients = _closing(stepper, tree, gradients)
