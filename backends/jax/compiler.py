@@ -40,9 +40,7 @@ class JaxCompiler(Compiler):
         return jnp.array(cell)  # it will be donated, and a copy of the optimizer may share it
 
     def packing(self, cells: list[Tensor]) -> Packing:
-        devices = {device for cell in cells if getattr(cell, "committed", False) for device in cell.devices()}
-        limit = LARGEST_PACKED if len(devices) < 2 else -1
-        return _Packed(tuple((cell.shape, cell.dtype.name if cell.size <= limit else None) for cell in cells))
+        return packing_of(cells)
 
     def compile(self, function: Callable[..., Any], given: Sequence[Any]) -> Callable[..., Any]:
         # Left alone, XLA would give a new weight or slot the sharding of whatever it was computed from.
@@ -63,6 +61,12 @@ class JaxCompiler(Compiler):
         jitted = jax.jit(step) if grows[0] else jitted
         jitted.lower(*given).compile()  # now, while Ctrl-C is not held back
         return jitted  # type: ignore[no-any-return]
+
+
+def packing_of(cells: list[Tensor]) -> Packing:
+    devices = {device for cell in cells if getattr(cell, "committed", False) for device in cell.devices()}
+    limit = LARGEST_PACKED if len(devices) < 2 else -1
+    return _Packed(tuple((cell.shape, cell.dtype.name if cell.size <= limit else None) for cell in cells))
 
 
 @dataclass(frozen=True)

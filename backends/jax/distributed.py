@@ -15,14 +15,14 @@ from unifiedopt.weights.tree import Tree
 
 
 def step(stepper: Stepper, tree: Tree, gradients: list[Any]) -> Any:
-    names, entries, history = tree.names, stepper.state.entries, stepper.state.history
     homes = {p: w.sharding for p, w in enumerate(tree.leaves) if _is_live(w) and len(w.sharding.device_set) > 1}
     if not homes:
         return stepper.step(tree, gradients)
+    names, history = tree.names, stepper.state.history
 
     def place(weights: list[Tensor], position: int, sharding: Any) -> None:
         weights[position] = _placed(weights[position], sharding)
-        slots = entries[names[position]].slots if names[position] in entries else {}
+        slots = entry.slots if (entry := stepper.state.entries.get(names[position])) else {}
         for name, slot in slots.items():
             slots[name] = _placed(slot, sharding if slot.shape == weights[position].shape else _replicated(sharding))
 

@@ -23,6 +23,11 @@ class Runner(ABC):
     """A native kernel may take them as float32, whatever the weights are."""
     writes_at_once = False
     """Its write is one call, which has changed nothing if it fails."""
+    borrows = False
+    """Where it makes the whole step, it is faster if it keeps the slots between steps, in a form of its own."""
+    measures_itself = False
+    """While it has borrowed: its write measures the global norm, and leaves that in `norm`."""
+    norm: Tensor = None
 
     def __init__(
         self, backend: Backend, batches: list[Batch], weights: list[Tensor], gradients: list[Any], xp: Namespace
@@ -31,6 +36,13 @@ class Runner(ABC):
         self.positions = [position for batch in batches for position in batch.positions]
         self.xp = xp
         """The namespace of the step's numbers."""
+
+    def borrow(self, measures: bool) -> None:
+        """Take the slots out of their dicts. With `measures`, a global norm is wanted and no decision waits for it."""
+        raise NotImplementedError
+
+    def give_back(self) -> None:
+        raise NotImplementedError
 
     @abstractmethod
     def measure(self, weights: list[Tensor], gradients: list[Any]) -> Tensor:

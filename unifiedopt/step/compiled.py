@@ -142,7 +142,8 @@ class CompiledStep:
             if not (self._sites and self._sites[0] is site):
                 self._sites = [site, *(one for one in self._sites if one is not site)][:PROGRAMS_KEPT]
         assert site
-        if not (state.end_loan and site.arrangement == stepper.loan.arrangement.key and site.inputs.are_current()):
+        is_lent = state.end_loan and state.traced  # and not to a runner of eager steps
+        if not (is_lent and site.arrangement == stepper.loan.arrangement.key and site.inputs.are_current()):
             editing.init(stepper, tree, afresh=False, of_statistics=False)
             with interrupts.held():
                 site.arrangement = Loan(stepper, backend, compiler).arrangement.key

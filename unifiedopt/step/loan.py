@@ -6,6 +6,7 @@ from typing import Any
 from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.capabilities import Compiler
 from unifiedopt.adapters.math import Tensor
+from unifiedopt.step import interrupts
 from unifiedopt.step.state import Progress, Row, State, key_of
 from unifiedopt.step.stepper import Stepper
 
@@ -86,3 +87,22 @@ class Loan:
             if "entries" not in vars(self._state):
                 self.arrangement.fill(self._state, self.packing.unpack(self.bundle))
                 self.bundle, self._state.end_loan = self.bundle if self._in_place else None, None
+
+
+def lend_to_runner(stepper: Stepper, plan: Any) -> None:
+    """If one runner makes the whole of every step, let it keep the slots. That ends as a `Loan` does."""
+    state, recipes, (runner, *others) = stepper.state, stepper.recipes, plan.runners
+    others += [*plan.followers, *plan.averaging, *plan.converters]
+    if others or plan.varies or plan.backend.in_place or state.traced or recipes.window > 1 or stepper.bridged:
+        return
+    entries = state.entries
+
+    def end() -> None:
+        with stepper.turns.taken(), interrupts.held():
+            runner.give_back()
+            vars(state).setdefault("entries", entries)
+            state.end_loan = None
+
+    runner.borrow(recipes.measures and not recipes.skips)
+    state.end_loan = end
+    del vars(state)["entries"]

@@ -64,7 +64,8 @@ def update(
         progress = state.progress if is_traced else state.counters
         for batch, rate in zip(plan.batches, rates):
             read_numbers(state, batch, rate, progress.step, gradients, unscale)
-    if recipes.measures and not adds:
+    measures_itself = recipes.measures and runners and runners[0].measures_itself
+    if recipes.measures and not (adds or measures_itself):
         norm = joint_norm(backend, [runner.measure(weights, gradients) for runner in runners])
 
     # Decide.
@@ -115,7 +116,7 @@ def update(
     if window > 1:
         _note_accumulated(plan, state, batches, gradients, adds or is_traced, applies is False)
     if not is_traced:
-        state.counters = progress
+        state.counters = progress._replace(global_norm=runners[0].norm) if measures_itself else progress
     elif not on_device:
         state.progress = progress
     state.is_torn = state.is_unclaimed = False
