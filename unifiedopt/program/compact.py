@@ -58,8 +58,8 @@ def encoded(xp: Namespace, name: str, x: Tensor, stored: str | None, threshold: 
     scale = xp.maximum(xp.block_max(x) * levels**-4, LEAST_SCALE)
     size = xp.abs(x) * xp.spread(1 / scale, x)
     root = xp.sqrt(xp.sqrt(size))
-    # Nothing is rounded to 0, since a rule may divide by it. NaN takes a valid code, and stays in the scale.
-    low = xp.where(root < 1, xp.sign(root), xp.where(root < levels - 1, xp.floor(root), levels - 1))
+    low = xp.where(root < levels - 1, xp.floor(root), levels - 1)  # NaN takes a valid code, and stays in the scale
+    threshold = xp.where(root < 1, 0.0, threshold)  # nothing is rounded to 0, since a rule may divide by it
     high = low + 1
     below, above = (low * low) * (low * low), (high * high) * (high * high)
     code = xp.where(threshold * (above - below) < size - below, high, low)
@@ -72,7 +72,7 @@ def split(xp: Namespace, x: Tensor, half: str) -> tuple[Tensor, Tensor]:
     Ties go up and not to the even value, which would take one remainder more than 16 bits have.
     """
     weight, rest = _rounded(xp, x, half, 0.5)
-    return weight, xp.cast(xp.where(xp.abs(rest) < 1, rest, 0.0) * REMAINDER_UNITS, "int16")
+    return weight, xp.cast(rest * REMAINDER_UNITS, "int16")
 
 
 def joined(xp: Namespace, weight: Tensor, remainder: Tensor, half: str) -> Tensor:
