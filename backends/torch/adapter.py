@@ -19,6 +19,7 @@ from unifiedopt.weights.sparse import DenseRows, SparseRows
 
 from ..keras import support_when_imported
 from . import shards
+from .around_products import AroundProducts
 from .execution import TorchExecution
 from .foreach import ForeachRunner
 from .math import MATH
@@ -28,6 +29,7 @@ from .sharded_runner import ShardedRunner
 from .triton_engine import TRITON
 
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
+_AROUND_PRODUCTS = AroundProducts(TRITON)
 
 
 class TorchBackend(Backend):
@@ -36,6 +38,7 @@ class TorchBackend(Backend):
     math = MATH
     tensor_types = (torch.Tensor,)
     models, autodiff, execution, interop = TorchModels(), TorchAutodiff(), TorchExecution(), Interop(__package__)
+    device_memory = TorchMemory("cuda")
 
     @functools.cached_property
     def memory(self) -> Memory | None:  # type: ignore[override]
@@ -160,7 +163,7 @@ class TorchBackend(Backend):
         if shards.PLACED in str(device):
             return (ShardedRunner,)
         if str(device).startswith("cuda"):
-            return *[TRITON] * _HAS_TRITON, Native(), ForeachRunner
+            return *[TRITON, _AROUND_PRODUCTS] * _HAS_TRITON, Native(), ForeachRunner
         return () if device == "cpu" else (ForeachRunner,)
 
 

@@ -17,7 +17,6 @@ from unifiedopt.errors import UnsupportedError
 from unifiedopt.program.task import Task, cached_by_task
 from unifiedopt.program.tracing import trace
 
-from .memory import TorchMemory
 from .triton_launch import Addresses, Launch, Scalars, sent
 from .triton_repeats import distinct_rows, try_summing
 from .triton_rows import COUNT, INDICES, USUAL_WIDTH, rows_source_of
@@ -27,11 +26,10 @@ from .triton_sums import tiled_source_of
 
 class TritonKernels(Kernels):
     name, takes_traced = "triton", True
-    device_memory = TorchMemory("cuda")
     distinct_rows = staticmethod(distinct_rows)
 
     def memory(self, backend: Backend, task: Task) -> Memory | None:
-        return backend.memory and self.device_memory
+        return backend.memory and backend.device_memory
 
     def supports(self, task: Task, device: str | None) -> bool:
         place = str(device)
@@ -87,7 +85,9 @@ class Job:
 
     def set_scalars(self, rows: Sequence[Sequence[float] | None] | Tensor, norm: Tensor, shares_memory: bool) -> None:
         if shares_memory:  # their blocks would race, and updates would be lost
-            raise UnsupportedError("some weights share memory; pass one tensor for them, or use engine='ops'")
+            raise UnsupportedError(
+                "some weights have come to share memory; pass one tensor for them, or use engine='ops'"
+            )
         norm = self._placed(norm) if self._reads_norm else self._totals
         table, scalars = self._addresses.on_device(), self._scalars.arguments(rows)
         self._arguments = table, *self._tables, norm, *self._counts, *scalars

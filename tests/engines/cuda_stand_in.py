@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from unifiedopt.adapters import registry
 from unifiedopt.engines.cpu.engine import NUMBA
-from unifiedopt_backends.torch import streams, triton_engine, triton_launch
+from unifiedopt_backends.torch import streams, triton_launch
 from unifiedopt_backends.torch.math import MATH
 
 READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default, torch.ops.aten.equal.default)
@@ -87,8 +87,7 @@ class Card:
                 "aside": contextlib.nullcontext, "captured": self.capture,
             },
             triton_launch.Launch: {"__call__": launched},
-            triton_engine.TRITON: {"device_memory": backend.memory},
-            backend: {
+            backend: {"device_memory": backend.memory,
                 "engines": lambda device: on_cuda, "is_on_host": lambda tensor: False,
                 "to_numpy": reading(backend.to_numpy), "peek": reading(backend.peek),
             },

@@ -48,7 +48,7 @@ def device(torch, runner, monkeypatch):
     if torch.cuda.is_available():
         return "cuda"
     backend = registry.load("torch")
-    monkeypatch.setattr(runner.TRITON, "device_memory", backend.memory)
+    monkeypatch.setattr(backend, "device_memory", backend.memory)
     on_cuda = backend.engines("cuda")
     monkeypatch.setattr(backend, "engines", lambda device: on_cuda)
     monkeypatch.setattr(NUMBA, "takes", lambda *_: False)
@@ -93,12 +93,12 @@ def test_half_precision(device, dtype, last_place, wide_gradients):
     assert_matches_reference(uo.AdamW, RECIPE, device, last_place, **how)
 
 
-def test_weights_that_share_memory_are_refused(device, torch):
-    memory, optimizer = torch.zeros(5000, device=device), uo.Lion()
-    weights = [memory[:4000], memory[3999:]]
-    with pytest.raises(uo.UnifiedOptError, match="share memory"):
-        optimizer.apply_gradients(list(map(torch.ones_like, weights)), weights)
-    assert (optimizer.step_count, memory.any().item()) == (0, False)
+def test_weights_that_share_memory_get_both_updates(device, torch):
+    memory, optimizer = torch.zeros(5000, device=device), uo.Lion(1.0)
+    weights = [memory[:4000], memory[3999:], torch.zeros(3, device=device)]
+    optimizer.apply_gradients(list(map(torch.ones_like, weights)), weights)
+    assert (memory[3998:4001].tolist(), optimizer.kernels_in_use) == ([-1, -2, -1], ["ops", "triton"])
+    memory.zero_()
     weights = [memory[:4000], memory[4000:]]
     uo.Lion().apply_gradients(list(map(torch.ones_like, weights)), weights)
     assert (memory < 0).all()

@@ -18,6 +18,7 @@ import unifiedopt as uo
 from unifiedopt.adapters import registry
 from unifiedopt.engines.cpu.engine import NUMBA
 from unifiedopt_backends.torch import streams, triton_engine
+from unifiedopt_backends.torch.around_products import AroundProducts
 
 RECIPE = {"weight_decay": 0.1, "clip_value": 1.5, "clip_norm": 30.0, "global_clip_norm": 40.0, "ema_decay": 0.9}
 KINDS = {"": RECIPE, "matrix": {}, "rows": {"lazy": True}, "compact": {"state_bits": 8}}
@@ -46,9 +47,10 @@ driver = SimpleNamespace(get_current_device=int, get_current_stream=int, get_cur
 triton.runtime.driver.set_active(driver)
 triton.JITFunction.__getitem__ = compile_only
 backend = registry.load("torch")
-backend.engines = lambda device: [triton_engine.TRITON]
+backend.engines = lambda device: [triton_engine.TRITON, AroundProducts(triton_engine.TRITON)]
+backend.math.on_accelerator = lambda like: True
 NUMBA.takes = lambda *_: False
-triton_engine.TRITON.device_memory = backend.memory
+backend.device_memory = backend.memory
 triton_engine.try_summing = torch._assert_async = lambda *_: True  # these read what a kernel has written
 
 report = {}

@@ -76,6 +76,8 @@ class Backend(ABC):
     interop: Interop | None = None
     memory: Memory | None = None
     """Access to CPU memory, which lets the Numba kernels run."""
+    device_memory: Memory | None = None
+    """Access to an accelerator's, if the framework lets separate weights share it."""
 
     # Data
 

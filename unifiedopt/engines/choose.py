@@ -16,10 +16,13 @@ from unifiedopt.program import stages
 NATIVE_BY_NAME = Native(serves=("native",))
 
 
-def first(backend: Backend, batch: Batch, weight: Tensor, traced: bool, without: Any = None) -> Engine | None:
+def first(
+    backend: Backend, batch: Batch, weight: Tensor, traced: bool, without: Any = None, overlaps: bool = False
+) -> Engine | None:
     """The first engine that takes `weight`. Only rows may find none."""
     wanted = batch.numbers[0]["engine"]
-    engines: Any = NATIVE_BY_NAME, NUMBA, *backend.engines(batch.device), ReferenceRunner, OpsRunner
+    at_once = () if overlaps else (NATIVE_BY_NAME, NUMBA, *backend.engines(batch.device))
+    engines: Any = *at_once, ReferenceRunner, OpsRunner
     offered = (engine for engine in engines if wanted in engine.serves and engine is not without)
     return next((engine for engine in offered if engine.takes(backend, batch, weight, traced)), None)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from unifiedopt.adapters.base import Array, Backend
 from unifiedopt.adapters.math import Tensor
+from unifiedopt.adapters.memory import Memory
 from unifiedopt.engines.batch import Masked, Rows
 
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "complex64": 8, "complex128": 16}
@@ -29,6 +30,29 @@ class Occupied:
         return self._ends[self._starts.searchsorted(begins + sizes)] > begins
 
 
+def _extent(backend: Backend, memory: Memory, tensor: Tensor) -> tuple[int, int]:
+    strides, (shape, dtype, _) = memory.strides(tensor), backend.describe(tensor)
+    if strides is None or not math.prod(shape) or dtype not in ITEM_BYTES:
+        return 0, 0
+    reaches = [(length - 1) * stride * ITEM_BYTES[dtype] for length, stride in zip(shape, strides)]
+    start = memory.addresses([tensor])[0] + sum(reach for reach in reaches if reach < 0)
+    return start, sum(map(abs, reaches)) + ITEM_BYTES[dtype]
+
+
+def sharing_device_memory(backend: Backend, weights: Sequence[Tensor]) -> set[int]:
+    """The ids of separate weights that overlap on an accelerator, where a kernel's updates of them would race."""
+    if (memory := backend.device_memory) is None or backend.memory is None:
+        return set()
+    seen = {id(weight): weight for weight in weights if memory.strides(weight) is not None}
+    found, last, end = set(), 0, 0
+    for start, size, key in sorted((*_extent(backend, memory, weight), key) for key, weight in seen.items()):
+        if start < end:
+            found |= {key, last}
+        if start and start + size > end:
+            last, end = key, start + size
+    return found
+
+
 def separated(
     backend: Backend, weights: list[Tensor], gradients: list[Any], positions: Sequence[int]
 ) -> tuple[list[Any], bool]:
@@ -38,12 +62,7 @@ def separated(
         return gradients, False
 
     def extent(tensor: Tensor) -> tuple[int, int]:
-        strides, (shape, dtype, _) = memory.strides(tensor), backend.describe(tensor)
-        if strides is None or not math.prod(shape):
-            return 0, 0
-        reaches = [(length - 1) * stride * ITEM_BYTES[dtype] for length, stride in zip(shape, strides)]
-        start = memory.addresses([tensor])[0] + sum(reach for reach in reaches if reach < 0)
-        return start, sum(map(abs, reaches)) + ITEM_BYTES[dtype]
+        return _extent(backend, memory, tensor)
 
     given = [position for position in positions if gradients[position] is not None]
     if not given or not backend.is_on_host(weights[given[0]]):

@@ -14,6 +14,7 @@ from unifiedopt.engines import choose
 from unifiedopt.engines.batch import Batch, picker
 from unifiedopt.engines.cpu.engine import NUMBA
 from unifiedopt.engines.loops.runner import Kernels
+from unifiedopt.engines.overlap import sharing_device_memory
 from unifiedopt.engines.runner import Runner
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.program import stages
@@ -88,6 +89,8 @@ class Plan:
             or any(as_sparse(backend, g) for g in gradients)
         )
 
+        self.overlapping = sharing_device_memory(backend, tree.leaves)
+        """These are updated one after the other, by the framework's operations."""
         first: dict[Entry, int] = {}
         for position, (entry, weight, gradient) in enumerate(zip(entries, tree.leaves, gradients)):
             recipe = recipes.of(entry.name)
@@ -225,7 +228,9 @@ class Plan:
             )
             if form == "rows" and needs_all_rows and stage is not stages.accumulate:
                 continue
-            if engine := choose.first(self.backend, batch, weight, self._traced, without):
+            if engine := choose.first(
+                self.backend, batch, weight, self._traced, without, id(weight) in self.overlapping
+            ):
                 return batch, engine
         raise AssertionError("the framework's operations take every form but rows")
 

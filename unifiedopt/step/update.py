@@ -101,7 +101,7 @@ def update(
             gradients, in_turn = separated(backend, weights, gradients, list(plan.kinds))
         followers = followers + plan.averaging
         for runner in runners:
-            writes.append(runner.prepare(weights, gradients, norm, in_turn))
+            writes.append(runner.prepare(weights, gradients, norm, in_turn or bool(plan.overlapping)))
 
     # Write. Nothing is left to refuse and signals are held back, so only the framework can still fail.
     if runners and runners[0].writes_at_once:
