@@ -12,8 +12,11 @@ MASTER, AVERAGE, ACCUMULATED = "master", "average", "accumulated"
 NORMS = "tracked_gradient", "tracked_update", "tracked_weight", "tracked_trust_ratio"
 """Under `track_norms`, one number each. No step reads them, so they are not saved."""
 STAGE_SLOTS = MASTER, AVERAGE, ACCUMULATED, *NORMS
+OPERAND = "matrix_operand"
+"""What the sections of a program hand on to each other. It is no part of the state."""
 RESERVED = (
     *STAGE_SLOTS, "weight", "new_weight", "gradient", "present", "norm", "global_norm", "step", "accumulated_kind",
+    OPERAND,
 )  # fmt: skip
 """Programs and the bridges' state dicts keep these beside a rule's slots."""
 LEVELS = {"int8": 127, "uint8": 255}

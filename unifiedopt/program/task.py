@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.program.slots import Slot, as_stored, rule_slots, stage_slots
+from unifiedopt.program.slots import OPERAND, Slot, as_stored, rule_slots, stage_slots
 from unifiedopt.program.stages import Hyper, Stage
 from unifiedopt.weights.checks import COMPLEX_DTYPES, WORKING_DTYPES
 
@@ -43,6 +43,8 @@ class Task(NamedTuple):
     """Another name makes the program write the weight to an array of its own."""
     on_accelerator: bool = False
     """False unless the rule `uses_shape`."""
+    section: Any = None
+    """A `Section`, for a part of the program."""
 
     @property
     def dtype(self) -> str:
@@ -75,7 +77,8 @@ def slots_with_own_shape(task: Task) -> dict[str, Slot]:
 @cached_by_task
 def stored_slots(task: Task) -> dict[str, Slot]:
     h = _example(task)
-    return as_stored(rule_slots(task.rule, h), h.state_bits) | stage_slots(h)
+    operand = {OPERAND: Slot(dtype=task.section.dtype)} if task.section else {}
+    return as_stored(rule_slots(task.rule, h), h.state_bits) | stage_slots(h) | operand
 
 
 def array_dtype(task: Task, name: str) -> str | None:

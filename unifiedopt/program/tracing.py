@@ -227,6 +227,7 @@ def _trace(task: Task) -> Program:
         ):  # a slot that is set to one number
             outputs[name] = filled_like(tracer, inputs[name], value)
     outputs = {task.weight_output if name == "weight" else name: node for name, node in outputs.items()}
+    outputs = task.section.cut(outputs) if task.section else outputs
     nodes = ancestors(outputs.values(), stop=lambda node: node.op == "scalar")
     scalar_nodes = [node for node in nodes if node.op == "scalar"]
     return Program(nodes, outputs, scalar_nodes, _host_function([node.args[0] for node in scalar_nodes]))
