@@ -1,12 +1,22 @@
 """The suite catches the faults that optimizers really have, and says where they are."""
 
+import copy
+import dataclasses
+import functools
+
 import conformance_faults as faults
 import numpy as np
 import pytest
 
+from unifiedopt.adapters import registry
+from unifiedopt.adapters.math import Math
+from unifiedopt.conformance import record, reports
 from unifiedopt.conformance.catalogue import make_case
+from unifiedopt.conformance.observe import Place
+from unifiedopt.conformance.selection import Selection
 from unifiedopt.conformance.settings import telling_numbers
 from unifiedopt.conformance.trial import try_case
+from unifiedopt.conformance.verdict import Verdict
 from unifiedopt.rules import RULES
 
 
@@ -100,3 +110,56 @@ def test_an_exception_fails_its_own_run_only(monkeypatch):
     broken, sound = try_case(make_case(RULES["sgd"], "float64", "short"), "numpy", ["native", "ops"])
     assert broken.failure.startswith("raised ZeroDivisionError")
     assert sound.failure is None
+
+
+def bfloat16_products(xp, a, b):
+    return (a.astype("bfloat16").astype("float32") @ b.astype("bfloat16").astype("float32")).astype("float32")
+
+
+def tf32_products(xp, a, b):
+    return np.matmul(*((x.view("int32") & -(1 << 13)).view("float32") for x in (a, b)))
+
+
+def units_twice_as_fine(xp, x, least):
+    return Math.binade(xp, x, least) / 2
+
+
+def blocks_in_reverse(xp, of_blocks, like):
+    return Math.spread(xp, of_blocks[::-1], like)
+
+
+def noise_alike_in_every_lane(xp, like, dtype):
+    return np.zeros(like.shape, dtype)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "case", "operation", "fault", "bound"),
+    [
+        ("muon", "exact_products", "matmul", tf32_products, "1e-04"),
+        ("muon", "half_products", "half_product", bfloat16_products, "2e-02 (each product"),
+        ("adam", "compact", "lanes", noise_alike_in_every_lane, "1e-10"),
+        ("adam", "half_16_bits", "binade", units_twice_as_fine, "2e-02 (a slot"),
+        ("adam", "half_8_bits", "spread", blocks_in_reverse, "7e-02 (a slot"),
+    ],
+)
+def test_faults_in_products_and_compact_state(monkeypatch, optimizer, case, operation, fault, bound):
+    xp, case = registry.load("numpy").math, make_case(RULES[optimizer], case, "short")
+    [sound] = try_case(case, "numpy", ["ops"])
+    monkeypatch.setattr(xp, operation, functools.partial(fault, xp))
+    [faulty] = try_case(case, "numpy", ["ops"])
+    assert sound.failure is None
+    assert f"bound {bound}" in faulty.failure
+
+
+def test_records_are_compared_within_the_bound_of_their_case(tmp_path):
+    [run] = try_case(make_case(RULES["muon"], "half_products", "short"), "numpy", ["ops"])
+
+    def verdict(factor):
+        other = dataclasses.replace(run, snapshots=copy.deepcopy(run.snapshots))
+        other.snapshots[run.steps][Place("tall", "weight")] *= factor
+        records = [record.BackendRecord("numpy", Selection(), runs=[one]) for one in (run, other)]
+        (tmp_path / "both.json").write_text(record.to_json(records))
+        return Verdict(record.read([tmp_path / "both.json"]))
+
+    assert verdict(1.01).agrees and not verdict(1.03).agrees
+    assert run.bound.reason in reports.as_html(verdict(1.0))

@@ -79,7 +79,7 @@ def test_the_recipe_accumulates_and_skips():
 
 def test_a_full_run_takes_every_case_over_200_steps_and_a_short_one_is_a_part_of_it():
     for name in CASES:
-        short, full = make_case(uo.Adam, name, "short"), make_case(uo.Adam, name, "full")
+        short, full = make_case(uo.Muon, name, "short"), make_case(uo.Muon, name, "full")
         assert short.steps < 200 <= full.steps
         assert repr(short.weights) == repr(full.weights[: len(short.weights)])
 

@@ -17,6 +17,7 @@ from unifiedopt.optimizer import Optimizer
 from unifiedopt.weights.checks import WORKING_DTYPES
 from unifiedopt.weights.sparse import SparseRows
 
+PRECISION = "matmul_precision"
 WEIGHT_SIZE, GRADIENT_SIZE = 0.2, 0.03
 ENVELOPE = (1, 1, 0.5, 1, 0.5, 0.2, 0.02, 0.02, 0.02, 0.2, 0.1, 1, 2)
 """Factors on the gradients' size, one for each call in turn. The small ones make ε and running maxima matter."""
@@ -36,6 +37,13 @@ class GradientSource(NamedTuple):
 
     def gradient(self, call: int) -> Array | SparseRows:
         return _gradient(self, call)
+
+
+class Bound(NamedTuple):
+    """The largest error that passes, for a case whose arithmetic is coarser than its dtype."""
+
+    limit: float
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -64,15 +72,17 @@ class Case:
     """Calls of `apply_gradients`."""
     differentiates: bool = False
     """The gradients are those of `model.loss`, not those of the weights' sources."""
+    bound: Bound | None = None
 
     @property
     def dtype(self) -> str:
-        """The dtype that the update is computed in, which decides the bound."""
+        """The dtype that the update is computed in, which decides the usual bound."""
         return min(WORKING_DTYPES[weight.source.dtype] for weight in self.weights)
 
     def optimizer(self, engine: str) -> Optimizer:
         groups = [Group(f"^{re.escape(weight.name)}$", **weight.group) for weight in self.weights if weight.group]
-        return self.rule(**self.options, engine=engine, groups=groups)
+        exact = {PRECISION: "highest"} if PRECISION in self.rule.options else {}  # so that no device decides it
+        return self.rule(**exact | dict(self.options), engine=engine, groups=groups)
 
     def digest(self) -> str:
         """A hash of the case, which shows whether records from two machines ran the same thing."""

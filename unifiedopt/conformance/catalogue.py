@@ -4,14 +4,22 @@ from collections.abc import Collection
 from typing import Any, Literal, TypeAlias
 
 from unifiedopt.conformance import model, settings
-from unifiedopt.conformance.case import GRADIENT_SIZE, Case, GradientSource, Weight
+from unifiedopt.conformance.case import GRADIENT_SIZE, PRECISION, Bound, Case, GradientSource, Weight
 from unifiedopt.conformance.variants import variants
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.rules import SGD, Adam, Lamb
 from unifiedopt.schedules import Exponential, Warmup
 from unifiedopt.shared_options import DECAY_MODES
 
-CASES = ("float64", "float32", "recipe", "sparse", "half", "model")
+VARIANT_CASES, FEATURE_CASES = ("float64", "float32"), ("recipe", "sparse", "half")
+COMPACT_CASES = ("compact", "half_16_bits", "half_8_bits")
+PRODUCT_CASES = ("exact_products", "half_products")
+CASES = (*VARIANT_CASES, *FEATURE_CASES, "model", *COMPACT_CASES, *PRODUCT_CASES)
+OWN_BOUNDS = {
+    "half_16_bits": Bound(2e-2, "a slot may round the other way, and two of its units are 1.6e-2"),
+    "half_8_bits": Bound(7e-2, "a slot may round the other way, and two of its units are 6.3e-2"),
+    "half_products": Bound(2e-2, "each product rounds by 5e-4, and the iteration magnifies that"),
+}
 FULL_STEPS, SHORT_STEPS = 200, 14
 Depth: TypeAlias = Literal["short", "wide", "full"]
 """short: a part of everything. wide: every case and variant, the variants at full length. full: all at full length."""
@@ -23,15 +31,25 @@ TABLE = (6, 3)
 
 
 def usual_cases(rule: type[Optimizer], depth: Depth) -> Collection[str]:
-    """The cases that run unless others are named. The model tries the backend, not the rule, so it runs once."""
-    return CASES if rule is Adam else CASES[:-1] if depth != "short" or rule in TYPICAL_RULES else CASES[:2]
+    """The cases that run unless others are named. The model and compact state try no rule, so they run once."""
+    features = FEATURE_CASES if depth != "short" or rule in TYPICAL_RULES else ()
+    once = ("model", *COMPACT_CASES) if rule is Adam else ()
+    return [name for name in (*VARIANT_CASES, *features, *once, *PRODUCT_CASES) if applies(rule, name)]
+
+
+def applies(rule: type[Optimizer], name: str) -> bool:
+    return name not in PRODUCT_CASES or PRECISION in rule.options
 
 
 def make_case(rule: type[Optimizer], name: str, depth: Depth) -> Case:
     features = {"recipe": _recipe, "sparse": _sparse, "half": _half, "model": _model}
-    if name not in features:
+    steps = FULL_STEPS if depth == "full" else SHORT_STEPS
+    if name in features:
+        return features[name](rule, steps)
+    if name in VARIANT_CASES:
         return _variants(rule, name, depth)
-    return features[name](rule, FULL_STEPS if depth == "full" else SHORT_STEPS)
+    options, weights = _compact(name) if name in COMPACT_CASES else _products(name)
+    return Case(name, rule, _plain(rule) | options, weights, steps, bound=OWN_BOUNDS.get(name))
 
 
 def _variants(rule: type[Optimizer], dtype: str, depth: Depth) -> Case:
@@ -93,3 +111,19 @@ def _half(rule: type[Optimizer], steps: int) -> Case:
 def _model(rule: type[Optimizer], steps: int) -> Case:
     weights = tuple(Weight(name, GradientSource(shape)) for name, shape in model.SHAPES.items())
     return Case("model", rule, _plain(rule), weights, steps, differentiates=True)
+
+
+def _compact(name: str) -> tuple[dict[str, Any], tuple[Weight, ...]]:
+    """In float64 every engine rounds alike. Each weight ends in a block that is not full."""
+    if name == "compact":
+        return {}, tuple(Weight(f"{bits}_bits", GradientSource((3, 50)), {"state_bits": bits}) for bits in (16, 8))
+    return {"state_bits": 16 if name == "half_16_bits" else 8}, (
+        Weight("bfloat16", GradientSource((3, 50), "bfloat16")),
+    )
+
+
+def _products(name: str) -> tuple[dict[str, Any], tuple[Weight, ...]]:
+    """Large enough for tensor cores. The first two share a stack, and are iterated on their Gram matrix in float16."""
+    shapes = {"wide": (32, 64), "wide,second": (32, 64), "tall": (24, 16)}
+    sources = [GradientSource(shape, "float32", seed=seed) for seed, shape in enumerate(shapes.values())]
+    return {PRECISION: "float16" if name == "half_products" else "highest"}, tuple(map(Weight, shapes, sources))

@@ -14,8 +14,11 @@ from unifiedopt.conformance import model
 from unifiedopt.conformance.case import Case
 from unifiedopt.data import to_numpy
 from unifiedopt.engines.cpu.engine import NUMBA
+from unifiedopt.engines.reference import NUMPY
 from unifiedopt.optimizer import Optimizer, stepper_of
+from unifiedopt.program import compact
 from unifiedopt.program.slots import AVERAGE, MASTER
+from unifiedopt.step.recoding import without_codes
 from unifiedopt.weights.checks import WORKING_DTYPES
 from unifiedopt.weights.sparse import SparseRows
 
@@ -115,11 +118,13 @@ def _look(
     """In the order of cause and effect: a weight's gradient, then its state, then the weight."""
     state, looked_at = optimizer.state(), set()
     for name, weight in to_numpy(weights).items():
-        gradient, slots = gradients[name], dict(sorted(state.get(name, {}).items()))
+        gradient, slots = gradients[name], dict(sorted(_decoded(state.get(name, {}), weight).items()))
         if gradient is not None and id(gradient) not in looked_at:
             looked_at.add(id(gradient))
             yield Place(name, "gradient"), _dense(to_numpy(gradient), weight)
-        if MASTER in slots:
+        if MASTER in slots and state[name][MASTER].dtype == np.int16:  # the weight is a part of that master
+            weight = slots[MASTER]
+        elif MASTER in slots:
             # Masters that agree can round to neighbouring values, so a weight is held to its own master.
             master = slots[MASTER]
             weight = master + (weight.astype(master.dtype) - master.astype(weight.dtype).astype(master.dtype))
@@ -129,6 +134,17 @@ def _look(
     for counter in COUNTERS:
         if (number := getattr(optimizer, counter)) is not None:
             yield Place(WHOLE, counter), np.array(number, np.float64)
+
+
+def _decoded(slots: Mapping[str, Array], weight: Array) -> dict[str, Array]:
+    """The values that compact state stands for. Neighbouring codes are close only as values."""
+    values = {
+        name: slot.astype(WORKING_DTYPES[weight.dtype.name]) if slot.dtype.name == "bfloat16" else slot
+        for name, slot in without_codes(slots).items()
+    }
+    if MASTER in values and values[MASTER].dtype == np.int16:
+        values[MASTER] = compact.joined(NUMPY, weight, values[MASTER], weight.dtype.name)
+    return values
 
 
 def _dense(gradient: Array | SparseRows, weight: Array) -> Array:

@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from unifiedopt.adapters.base import Array
+from unifiedopt.conformance.case import Bound
 from unifiedopt.conformance.observe import Place, Snapshot
 from unifiedopt.conformance.selection import Selection
 from unifiedopt.errors import InvalidValueError
+from unifiedopt.options import BELOW_ONE
 from unifiedopt.weights.checks import WORKING_DTYPES
 from unifiedopt.weights.tree import distinct
 
@@ -22,10 +24,6 @@ BOUNDS = {"float64": 1e-10, "float32": 1e-4}
 STORED = {name: np.dtype(name).newbyteorder("<") for name in WORKING_DTYPES}
 ROUNDING_BOUND = 2e-5
 """For a native kernel that rounds its hyperparameters to float32."""
-
-
-def bound(dtype: str, rounded: bool) -> float:
-    return max(BOUNDS[dtype], ROUNDING_BOUND if rounded else 0.0)
 
 
 @dataclass
@@ -46,6 +44,16 @@ class Run:
     failure: str | None = None
     snapshots: dict[int, Snapshot] = field(default_factory=dict)
     """By step, in order. Empty if the run raised an error."""
+    bound: Bound | None = None
+    """The case's own, if it has one."""
+
+    @property
+    def kind(self) -> str:
+        """What its error is reported under: its dtype, or its case if that has a bound of its own."""
+        return self.case if self.bound else self.dtype
+
+    def limit(self, rounded: bool = False) -> float:
+        return max(self.bound.limit if self.bound else BOUNDS[self.dtype], ROUNDING_BOUND if rounded else 0.0)
 
     def to_data(self) -> dict[str, Any]:
         return vars(self) | {"snapshots": {step: _encoded(then) for step, then in self.snapshots.items()}}
@@ -56,6 +64,7 @@ class Run:
             raise ValueError(f"unknown dtype {data['dtype']!r}")
         if not (data["snapshots"].get(str(data["steps"])) if data["snapshots"] else data["failure"]):
             raise ValueError("a run has no result")
+        bound = data.get("bound")  # records from before there were any lack the key
         return cls(
             optimizer=str(data["optimizer"]),
             case=str(data["case"]),
@@ -68,6 +77,7 @@ class Run:
             error=float(data["error"]),
             failure=None if data["failure"] is None else str(data["failure"]),
             snapshots={int(step): _decoded(then) for step, then in data["snapshots"].items()},
+            bound=None if bound is None else Bound(float(BELOW_ONE("a bound", bound[0])), str(bound[1])),
         )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from unifiedopt import rules
-from unifiedopt.conformance.catalogue import CASES, TYPICAL_RULES, Depth, usual_cases
+from unifiedopt.conformance.catalogue import CASES, TYPICAL_RULES, Depth, applies, usual_cases
 from unifiedopt.conformance.observe import COMPILED
 from unifiedopt.errors import InvalidValueError, unknown
 from unifiedopt.options import one_of
@@ -34,6 +34,8 @@ class Selection:
             for name in chosen:
                 if name not in known:
                     raise InvalidValueError(unknown(kind, name, known))
+        if not (self.setup or any(self.pairs())):
+            raise InvalidValueError(f"{', '.join(self.cases)} is only for an optimizer that has matmul_precision")
         try:
             compile(self.setup, "--setup", "exec")
         except SyntaxError as error:
@@ -42,7 +44,8 @@ class Selection:
     def pairs(self) -> Iterator[tuple[str, str]]:
         """The name of the optimizer and of the case, for each case."""
         for name in self.optimizers or list(rules.RULES):
-            yield from ((name, case) for case in self.cases or usual_cases(rules.find(name), self.depth))
+            rule = rules.find(name)
+            yield from ((name, case) for case in self.cases or usual_cases(rule, self.depth) if applies(rule, case))
 
     def engines_for(self, optimizer: str, hides_compiler: bool) -> tuple[str, ...]:
         """The compiled engine is slow and has no cache, so only a full run tries it on every rule."""

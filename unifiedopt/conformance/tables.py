@@ -23,7 +23,7 @@ class Table(NamedTuple):
 
 
 def tables(verdict: Verdict) -> list[Table]:
-    return [_environments(verdict.records), _matrix(verdict.records), _pairwise(verdict)]
+    return [_environments(verdict.records), _matrix(verdict.records), *_own_bounds(verdict.records), _pairwise(verdict)]
 
 
 def summary(verdict: Verdict) -> str:
@@ -60,10 +60,23 @@ def _matrix_cell(record: BackendRecord, optimizer: str) -> Cell:
         return Cell(["FAILED", "stopped" if runs else "not run"], True)
     if not runs:
         return Cell([NOTHING])
-    worst = {dtype: max(run.error for run in runs if run.dtype == dtype) for dtype in {run.dtype for run in runs}}
+    worst = {kind: max(run.error for run in runs if run.kind == kind) for kind in {run.kind for run in runs}}
     failed = [run.engine for run in runs if run.failure]
     figures = _figures(worst, worst.get("float64", 0.0) > BOUNDS["float64"] and not failed)
     return Cell([f"FAILED {', '.join(dict.fromkeys(failed))}" if failed else _engines(runs), figures], bool(failed))
+
+
+def _own_bounds(records: Sequence[BackendRecord]) -> list[Table]:
+    bounds = {run.case: run.bound for record in records for run in record.runs if run.bound}
+
+    def cell(record: BackendRecord, case: str) -> Cell:
+        runs = [run for run in record.runs if run.case == case]
+        return Cell([_figure(max((run.error for run in runs), default=None))], any(run.failure for run in runs))
+
+    rows = [[Cell([case]), *(cell(record, case) for record in records)] for case in bounds]
+    note = " ".join(f"{case}: {limit:.0e}, since {reason}." for case, (limit, reason) in bounds.items())
+    header = ["case", *(record.label for record in records)]
+    return [Table("Cases with a bound of their own", note, header, rows)] if rows else []
 
 
 def _engines(runs: list[Run]) -> str:
@@ -89,7 +102,8 @@ def _pairwise(verdict: Verdict) -> Table:
 
 
 def _figures(worst: Mapping[str, float], rounded: bool = False) -> str:
-    def figure(error: float | None) -> str:
-        return NOTHING if error is None else "inf" if error == UNBOUNDED else f"{error:.0e}" if error else "0"
+    return f"{_figure(worst.get('float64'))}{'*' * rounded}/{_figure(worst.get('float32'))}"
 
-    return f"{figure(worst.get('float64'))}{'*' * rounded}/{figure(worst.get('float32'))}"
+
+def _figure(error: float | None) -> str:
+    return NOTHING if error is None else "inf" if error == UNBOUNDED else f"{error:.0e}" if error else "0"

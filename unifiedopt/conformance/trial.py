@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from unifiedopt.conformance.case import Case
 from unifiedopt.conformance.observe import UNBOUNDED, Observation, Place, Snapshot, errors, observe
-from unifiedopt.conformance.record import Run, bound
+from unifiedopt.conformance.record import Run
 from unifiedopt.conformance.selection import ENGINES
 
 
@@ -13,7 +13,7 @@ def try_case(case: Case, backend: str, engines: Sequence[str] = ENGINES) -> Iter
     steps, digest = checkpoints(case.steps), case.digest()
     expected = observe(case, "numpy", "reference", steps)
     for engine in engines:
-        run = Run(case.rule.__name__.lower(), case.name, digest, case.dtype, case.steps, engine)
+        run = Run(case.rule.__name__.lower(), case.name, digest, case.dtype, case.steps, engine, bound=case.bound)
         try:
             is_reference = (backend, engine) == ("numpy", "reference")
             _judge(run, case, backend, expected if is_reference else observe(case, backend, engine, steps), expected)
@@ -29,15 +29,16 @@ def checkpoints(steps: int) -> Collection[int]:
 
 
 def first_difference(
-    actual: Mapping[int, Snapshot], expected: Mapping[int, Snapshot], dtype: str, rounded: Collection[str]
+    actual: Mapping[int, Snapshot], expected: Mapping[int, Snapshot], run: Run, rounded: Collection[str]
 ) -> tuple[int, str] | None:
     """The first step at which the snapshots are further apart than the bound, and the first such place in words."""
     for step, then in expected.items():
         seen = actual.get(step, {})
         for place, error in errors(seen, then).items():
-            limit = bound(dtype, place.weight in rounded)
+            limit = run.limit(place.weight in rounded)
             if error > limit:
-                return step, f"weight {place.weight!r}, slot {place.slot!r}: {_how(place, seen, then, error, limit)}"
+                how = _how(place, seen, then, error, f"{limit:.0e}{f' ({run.bound.reason})' if run.bound else ''}")
+                return step, f"weight {place.weight!r}, slot {place.slot!r}: {how}"
     return None
 
 
@@ -45,20 +46,20 @@ def _judge(run: Run, case: Case, backend: str, seen: Observation, expected: Obse
     run.kernels = {engine: sorted(kernels) for engine, kernels in sorted(seen.kernels.items())}
     run.rounded, run.snapshots = sorted(seen.rounded), seen.snapshots
     run.error = max(max(errors(seen.snapshots[step], then).values()) for step, then in expected.snapshots.items())
-    if run.error <= bound(case.dtype, rounded=False):
+    if run.error <= run.limit():
         return
-    if found := first_difference(seen.snapshots, expected.snapshots, case.dtype, seen.rounded):
+    if found := first_difference(seen.snapshots, expected.snapshots, run, seen.rounded):
         steps = range(1, found[0] + 1)  # both run again, with a look at every step
         seen, expected = observe(case, backend, run.engine, steps), observe(case, "numpy", "reference", steps)
-        again = first_difference(seen.snapshots, expected.snapshots, case.dtype, seen.rounded)
+        again = first_difference(seen.snapshots, expected.snapshots, run, seen.rounded)
         step, difference = again or (found[0], f"{found[1]} (a second run agreed)")
         run.failure = f"first differs from the reference after step {step}, in {difference}"
 
 
-def _how(place: Place, actual: Snapshot, expected: Snapshot, error: float, limit: float) -> str:
+def _how(place: Place, actual: Snapshot, expected: Snapshot, error: float, bound: str) -> str:
     if place not in actual or place not in expected:
         return "it is missing" if place in expected else "it should not be there"
     got, wanted = (f"{array.dtype} of shape {array.shape}" for array in (actual[place], expected[place]))
     if got != wanted:
         return f"it is {got}, and should be {wanted}"
-    return f"error {'inf' if error == UNBOUNDED else f'{error:.1e}'}, bound {limit:.0e}"
+    return f"error {'inf' if error == UNBOUNDED else f'{error:.1e}'}, bound {bound}"

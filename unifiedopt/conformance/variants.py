@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from unifiedopt.conformance import settings
-from unifiedopt.conformance.case import GradientSource
+from unifiedopt.conformance.case import PRECISION, GradientSource
 from unifiedopt.conformance.observe import Snapshot, errors
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.options import Choice, Number, flag
@@ -51,6 +51,8 @@ def axes(rule: type[Optimizer]) -> dict[str, list[Any]]:
     found: dict[str, list[Any]] = {}
     numbers = settings.telling_numbers(rule)
     for name, declared in settings.own_options(rule).items():
+        if name == PRECISION:  # it has cases of its own
+            continue
         check = declared.check
         conventional = [declared.default, *(c[name] for c in rule.conventions.values() if name in c)]
         if isinstance(check, Choice) or check is flag:

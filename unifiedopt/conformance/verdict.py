@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from unifiedopt.conformance.observe import errors
-from unifiedopt.conformance.record import BackendRecord, Run, bound
+from unifiedopt.conformance.record import BackendRecord, Run
 from unifiedopt.conformance.trial import first_difference
 from unifiedopt.errors import InvalidValueError
 
@@ -31,7 +31,7 @@ class Verdict:
         self.records = records
         self.failures = [failure for record in records for failure in _own_failures(record)]
         self.differences: dict[tuple[str, str], dict[str, float]] = {}
-        """The worst error by dtype between any runs of two records, or between the engines of one."""
+        """The worst error by `Run.kind` between any runs of two records, or between the engines of one."""
         for a, b in itertools.combinations_with_replacement(records, 2):
             self._compare(a, b)
 
@@ -44,18 +44,18 @@ class Verdict:
         reported = set()
         for one, other in _comparable_runs(a, b):
             error = max(errors(other.snapshots[other.steps], one.snapshots[one.steps]).values())
-            worst[one.dtype] = max(error, worst.get(one.dtype, 0.0))
+            worst[one.kind] = max(error, worst.get(one.kind, 0.0))
             # A run that is known to be wrong would disagree with every other.
             if one.failure or other.failure or (one.optimizer, one.case) in reported:
                 continue
-            if error > bound(one.dtype, rounded=False) and (message := _disagreement(one, other)):
+            if error > one.limit() and (message := _disagreement(one, other)):
                 reported.add((one.optimizer, one.case))
                 where = one.optimizer, one.case, one.engine, other.engine
                 self.failures.append(Failure((a.label, b.label), where, message, _command(where, a, b)))
 
 
 def _disagreement(one: Run, other: Run) -> str | None:
-    found = first_difference(other.snapshots, one.snapshots, one.dtype, {*one.rounded, *other.rounded})
+    found = first_difference(other.snapshots, one.snapshots, one, {*one.rounded, *other.rounded})
     if not found:
         return None
     step, difference = found
