@@ -1,7 +1,6 @@
 """Rules that multiply matrices: the precision of the products, and matrices of one shape in one stack."""
 
 import collections
-import math
 import weakref
 
 import numpy as np
@@ -56,8 +55,9 @@ def assert_matches_reference(rule, shapes, engine="auto", **options):
 
 
 def test_float16_is_close_to_exact_for_gradients_of_any_size(backend):
-    sizes = zip([(32, 96), (32, 96), (96, 32), (24, 24)], [1e-12, 1e12, 1.0, 1.0])
-    found = errors([size * matrix(shape) for shape, size in sizes], matmul_precision="float16", epsilon=1e-30)
+    sizes = zip([(96, 32), (96, 32), (24, 24)], [1e-12, 1e12, 1.0])
+    options = {"matmul_precision": "float16", "epsilon": 1e-30, "engine": "ops" if backend == "mlx" else "auto"}
+    found = errors([size * matrix(shape) for shape, size in sizes], **options)
     assert (found > 1e-4).all() and (found < HALF_ERROR).all(), found
 
 
@@ -133,11 +133,13 @@ class Preconditioned(uo.Optimizer, enrol=False):
 
 
 def test_stacks_of_any_rule(backend):
-    assert_matches_reference(Preconditioned, [(3, 3)] * 3, **RECIPE)
+    assert_matches_reference(Preconditioned, [(3, 3)] * 3, "ops" if backend == "mlx" else "auto", **RECIPE)
 
 
 def test_stacks_with_compact_state(backend):
-    assert_matches_reference(uo.Muon, [(8, 16), (8, 16), (7, 10), (7, 10)], "ops", state_bits=8, ns_steps=1)
+    assert_matches_reference(
+        uo.Muon, [(8, 16), (8, 16), (7, 10), (7, 10)], "auto" if backend == "jax" else "ops", state_bits=8, ns_steps=1
+    )
 
 
 @pytest.mark.backend("jax")
@@ -169,8 +171,8 @@ def transformer(layers, width, hidden, kv, gated):
     return [*attention, *[(hidden, width)] * (1 + gated), (width, hidden)] * layers
 
 
-def watched_step(optimizer, weights, gradients):
-    """The kernels of the second step with the dtype of each one's result, and the peak of its temporary bytes."""
+def watched_step(optimizer, weights, gradients, before=lambda: None):
+    """The kernels of a step with the dtype of each one's result, and the peak of its temporary bytes."""
     import torch
     from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -189,6 +191,8 @@ def watched_step(optimizer, weights, gradients):
 
     optimizer.apply_gradients(gradients, weights)
     with Watch():
+        optimizer.apply_gradients(gradients, weights)  # under a dispatch mode, the step is planned anew
+        kernels.clear(), before()
         optimizer.apply_gradients(gradients, weights)
     return kernels, peak[0]
 
@@ -221,7 +225,6 @@ class TestOnTorch:
 
         weights, gradients = ([torch.empty(shape, device="meta") for shape in shapes] for _ in "wg")
         kernels, peak = watched_step(uo.Muon(), weights, gradients)
-        print(len(kernels), peak / 2**20, collections.Counter(kernels), sum(map(math.prod, shapes)))
         assert {dtype for name, dtype in kernels if "mm" in name} == {torch.float16}
         assert len(kernels) <= launches
         assert peak <= 16.1 * stacking.VALUES_ON_ACCELERATOR

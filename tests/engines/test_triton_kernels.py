@@ -157,6 +157,7 @@ def test_the_kernels_compile_for_an_h100_and_move_vectors(tmp_path):
     # Each with its number of kernels that move no vectors: those that add up, and one for Adafactor's row means.
     cases = {"lamb:bfloat16": 1, "ftrl:float32": 1, "lion:float64": 1}
     cases |= {"adafactor:float32:matrix": 3, "adam:float32:rows": 0, "adamw:bfloat16:compact": 0}
+    cases |= {"muon:float32:matrix": 1}
     command = [sys.executable, Path(__file__).with_name("triton_for_h100.py"), "--numbers", *cases]
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
