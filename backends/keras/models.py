@@ -16,6 +16,11 @@ from .layouts import layouts
 from .names import structural_names
 
 
+def _dropout(layer: Any) -> float | None:
+    rate = vars(layer).get("rate")
+    return rate if type(rate) in (int, float) else None
+
+
 class KerasModels(Models):
     """To be mixed in before a framework's own `Models`, which get every other model."""
 
@@ -32,6 +37,12 @@ class KerasModels(Models):
             return super().members(container)
         variables = list(container.trainable_variables)
         return Members(list(map(self.weight_of, variables)), lambda: self._names(variables), lambda values: container)
+
+    def mode(self, value: Any) -> Any:
+        """A frozen batch norm uses its moving statistics."""
+        if not isinstance(value, keras.Layer):
+            return super().mode(value)
+        return [(layer.trainable, _dropout(layer)) for layer in value._flatten_layers()]
 
     def label(self, weights: Sequence[Tensor]) -> list[str] | None:
         are_ours = all(isinstance(weight, keras.Variable) for weight in weights)

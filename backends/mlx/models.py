@@ -13,7 +13,6 @@ from unifiedopt.adapters.capabilities import Members, Models
 from unifiedopt.adapters.layers import Watcher
 from unifiedopt.adapters.layout import Layout, Part
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.weights.tree import MODEL_KEY
 
 from .example import evaluating
 from .layouts import layouts
@@ -28,11 +27,13 @@ class Modules(Models):
         if isinstance(container, nn.Module):
             own = _Arrays(container)
             return Members(_read(own.trained), own.names, own.rebuild, own.layout, _read(own.untrained), own.lend)
-        if type(container) is dict and MODEL_KEY not in container:  # a module's gradients, nested as MLX gives them
-            named = dict(tree_flatten(container, is_leaf=lambda node: not isinstance(node, dict | list)))
-            if mx.array in map(type, named.values()):
-                return Members(list(named.values()), lambda: list(named), list, dict)
         return None
+
+    def gradients_by_name(self, gradients: Any) -> dict[str, Any] | None:
+        if type(gradients) is not dict:
+            return None
+        named = dict(tree_flatten(gradients, is_leaf=lambda node: not isinstance(node, dict | list)))
+        return named if mx.array in map(type, named.values()) else None
 
     def parts(self, model: Any) -> list[Part]:
         own, known = _Arrays(model), layouts(model)

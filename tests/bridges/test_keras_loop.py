@@ -211,6 +211,21 @@ def test_a_checkpoint_holds_the_buffers_of_a_wrapped_torch_module(tmp_path):
     torch.testing.assert_close(twin.module.state_dict(), model.module.state_dict())
 
 
+def test_a_compiled_step_follows_a_frozen_second_model_and_a_new_dropout_rate():
+    def through(model, critic):
+        return loss_of(critic, model(X, training=True), Y)
+
+    (model, critic), (twin, twin_critic) = ((network(), network(1)) for _ in "ab")
+    step, opt = uo.SGD(0.1).compile(through), uo.SGD(0.1)
+    for index in range(3):
+        critic.trainable = twin_critic.trainable = index == 0
+        model.layers[2].rate = twin.layers[2].rate = 0.3 if index < 2 else 0.0
+        step(model, critic)
+        opt.apply_gradients(opt.gradient(through, twin, twin_critic))
+    assert_same(model, twin)
+    assert_same(critic, twin_critic)
+
+
 def test_the_optimizer_is_read_and_set_in_the_middle_of_an_epoch():
     """On JAX, `fit` holds the variables' values until someone asks the model for them. It comes last, since
     it clears JAX's caches."""

@@ -1,6 +1,7 @@
 """`opt.compile` on every backend, against the two calls on NumPy's reference engine."""
 
 import copy
+import dataclasses
 import signal
 import threading
 
@@ -185,3 +186,24 @@ def test_saves_and_interrupts_find_whole_steps(backend, tmp_path):
     finally:
         stop.set(), reader.join(), signal.signal(signal.SIGALRM, previous)
     assert states and all(state == 1 for state in states)
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    values: object
+    name: str = "train"
+
+
+def test_a_batch_can_be_a_dataclass_and_aux_can_hold_anything(backend):
+    @counted
+    def function(weight, batch):
+        total = uo.ops.sum(weight * uo.ops.sum(batch.values))
+        return total, {"size": int(batch.values.shape[0]), 0: None, "record": Record([total], batch.name)}
+
+    weight, step = uo.variables(np.float32(1)), uo.SGD(0.5).compile(function, has_aux=True)
+    for size, value, wanted in (2, 1, 2), (3, 2, 0), (2, 3, -18):
+        weight, _, aux = step(weight, Record(uo.tensor(np.full(size, value, "float32"))))
+        assert list(aux) == ["size", 0, "record"] and aux[0] is None and aux["record"].name == "train"
+        assert type(aux["size"]) is int and aux["size"] == size
+        assert uo.to_numpy(aux["record"].values[0]) == wanted
+    assert function.calls == (2 if uo.backend() in ("tensorflow", "jax", "mlx") else 3)

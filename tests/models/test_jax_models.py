@@ -222,3 +222,25 @@ def test_equinox_trains_as_with_its_own_filters(tmp_path):
             model = opt.apply_gradients(opt.gradient(function, model, X))
     assert_same(model, theirs)
     assert model.scale == 2.0 and len(opt.state()) == 4
+
+
+@pytest.mark.parametrize("how", ["eager", "jitted loss", "compiled"])
+def test_nnx_objects_among_the_arguments_move_on_as_under_nnx_grad(how):
+    import jax
+    from flax import nnx
+
+    def through(weight, others, noise):
+        return loss(others["critic"], X * weight + noise.normal(X.shape, "float32"))
+
+    def start():
+        return uo.tensor(np.float32(1)), nnx.Sequential(nnx.BatchNorm(3, rngs=nnx.Rngs(0))), nnx.Rngs(1)
+
+    uo.set_backend("jax")
+    (weight, critic, noise), (wanted, twin, twin_noise), opt = start(), start(), uo.SGD(0.1)
+    step, native = opt.compile(through), nnx.jit(nnx.grad(through))
+    function = jax.jit(through) if how == "jitted loss" else through
+    for _ in range(2):
+        args = weight, {"critic": critic}, noise
+        weight = step(*args)[0] if how == "compiled" else opt.apply_gradients(opt.gradient(function, *args))
+        wanted -= 0.1 * native(wanted, {"critic": twin}, twin_noise)
+    assert_same((weight, critic, noise), (wanted, twin, twin_noise))

@@ -260,3 +260,24 @@ def test_what_cannot_be_taken_over_is_refused():
     for other in optimizers.Adafactor(beta_1=0.9), optimizers.MultiOptimizer([native]):
         with pytest.raises(uo.UnsupportedError, match="cannot take over"):
             uo.from_native(other, model)
+
+
+def test_a_model_among_the_arguments_keeps_its_statistics_even_if_it_holds_the_weights():
+    def of_whole(part, whole):
+        return loss(whole)
+
+    twin, native = network(), optimizers.SGD(0.1)
+    for _ in range(2):
+        native.update(twin.layers[4], nn.value_and_grad(twin.layers[4], lambda: loss(twin))()[1])
+    model, opt = network(), uo.SGD(0.1)
+    opt.compile(of_whole)(model.layers[4], model)
+    opt.apply_gradients(opt.gradient(of_whole, model.layers[4], model))
+    assert_same_model(model, twin)
+
+
+def test_mlx_gradients_fit_a_module_with_an_attribute_named_params():
+    model = nn.Module()
+    model.params = [mx.ones(2), mx.ones(1)]
+    _, gradients = nn.value_and_grad(model, lambda: (model.params[0] * model.params[1]).sum())()
+    uo.SGD(0.5).apply_gradients(gradients, model)
+    assert [array.tolist() for array in model.params] == [[0.5, 0.5], [0]]

@@ -57,6 +57,14 @@ class Models:
         """None unless `container` is one of this framework's models."""
         return None
 
+    def mode(self, value: Any) -> Any:
+        """Where weights change in place, the settings of a model for which a compiled step is traced anew."""
+        return None
+
+    def gradients_by_name(self, gradients: Any) -> dict[str, Any] | None:
+        """A model's gradients, if they are in the plain containers in which this framework nests them."""
+        return None
+
     def parts(self, model: Any) -> list[Part] | None:
         """All that a checkpoint holds of a model: its members, and its untrained state. None: just the members.
 

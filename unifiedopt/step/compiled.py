@@ -16,6 +16,7 @@ from unifiedopt.step.inputs import Inputs
 from unifiedopt.step.loan import Arrangement, Loan
 from unifiedopt.step.state import Progress
 from unifiedopt.step.stepper import Stepper
+from unifiedopt.weights import extras
 from unifiedopt.weights.gradient import Differentiator
 from unifiedopt.weights.tree import Tree, flatten
 
@@ -93,7 +94,8 @@ class CompiledStep:
 
         arguments = self._arguments.get(backend) or self._arguments.setdefault(backend, Arguments(backend, compiler))
         form, arrays = arguments.split(args, tree.leaves[0])
-        key, self._call = (form, inputs.key, site.arrangement, loan.identity, loan.packing), tree
+        modes = [backend.models.mode(own.model) for own in tree.members] if in_place else None
+        key, self._call = (form, inputs.key, site.arrangement, loan.identity, loan.packing, modes), tree
         if in_place:
             given: Any = (), None, (), arrays, site.numbers
         else:
@@ -109,7 +111,7 @@ class CompiledStep:
 
         interrupts.hold()
         try:
-            leaves, bundle, (counters, *buffers), results = site.programs[0][1](*given)
+            leaves, bundle, (counters, *buffers), (value, aux, changes) = site.programs[0][1](*given)
         except BaseException:
             state.is_torn = not in_place and any(map(backend.is_deleted, loan.bundle))
             raise
@@ -119,6 +121,9 @@ class CompiledStep:
             del site.programs[0]
         elif not in_place:
             loan.bundle = bundle
+        results = (value, extras.unpacked(aux)) if self._has_aux else (value,)
+        if changes:
+            arguments.keep(changes)
         if in_place:
             return tree.source, *results
         state.counters = _new(Progress, [old if new is None else new for new, old in zip(counters, state.counters)])
@@ -159,12 +164,16 @@ class CompiledStep:
 
         def program(leaves: Any, bundle: Any, others: Any, arrays: Any, numbers: Any) -> Any:
             tree, loan = self._call, stepper.loan
-            with _tracing(stepper, site, numbers), self._arguments[backend].joined(key[0], arrays) as args:
+
+            def returned(value: Tensor, aux: Any = None) -> Any:
+                return value, extras.packed(backend, aux) if self._has_aux else None, changes()
+
+            with _tracing(stepper, site, numbers), self._arguments[backend].joined(key[0], arrays) as (args, changes):
                 if backend.in_place:
                     loan.arrangement.fill(stepper.state, loan.bundle)
                     _, *results = self._two_calls(Differentiator(), stepper, tree, args)
                     self._taken(stepper, loan)
-                    return (), (), [()], results
+                    return (), (), [()], returned(*results)
                 counters, *buffers = others
                 loan.arrangement.fill(stepper.state, loan.packing.unpack(bundle))
                 stepper.state.counters = Progress(*counters)
@@ -174,7 +183,7 @@ class CompiledStep:
                     updated = flatten(weights).leaves
                 cells = self._taken(stepper, loan)
                 bundle = cells if self._grown else loan.packing.pack(cells)
-                return _changed(updated, leaves), bundle, list(map(_changed, new, others)), results
+                return _changed(updated, leaves), bundle, list(map(_changed, new, others)), returned(*results)
 
         self._grown = None
         found = found or (key, compiler.compile(program, given))

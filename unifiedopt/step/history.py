@@ -83,7 +83,8 @@ class History:
                 continue
             raise InvalidValueError(
                 f"weight {name!r} {problem}. On this backend state follows names, so it would not get its own; "
-                "keep the weights in one dict, or give None as the gradient of those left out"
+                "keep the weights in one dict, or give None as the gradient of those left out. "
+                "If you have moved layers, as by wrapping one, go on with a new optimizer"
             )
         if any(positional):
             self._lists.add(tuple(names))

@@ -7,9 +7,10 @@ from typing import Any
 from unifiedopt.adapters.base import Backend, Derivative
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.weights import extras
 from unifiedopt.weights.checks import check_loss, check_owner, check_weight, unrelated_loss
 from unifiedopt.weights.pairs import Pairs, is_same_list
-from unifiedopt.weights.tree import Buffers, Tree
+from unifiedopt.weights.tree import Tree
 
 _handed_out: dict[Backend, weakref.ref[Tree]] = {}
 """The weights that last got gradients. A backward pass for other weights can reach them too, and would add to
@@ -83,25 +84,42 @@ def _differentiate(
             raise InvalidTypeError(f"with has_aux the loss must return (loss, aux), got {type(result).__name__}")
         value, aux = result if has_aux else (result, None)
         check_loss(backend, value)
-        return value, aux
+        return value, extras.packed(backend, aux) if packs else aux
 
-    def derivative(weights: list[Tensor], inputs: tuple[Buffers, tuple[Any, ...]]) -> Derivative:
-        def of_leaves(leaves: list[Tensor]) -> tuple[Tensor, Any]:
+    def derivative(weights: list[Tensor], inputs: Any) -> Derivative:
+        given_buffers, given_arrays, given_args = inputs
+
+        def of_leaves(leaves: list[Tensor], args: tuple[Any, ...] = given_args) -> tuple[Tensor, Any]:
             if not buffers:
-                return objective(tree.source if leaves is tree.leaves else tree.rebuild(leaves), inputs[1])
-            with tree.lent(leaves, inputs[0]) as (model, changed):
-                value, aux = objective(model, inputs[1])
+                return objective(tree.source if leaves is tree.leaves else tree.rebuild(leaves), args)
+            with tree.lent(leaves, given_buffers) as (model, changed):
+                value, aux = objective(model, args)
                 return value, (aux, changed())
 
-        return backend.differentiate(of_leaves, weights, **how)
+        def with_others(leaves: list[Tensor]) -> tuple[Tensor, Any]:
+            # These are lent first, since the weights may be a part of one.
+            with extras.lent(backend, others, given_arrays) as (models, changes):
+                args = given_args
+                for place, model in zip(places, models):
+                    args = extras.replaced(args, place, model)
+                value, aux = of_leaves(leaves, args)
+                return value, (aux, changes())
+
+        return backend.differentiate(with_others if others else of_leaves, weights, **how)
 
     autodiff, buffers = backend.autodiff, [] if backend.in_place else [list(own.buffers) for own in tree.members]
-    function = autodiff.traceable(autodiff.uncompiled(loss) if any(own.lend for own in tree.members) else loss)
+    places = {} if backend.in_place else dict(extras.models_among(backend, args))
+    others, packs = list(places.values()), has_aux and backend.execution.compiler is not None
+    lends = others or any(own.lend for own in tree.members)
+    function = autodiff.traceable(autodiff.uncompiled(loss) if lends else loss)
     stage = autodiff.staged(loss, args)
     value, aux, gradients = (stage(derivative, (tree.signature(), has_aux)) if stage else derivative)(
-        tree.leaves, (buffers, args)
+        tree.leaves, (buffers, list(map(extras.arrays_of, others)), args)
     )
+    if others:
+        aux, changes = aux
+        extras.keep(others, changes)
     if buffers:
         aux, changed = aux
         tree.keep_buffers(changed)
-    return value, aux, gradients
+    return value, extras.unpacked(aux) if packs else aux, gradients

@@ -283,7 +283,10 @@ def _flatten_like(structure: Structure, node: Any, flat: list[Any], path: tuple[
         flat += [None] * sum(1 for _ in _paths(structure, "", False))
         return
     if type(kind) is Members:
-        if type(node) is not list and (members := _members(node)) and members.layout is not None:
+        owner = _CONTAINER_OWNERS.get(type(kind.model))
+        if owner and (named := owner.models.gradients_by_name(node)):
+            node = named
+        elif type(node) is not list and (members := _members(node)) and members.layout is not None:
             node = members.weights if members == kind else dict(zip(members.names(), members.weights))
         keys = tuple(kind.names()) if isinstance(node, Mapping) else keys
     if type(keys) is tuple and (type(node) is dict or isinstance(node, Mapping)):
