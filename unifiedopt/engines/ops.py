@@ -57,7 +57,7 @@ def replay(program: Program) -> Callable[[Namespace, Mapping[str, Tensor], Seque
     return scope["run"]  # type: ignore[no-any-return]
 
 
-def _in_pairs(xp: Namespace, evaluate: Evaluate, place: int, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _in_pairs(xp: Namespace, evaluate: Evaluate, place: Any, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """`evaluate` for a complex weight, on arrays that have the real and imaginary parts along a new first axis."""
 
     def split(name: str, x: Tensor) -> Tensor:

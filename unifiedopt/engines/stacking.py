@@ -13,16 +13,17 @@ from unifiedopt.program.tracing import PRODUCTS, trace
 
 VALUES_ON_ACCELERATOR = 1 << 25
 """The most in one stack, unless one matrix has more. It bounds the temporary memory."""
-VALUES_ON_HOST = 1 << 17
-"""A CPU gains only while a call costs more than a copy, and the stack stays in its cache."""
+VALUES_ON_HOST, LARGEST_ON_HOST = 1 << 17, 1 << 13
+"""A CPU gains only while the stack stays in its cache, and a matrix is so small that a call costs more than a copy."""
 
 
 def most_at_once(task: Task) -> int:
     """How many weights of a batch go into one stack."""
     if task.shape is None or task.form != "dense" or trace(task).operations.isdisjoint(PRODUCTS):
         return 1
-    limit = VALUES_ON_ACCELERATOR if task.on_accelerator else VALUES_ON_HOST
-    return max(1, limit // max(1, math.prod(task.shape)))
+    size = max(1, math.prod(task.shape))
+    limit = VALUES_ON_ACCELERATOR if task.on_accelerator else VALUES_ON_HOST if size <= LARGEST_ON_HOST else 0
+    return max(1, limit // size)
 
 
 def stacked(xp: Math, arrays: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
