@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib
 import operator
+from collections import deque
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -35,6 +36,8 @@ _has_process_group = paddle.distributed.is_initialized
 
 
 class PaddleMemory(Memory):
+    lends_slots = False  # until a bridge's state_dict does
+
     def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
         plain = type(tensor) in PLAIN_TYPES and tensor.is_dense() and tensor.place.is_cpu_place()
         return tuple(tensor.strides) if plain and tensor.is_contiguous() else None
@@ -46,8 +49,7 @@ class PaddleMemory(Memory):
         return _row_major(tensor).clone()
 
     def written(self, weights: Sequence[Tensor]) -> None:
-        for weight in weights:
-            weight._bump_inplace_version()
+        deque(map(paddle.Tensor._bump_inplace_version, weights), 0)
 
     def aliases(self, slots: Sequence[Tensor]) -> list[Tensor]:
         return [slot.detach() for slot in slots]
@@ -180,7 +182,7 @@ class PaddleBackend(Backend):
         return None if weight.is_leaf else "it is computed from other tensors; pass the leaf that it comes from"
 
     def watch(self, tensors: Sequence[Tensor]) -> Watch:
-        readers = [paddle.Tensor.is_dense, paddle.Tensor.is_contiguous, operator.attrgetter("shape", "dtype")]
+        readers = [paddle.Tensor.is_dense, paddle.Tensor.is_contiguous, *map(operator.attrgetter, ("shape", "dtype"))]
         return watch_attributes(tensors, *readers, *([] if _ONLY_CPU else [lambda tensor: str(tensor.place)]))
 
     def new_slot(self, weight: Tensor, initial: float | Array | None, dtype: str, shape: tuple[int, ...]) -> Tensor:

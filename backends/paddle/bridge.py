@@ -145,6 +145,8 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
         """Keyed by position, as in "3.m": Paddle's own names of weights change from one build to the next."""
         link = self._link
         link.stepper.check_whole()
+        if link.backend.memory:
+            link.backend.memory.lends_slots = True
         # paddle.save takes this for a state dict only if all its values are tensors or dicts.
         plain: dict[str, Any] = {"counters": list(link.counters()), "layout": self._layout()}
         state: dict[str, Any] = {PLAIN: plain}

@@ -17,17 +17,20 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
+from unifiedopt.adapters.fallback import attempt
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.adapters.memory import Access, Memory, array_addresses, call_slices, row_major
 from unifiedopt.errors import InvalidValueError
 
-from .unsharing import unshare_and_assign
-from .variables import unwrapped
+from .unsharing import Function, unshare_and_assign
+from .variables import plain_variable, unwrapped
 
 LISTS_KEPT = 64
 """TensorFlow keeps an instance of a function for each list of shapes that it is called with, for ever. After this
 many lists, new ones are taken one variable at a time, so that ever-changing lists do not use up the memory."""
 _lists: set[int] = set()
+INLINE_FROM = 8
+"""A list that has come this often is worth the calls that are slow to set up."""
 
 SHAPE = operator.methodcaller("_shape_tuple")
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -73,10 +76,14 @@ class _Unshared(Access):
         if len(_lists) < LISTS_KEPT:
             _lists.add(key)
         spans = call_slices(len(variables)) if key in _lists else [slice(k, k + 1) for k in range(len(variables))]
-        self._calls = [(span, *unshare_and_assign(variables[span])) for span in spans]
+        self._calls = [(span, *unshare_and_assign(variables[span], False)) for span in spans]
+        self._steps = 0
         self._values: list[Tensor] = []
 
     def open(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> tuple[list[int], list[int], list[int]]:
+        self._steps += 1
+        if self._steps == INLINE_FROM:
+            self._calls = attempt("TensorFlow's inline calls", lambda: self._inlined(weights)) or self._calls
         values = [value for _, unshare, _ in self._calls for value in unshare([])]
         if (shapes := list(map(SHAPE, values))) != self._shapes:  # an assignment inside a graph is not checked
             wanted, found = next(pair for pair in zip(self._shapes, shapes) if pair[0] != pair[1])
@@ -84,11 +91,30 @@ class _Unshared(Access):
         self._values = values
         return super().open(values, gradients)
 
+    def _inlined(self, weights: Sequence[Tensor]) -> list[tuple[slice, Function, Function]] | None:
+        if not _unshares_inline(self._memory):
+            return None
+        calls = [(span, *unshare_and_assign(list(map(unwrapped, weights[span])), True)) for span, *_ in self._calls]
+        for _, unshare, assign in calls:  # now, since a failure in `close` would tear the step
+            assign(unshare([]))
+        return calls
+
     def close(self) -> None:
         """Mostly this assigns each variable the memory that it has. But another thread's lookup can have moved it."""
         values, self._values = self._values, []
         for span, _, assign in self._calls:
             assign(values[span])
+
+
+@functools.cache
+def _unshares_inline(memory: Memory) -> bool:
+    """An inline call passes through the graph optimizer, which could take its operations for useless."""
+    variables = [plain_variable(np.ones(shape, np.float32)) for shape in ((), (3,))]
+    snapshots = [variable.read_value() for variable in variables]
+    values = unshare_and_assign(variables, True)[0]([])
+    again = [variable.read_value() for variable in variables]
+    old, new, kept = map(memory.addresses, (snapshots, values, again))
+    return new == kept and not set(old) & set(new)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """`tf.Module`s as weights, and gradient tapes."""
 
 import contextlib
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -43,6 +44,11 @@ class Modules(Models):
 
 class LayersAndModules(KerasModels, Modules):
     """For a Keras that runs on TensorFlow."""
+
+    def constrain(self, weights: list[Tensor], trained: Callable[[], list[Tensor]]) -> None:
+        """Few models have constraints, and telling the two kinds of variable apart is slow."""
+        if any(map(getattr, weights, itertools.repeat("constraint"), itertools.repeat(None))):
+            super().constrain(weights, trained)
 
 
 def _names(variables: Sequence[Tensor]) -> list[str]:

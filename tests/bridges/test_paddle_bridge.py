@@ -273,3 +273,14 @@ def test_the_state_dict_has_the_averages_of_running_statistics():
     resumed.set_state_dict(bridge.state_dict())
     np.testing.assert_equal(*(uo.to_numpy(one.unified.averages()) for one in (resumed, bridge)))
     assert "_mean" in resumed.unified.averages()
+
+
+def test_a_slot_that_the_state_dict_has_lent_can_get_other_memory():
+    models = network(), network()
+    bridges = [uo.Adam(0.1).as_paddle(model) for model in models]
+    for model, bridge in zip(models, bridges):
+        train(model, bridge, 2)
+    slot = bridges[0].state_dict()["0.m"]
+    slot.data = paddle.zeros_like(slot)
+    bridges[1].state_dict()["0.m"].zero_()
+    assert_same(*(train(model, bridge, 2) for model, bridge in zip(models, bridges)), tolerance=0)

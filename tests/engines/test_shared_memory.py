@@ -104,11 +104,14 @@ class TestJax:
 
 @pytest.mark.backend("tensorflow")
 class TestTensorFlow:
-    @pytest.fixture
-    def tf(self):
+    @pytest.fixture(params=["first steps", "inline"])
+    def tf(self, request, monkeypatch):
         import tensorflow as tf
 
         uo.set_backend("tensorflow")
+        if request.param == "inline":
+            monkeypatch.setattr("unifiedopt_backends.tensorflow.memory.INLINE_FROM", 1)
+            monkeypatch.setattr("unifiedopt.adapters.fallback.warn", pytest.fail)
         return tf
 
     @pytest.mark.parametrize("shape", [(), (1,), (64, 16)])
@@ -135,6 +138,15 @@ class TestTensorFlow:
         assert optimizer.kernels_in_use == ["numba"]
         assert (weight.numpy() == -3).all()
         assert all((uo.to_numpy(tensor) == value).all() for tensor, value in held)
+
+    def test_snapshots_of_many_variables_of_several_kinds_keep_their_values(self, tf):
+        shapes, dtypes = [(), (2,), (3, 2)], [np.float32, np.float64]
+        weights = [tf.Variable(np.zeros(shapes[k % 3], dtypes[k % 2])) for k in range(WEIGHTS_PER_CALL + 6)]
+        optimizer, gradients, held = uo.SGD(1.0), [tf.ones_like(weight) for weight in weights], []
+        for _ in range(10):
+            held.append([weight.read_value() for weight in weights])
+            optimizer.apply_gradients(gradients, weights)
+        assert all((one.numpy() == -step).all() for step, own in enumerate([*held, weights]) for one in own)
 
     def test_a_cached_constant_keeps_its_value(self, tf):
         weight = tf.Variable(0.25)

@@ -61,6 +61,8 @@ class Memory(ABC):
 
     numpy_slots = False
     """True: the framework may share any tensor's memory, so the kernels keep their slots in NumPy arrays."""
+    lends_slots = True
+    """False: no user can have got hold of a slot, so its `aliases` need not be compared in each step."""
 
     @abstractmethod
     def strides(self, tensor: Tensor) -> tuple[int, ...] | None:

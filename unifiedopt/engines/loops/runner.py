@@ -213,7 +213,7 @@ class _Part:
 
     def load(self, job: Job, weights: list[Tensor], norm: Tensor, shares_memory: bool) -> None:
         """Give `job` this step's numbers, and make sure that the slots are where it has them."""
-        if self._aliases and self._memory.addresses(self._cells) != self._slot_addresses:
+        if self._aliases and self._memory.lends_slots and self._memory.addresses(self._cells) != self._slot_addresses:
             self._take_slots(weights)
         batch, scalars = self.batch, job.program.scalars
         rows = batch.scalars.get(batch.task.stage if job is self.job else stages.measure) if batch.scalars else None
