@@ -207,3 +207,8 @@ def test_a_batch_can_be_a_dataclass_and_aux_can_hold_anything(backend):
         assert type(aux["size"]) is int and aux["size"] == size
         assert uo.to_numpy(aux["record"].values[0]) == wanted
     assert function.calls == (2 if uo.backend() in ("tensorflow", "jax", "mlx") else 3)
+
+
+@COMPILING
+def test_a_weight_that_is_alone_in_its_batch_keeps_its_running_product(backend):
+    assert_as_reference(lambda: uo.Nadam(0.1, groups=[uo.Group("bias", beta_1=0.5)]), steps=3)

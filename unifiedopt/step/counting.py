@@ -87,7 +87,7 @@ def _advance_rows(state: State, batch: Cohort, first: Row, applied: Tensor) -> N
     moves = xp.logical_and(applied, source >= 0)
     for name, value in batch.recipe.next_products(xp, batch.numbers).items():
         if name in vectors:
-            value = backend.math.take(value, np.maximum(source, 0)) if value.shape else value
+            value = backend.math.take(value, np.maximum(source, 0)) if len(value.shape) else value
             vectors[name] = backend.write(vectors[name], xp.where(moves, value, backend.read(vectors[name])))
     vectors[COUNT] = backend.write(vectors[COUNT], incremented(state, backend.read(vectors[COUNT]), moves))
 
