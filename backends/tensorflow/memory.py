@@ -83,7 +83,8 @@ class _Unshared(Access):
     def open(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> tuple[list[int], list[int], list[int]]:
         self._steps += 1
         if self._steps == INLINE_FROM:
-            self._calls = attempt("TensorFlow's inline calls", lambda: self._inlined(weights)) or self._calls
+            inlined = attempt("TensorFlow's inline calls", lambda: self._inlined(weights))
+            self._calls = inlined or self._calls
         values = [value for _, unshare, _ in self._calls for value in unshare([])]
         if (shapes := list(map(SHAPE, values))) != self._shapes:  # an assignment inside a graph is not checked
             wanted, found = next(pair for pair in zip(self._shapes, shapes) if pair[0] != pair[1])

@@ -20,7 +20,6 @@ from unifiedopt.weights.tree import flatten, without_wrappers
 from . import shards, streams
 from .bridge_groups import COUNTERS, REFERENCE, ParamGroups
 from .bridge_state import LentState
-from .hooks import SCALER_REFUSAL
 from .memory import PRIVATE
 from .models import GRADIENT, WRAPPERS
 from .scaling import TakesScale
@@ -92,8 +91,10 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if (tree := groups.tree) is None:
             return loss
         gradients = list(map(GRADIENT, tree.leaves))
-        if self._link.has_updated and self._is_update_made(gradients):
-            return loss
+        if self._link.has_updated:
+            self._link.has_updated = False
+            if all(gradient is None for gradient in gradients):
+                return loss
         if groups.are_halted() and not (is_capturing or stepper.state.traced or self.state) and _are_zeros(gradients):
             self.make_state()  # this is how torch.distributed.checkpoint and others ask for it, and no update
             return loss
@@ -124,16 +125,6 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if update.trained:
             self._link.has_updated = self._opt_called = True  # torch's schedulers look for the second
             self._groups.show_schedules()
-
-    def _is_update_made(self, gradients: list[Any]) -> bool:
-        """For the first `step()` after `in_backward`."""
-        self._link.has_updated = False
-        if any(gradient is not None for gradient in gradients):
-            return False
-        if "found_inf" in vars(self):  # this scaler came later than the first pass, which looks for one
-            self._link.stepper.state.is_torn = True
-            raise UnsupportedError(SCALER_REFUSAL)
-        return True
 
     def _steps_alone(self) -> bool:
         """Whether no other code is part of `step`. That would see scaled gradients, and run after an overflow.

@@ -1,6 +1,8 @@
 """Hearing of each gradient as soon as torch's backward pass has completed it."""
 
 import contextlib
+import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -18,11 +20,6 @@ from unifiedopt.interop.replicas import instances
 from . import streams
 from .distributed import has_process_group
 from .memory import PLAIN_TYPES
-
-SCALER_REFUSAL = (
-    "a GradScaler must see all gradients before any is applied, so it cannot be used with in_backward; "
-    "bfloat16 needs no scaler"
-)
 
 
 class TorchHooks(GradientHooks):
@@ -52,10 +49,8 @@ class TorchHooks(GradientHooks):
         return [weight.numel() * weight.itemsize if weight.requires_grad else 0 for weight in weights]
 
     @contextlib.contextmanager
-    def installed(
-        self, weights: list[Tensor], take: Callable[[Tensor, Hashable], None], is_new: bool
-    ) -> Iterator[None]:
-        passes, handles = _Passes(take, looks_for_scaler=is_new), []
+    def installed(self, weights: list[Tensor], take: Callable[[Tensor, Hashable], None]) -> Iterator[None]:
+        passes, handles = _Passes(take), []
         try:
             for weight in weights:
                 handles.append(weight.register_post_accumulate_grad_hook(passes.hook))
@@ -67,9 +62,36 @@ class TorchHooks(GradientHooks):
             raise UnsupportedError("the backward pass did not finish, and its error was caught inside in_backward")
 
 
-def _has_scaler() -> bool:
-    """A scaled gradient bears no mark, so the scaler is looked for. That is too slow to do in every pass."""
-    return any(scaler.is_enabled() and scaler._scale is not None for scaler in instances([torch.amp.GradScaler]))
+class _Scalers:
+    """A scaled gradient bears no mark, so the scalers are looked for. That is slow, but each one holds a reference to
+    its class, so the search is repeated only if those have changed."""
+
+    def __init__(self) -> None:
+        self._references: list[int] = []
+        self._known: list[weakref.ref[Any]] = []
+
+    def are_in_use(self) -> bool:
+        known = [reference() for reference in self._known]
+        if self._count() == self._references and None not in known and not any(map(_has_scaled, known)):
+            return False
+        del known
+        found = instances([torch.amp.GradScaler])
+        self._references, self._known = self._count(), list(map(weakref.ref, found))
+        return any(map(_has_scaled, found))
+
+    @staticmethod
+    def _count() -> list[int]:
+        family = [torch.amp.GradScaler]
+        for kind in family:
+            family += kind.__subclasses__()
+        return list(map(sys.getrefcount, family))
+
+
+def _has_scaled(scaler: Any) -> bool:
+    return bool(scaler.is_enabled()) and getattr(scaler, "_scale", True) is not None
+
+
+_SCALERS = _Scalers()
 
 
 def _engine() -> tuple[Any, Any, Any]:
@@ -83,8 +105,8 @@ _queue_callback, _current_pass, _current_node = attempt("torch's autograd engine
 class _Passes:
     """The backward passes of one block. After one that fails torch runs no callbacks, so that stays `unfinished`."""
 
-    def __init__(self, take: Callable[[Tensor, Hashable], None], looks_for_scaler: bool) -> None:
-        self._take, self._looks_for_scaler = take, looks_for_scaler
+    def __init__(self, take: Callable[[Tensor, Hashable], None]) -> None:
+        self._take, self._has_begun = take, False
         self.unfinished: set[int] = set()
 
     def hook(self, weight: Tensor) -> None:
@@ -92,9 +114,12 @@ class _Passes:
             return uncompiled(_Passes.hook)(self, weight)
         if weight.grad is None:  # a function may give None for a weight
             return None
-        if self._looks_for_scaler and _has_scaler():
-            raise UnsupportedError(SCALER_REFUSAL)
-        self._looks_for_scaler = False
+        if not self._has_begun and _SCALERS.are_in_use():
+            raise UnsupportedError(
+                "a GradScaler is in use, which must see all gradients before any is applied, so in_backward cannot "
+                "be; bfloat16 needs no scaler"
+            )
+        self._has_begun = True
         self._note()
         return self._take(weight, torch.cuda.current_stream(weight.device) if weight.is_cuda else weight.device)
 
@@ -105,7 +130,8 @@ class _Passes:
 
     def _end(self, ended: int) -> None:
         self.unfinished.discard(ended)
-        if outer := _current_node():  # a reentrant checkpoint, within a pass that may yet fail
+        outer: Any = _current_node()
+        if outer:  # a reentrant checkpoint, within a pass that may yet fail
             for node, _ in outer.next_functions:
                 if node is not None and not hasattr(node, "variable"):  # a weight's node outlives the pass
                     node.register_prehook(lambda _: self._note())

@@ -313,9 +313,7 @@ def test_what_it_cannot_serve_is_refused_before_any_change(torch):
         np.testing.assert_equal(everything(optimizer, model), before)
         optimizer.state_dict()
 
-    scaler = torch.amp.GradScaler("cpu")
-    refused("GradScaler", lambda: scaler.scale(model(1)))
-    scaler = None
+    refused("GradScaler", lambda scaler=torch.amp.GradScaler("cpu"): scaler.scale(model(1)))  # noqa: B008
     optimizer.global_clip_norm = 1.0
     refused("global_clip_norm")
     optimizer.global_clip_norm = None
@@ -336,18 +334,19 @@ def test_what_it_cannot_serve_is_refused_before_any_change(torch):
 
 
 @on_torch
-def test_a_scaler_that_comes_later_tears_the_run(torch):
+def test_a_scaler_is_found_whenever_it_comes(torch):
     model = network()
-    bridge = uo.AdamW().as_torch(model)
-    with bridge.in_backward():
-        model(1).backward()
-    scaler = torch.amp.GradScaler("cpu")
-    with bridge.in_backward():
-        scaler.scale(model(1)).backward()
+    bridge, scalers = uo.AdamW().as_torch(model), [torch.amp.GradScaler("cpu", enabled=False)]
+
+    def step():
+        with bridge.in_backward():
+            scalers[0].scale(model(1)).backward()
+
+    step()
+    scalers[0] = torch.amp.GradScaler("cpu")
     with pytest.raises(UnsupportedError, match="GradScaler"):
-        scaler.step(bridge)
-    with pytest.raises(UnsupportedError, match="some weights had that update"):
-        bridge.state_dict()
+        step()
+    assert bridge.state_dict() and bridge.unified.step_count == 1
 
 
 @pytest.mark.parametrize("option", [{"global_clip_norm": 1.0}, {"skip_nonfinite": True}, {"track_global_norm": True}])

@@ -113,9 +113,9 @@ class GradientHooks(ABC):
 
     @abstractmethod
     def installed(
-        self, weights: list[Tensor], take: Callable[[Tensor, Any], None], is_new: bool
+        self, weights: list[Tensor], take: Callable[[Tensor, Any], None]
     ) -> contextlib.AbstractContextManager[None]:
-        """A block in which `take` gets each weight, and its device's queue. Only if `is_new` may checks be slow."""
+        """A block in which `take` gets each weight, and its device's queue."""
 
 
 class Autodiff:

@@ -87,8 +87,8 @@ class Update:
     def __init__(self, stepper: Stepper, tree: Tree, limit: int | None) -> None:
         self._stepper, self._tree, self._backend = stepper, tree, tree.backend()
         key = list(map(id, tree.leaves)), list(map(self._backend.is_frozen, tree.leaves)), limit
-        self.is_new = not (stepper.buckets and stepper.buckets.key == key)
-        self._buckets: Buckets = Buckets(stepper, tree, key, limit) if self.is_new else stepper.buckets
+        is_new = not (stepper.buckets and stepper.buckets.key == key)
+        self._buckets: Buckets = Buckets(stepper, tree, key, limit) if is_new else stepper.buckets
         stepper.plans = []  # they could not follow what the buckets' steps do to the state
         stepper.buckets, self._before = self._buckets, stepper.state.counters
         self._lock = threading.Lock()
@@ -130,7 +130,6 @@ class Update:
         rests = {bucket: [entry for entry in bucket.entries if entry not in done] for bucket in self._buckets.all}
         kept = self._backend.autodiff.kept
         if not done and all(gradient is None for gradient in kept(self._tree.leaves)):
-            stepper.buckets = None  # the next pass is then the first that the hooks can judge
             return
         for bucket, rest in rests.items():
             if rest and (self._touches_unused() or any(g is not None for g in kept([e.weight for e in rest]))):

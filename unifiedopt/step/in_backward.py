@@ -67,7 +67,7 @@ def updating(stepper: Stepper, tree: Tree, bucket_bytes: int | None, constrains:
         update = Update(stepper, tree, limit)
         try:
             state.is_torn = state.is_in_backward = True
-            with backend.autodiff.hooks.installed(update.trainable, update.take, update.is_new):
+            with backend.autodiff.hooks.installed(update.trainable, update.take):
                 yield update
             update.finish()
             state.is_torn = False
@@ -97,7 +97,7 @@ class StepInBackward:
 
     def step(self, weights: Any, *args: Any) -> tuple[Any, ...]:
         if is_compiling():
-            return uncompiled(StepInBackward.step)(self, weights, *args)  # type: ignore[no-any-return]
+            return uncompiled(StepInBackward.step)(self, weights, *args)
         tree, stepper = flatten(weights), self._optimizer._stepper
         check_options(stepper.recipes)
         if not (hooks := tree.backend().autodiff.hooks):
