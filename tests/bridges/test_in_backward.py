@@ -23,6 +23,18 @@ def torch():
     return torch
 
 
+@pytest.fixture(autouse=True)
+def _one_thread(request):
+    """Batch norm wakes torch's threads however small it is, which is slow on a busy machine."""
+    if on_torch.mark not in request.node.own_markers:
+        yield
+        return
+    from unifiedopt_backends.torch.memory import single_threaded
+
+    with single_threaded():
+        yield
+
+
 def network(depth=6, checkpointing=None, dtype="float32", sparse=False):
     """It has tied, frozen and unused weights, running statistics, and layers that sit some steps out."""
     import torch
