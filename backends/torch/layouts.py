@@ -23,6 +23,7 @@ from unifiedopt.adapters.layout import (
     classes,
     kernel,
 )
+from unifiedopt.errors import InvalidValueError
 
 
 def _recurrent(layer: Any) -> Kind:
@@ -93,7 +94,12 @@ def parts(model: Any, wrappers: tuple[str, ...]) -> list[Part]:
     for node in LAYERS.of(model, wrappers):
         module = node.layer
         for own, tensor in _arrays(module).items():
-            found.setdefault(id(tensor), Part(node.name(own), tensor, tensor.requires_grad, node.layouts[own]))
+            if nn.parameter.is_lazy(tensor):
+                raise InvalidValueError(f"weight {node.name(own)!r} has no shape yet; call the model once first")
+            part = Part(node.name(own), tensor, tensor.requires_grad, node.layouts[own])
+            first = found.setdefault(id(tensor), part)
+            if node.kind.name == "embedding" and first.layout and first.layout.kind == "linear":
+                found[id(tensor)] = first._replace(layout=part.layout)  # elsewhere, a tied head is no layer
         if all(getattr(type(module), f) is not getattr(nn.Module, f) for f in ("get_extra_state", "set_extra_state")):
             found[id(module)] = Part(node.name("_extra_state"), module, False, is_extra_state=True)
     return list(found.values())

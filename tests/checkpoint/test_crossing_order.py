@@ -165,3 +165,48 @@ def test_only_a_subclass_with_its_own_forward_pass_hides_the_order(path):
     assert_same_function(old, uo.load(path, into=keras_chain(3, 3))[1])
     uo.save(path, uo.SGD(), Backwards(nn.Linear(3, 3), nn.Linear(3, 3)))
     assert suggested(path, keras_chain(3, 3), "only by their order")
+
+
+def attention_like(framework, names, calls):
+    """Two layers side by side, which it calls in this order. `gain` says how much their result matters."""
+    nn = __import__(framework).nn
+
+    class Own(nn.Module if framework == "torch" else nn.Layer):
+        gain = 1.0
+
+        def forward(self, x):
+            made = {name: getattr(self, name)(x) for name in calls}
+            return x + self.gain * made[names[0]] * made[names[1]].tanh()
+
+    model = Own()
+    for name in names:
+        setattr(model, name, nn.Linear(3, 3))
+    return model
+
+
+@pytest.mark.parametrize("calls", ["xy", "yx"])
+def test_an_example_pairs_parallel_layers_only_if_its_output_tells_them_apart(path, calls):
+    old, new = attention_like("torch", "ab", "ab"), attention_like("paddle", "xy", calls)
+    old.gain = new.gain = 0.0  # as behind a layer that starts at zero
+    uo.save(path, uo.SGD(), old, example=X)
+    (by_calls,) = suggested(path, new, "whichever way")
+    assert by_calls[f"{calls[0]}.weight"] == "a.weight"
+    uo.load(path, into=new, mapping=by_calls)
+
+    old.gain = new.gain = 1.0
+    uo.save(path, uo.SGD(), old, example=X)
+    if calls == "xy":
+        uo.load(path, into=new)
+    else:
+        uo.load(path, into=new, mapping=suggested(path, new, r"check_example=False\. Perhaps layers")[0])
+    np.testing.assert_array_equal(new.x.weight.numpy(), old.a.weight.detach().T)
+
+
+def test_the_names_in_a_file_without_sequences_show_a_keras_sequential(path):
+    from torch import nn
+
+    uo.save(path, uo.SGD(), old := keras_chain(3, 3))
+    as_without_newer_fields(path)
+    assert_same_function(
+        uo.load(path, into=nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3), nn.Tanh()))[1], old
+    )

@@ -9,6 +9,7 @@ from unifiedopt.checkpoint import feature_maps, matching, regrouping
 from unifiedopt.checkpoint.contents import Item
 from unifiedopt.checkpoint.example import Check
 from unifiedopt.checkpoint.feature_maps import FeatureMap
+from unifiedopt.checkpoint.matching import Group
 from unifiedopt.checkpoint.pairing import OR_EXAMPLE, Pairing, doubts
 from unifiedopt.checkpoint.rearranging import Rearrangement, rearranged, rearrangement
 from unifiedopt.checkpoint.sides import Assignment, Gather
@@ -20,6 +21,10 @@ from unifiedopt.weights.tree import listed
 Sources = dict[str, Assignment]
 MOST_TRIALS = 32
 """Of ways to flatten the feature maps. Each costs a forward pass."""
+NEIGHBOURS = 3
+"""How many of the next layers each is swapped with, to see whether the example tells them apart."""
+ROUNDING, CLEARLY = 1e-6, 10
+"""An output is clearly worse than another if its error is this many times larger, and more than rounding makes."""
 EPSILON_GAP = 1e-4
 """A norm's ε that differs by less changes the output for inputs of variance 1 less than rounding may."""
 
@@ -42,21 +47,23 @@ def settle(pairing: Pairing, check: Check | None) -> Sources:
         raise InvalidValueError(f"{doubt}. The saved example does not show the order of these layers")
     refusals = []
     for groups in [shown] + [by_use] * any(set(a.pairs) != set(b.pairs) for a, b in zip(shown, by_use)):
-        sources = pairing.sources(groups)
+        sources = _with_own_arrays(pairing, pairing.sources(groups))
         maps, passed = _maps(pairing, sources, calls), []
         for index, trial in enumerate(_trials(pairing, sources, maps)):
-            if difference := check.difference(_values(pairing, trial), trial):
+            error, difference = check.difference(_values(pairing, trial), trial)
+            if difference:
                 refusals.append(difference)
             else:
-                passed.append(trial)
+                passed.append((trial, error))
             if passed and index == 0 and all(one.is_sure for one in maps):
                 break
         if len(passed) == 1:
-            return passed[0]
+            _check_parallel_layers(pairing, check, groups, *passed[0])
+            return passed[0][0]
         doubt = feature_maps.doubts(maps, pairing.saved, pairing.wanted, sources)
         if passed:
             refusals.insert(0, "the saved example gives its output for several orders of a flattened feature map")
-        advice = ". Perhaps ".join(filter(None, ["", doubts(pairing.groups), doubt]))
+        advice = "".join(f". Perhaps {one}" for one in (doubts(pairing.groups), doubt) if one)
     raise InvalidValueError(f"{refusals[0]}. To load all the same, pass check_example=False{advice}")
 
 
@@ -97,6 +104,41 @@ def unchecked(pairing: Pairing, sources: Sources) -> Iterator[str]:
     if differing:
         yield f"the outputs will differ: the ε of {listed(list(differing), 4)} {next(iter(differing.values()))}"
     yield from feature_maps.recurrent_readers(pairing.saved, pairing.wanted)
+
+
+def _with_own_arrays(pairing: Pairing, sources: Sources) -> Sources:
+    """An array of an unknown layer, such as a table of positions, is tried as it is if no transpose has its shape."""
+    found = dict(sources)
+    for name, source in sources.items():
+        (theirs, old, _), (ours, shape, _) = pairing.saved[source.saved_name], pairing.wanted[name]
+        sizes = [length for length in shape if length > 1]
+        is_unknown = theirs and ours and theirs.kind == ours.kind == "other" and not (theirs.axes or ours.axes)
+        if is_unknown and source.how is None and old == shape and len(set(sizes)) == len(sizes):
+            found[name] = source._replace(how=tuple(range(len(shape))))
+    return found
+
+
+def _check_parallel_layers(pairing: Pairing, check: Check, groups: list[Group], sources: Sources, error: float) -> None:
+    """Layers that do not feed each other, such as a query and a key, can be called in any order. So the calls pair
+    them only if the output is worse when they are swapped."""
+    by_calls = [at for at, old in enumerate(pairing.groups) if old.doubt or set(old.pairs) != set(groups[at].pairs)]
+    for index in by_calls:
+        group = groups[index]
+        for first, second in itertools.combinations(range(len(group.pairs)), 2):
+            (one, its), (other, others) = pairs = group.pairs[first], group.pairs[second]
+            if second - first > NEIGHBOURS or matching.are_named_apart(*pairs) or not check.may_be_swapped(*pairs):
+                continue
+            swapped = [{one: (one, others), other: (other, its)}.get(pair[0], pair) for pair in group.pairs]
+            changed = pairing.sources([*groups[:index], Group(swapped), *groups[index + 1 :]])
+            trial = sources | {
+                name: changed[name]._replace(reorders=sources.get(name, changed[name]).reorders)
+                for name in (*one.arrays, *other.arrays)
+                if name in changed
+            }
+            worse, difference = check.difference(_values(pairing, trial), trial)
+            if not difference and worse <= CLEARLY * max(error, ROUNDING):
+                why = f"the saved example gives its output whichever way {one.path!r} and {other.path!r} are paired"
+                raise InvalidValueError(doubts(Group(groups[at].pairs, why) for at in by_calls))
 
 
 def _maps(pairing: Pairing, sources: Sources, calls: tuple[list[str], ...]) -> list[FeatureMap]:

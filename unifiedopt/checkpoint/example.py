@@ -7,8 +7,9 @@ import numpy as np
 
 from unifiedopt.adapters.base import Array
 from unifiedopt.adapters.layout import FIRST, LAST
-from unifiedopt.checkpoint import extra_state, feature_maps, running, values
+from unifiedopt.checkpoint import extra_state, feature_maps, matching, running, values
 from unifiedopt.checkpoint.contents import Contents, Item
+from unifiedopt.checkpoint.matching import Layer
 from unifiedopt.checkpoint.running import Call, Run
 from unifiedopt.checkpoint.sides import Assignment, Side, frameworks
 from unifiedopt.checkpoint.snapshot import Snapshot
@@ -70,29 +71,47 @@ class Check:
         self._saved = Run(
             example["arrays"][-example["outputs"] :], [Call(*one) for one in example["calls"]], example["tolerance"]
         )
+        self._passed: Run | None = None
         is_same = frameworks(saved) == frameworks(wanted)
         formats = [feature_maps.data_format(side) for side in (saved, wanted)]
         likeliest = formats[1] if formats[0] and formats[0] != formats[1] else ""
         self._moves = [""] if is_same and saved else sorted(MOVES, key=lambda name: name != likeliest)
+        self._packings: list[Mapping[str, Any]] = [example] if is_same or forward else _packings(example)
 
     def calls(self) -> tuple[list[str], list[str]]:
         """The order in which the saved model and this one run their layers."""
         saved, own = ([call.path for call in run.calls] for run in (self._saved, next(self._runs({}, []))))
         return saved, own
 
+    def may_be_swapped(self, *pairs: tuple[Layer, Layer]) -> bool:
+        """Whether each of two layers had, in the first run that passed, the input of the other's partner."""
+        assert self._passed
+        inputs = []
+        for layers, run in zip(zip(*pairs), (self._passed, self._saved)):
+            first, second = (matching.rank(layer, [call.path for call in run.calls]) for layer in layers)
+            if first == second or len(run.calls) in (first, second):  # one call runs both in order, or one is not run
+                return False
+            inputs.append([run.calls[first].input, run.calls[second].input])
+        bound = self._bound(self._passed)
+        return all(
+            not (own and saved) or np.abs(np.subtract(own, saved)).max() <= bound * np.abs(saved).max()
+            for own, saved in zip(inputs[0], reversed(inputs[1]))
+        )
+
     def insist(self) -> None:
         """For weights that hold their values already."""
-        if difference := self.difference({}, {}):
+        if difference := self.difference({}, {})[1]:
             raise InvalidValueError(difference)
 
-    def difference(self, arrays: Mapping[Item, Array], sources: Mapping[str, Assignment]) -> str:
-        """How the output differs from the saved one, if the weights have these values. Empty if it does not."""
+    def difference(self, arrays: Mapping[Item, Array], sources: Mapping[str, Assignment]) -> tuple[float, str]:
+        """The output's error if the weights have these values, and its description, which is empty within the bound."""
         outcomes, contents = [], self._contents
         states = extra_state.for_modules(self._snapshot, contents, {n: s.saved_name for n, s in sources.items()})
         for run in self._runs(arrays, states):
             error = _error(self._saved.outputs, run.outputs, self._moves)
-            if error <= max(run.tolerance, self._saved.tolerance):
-                return ""
+            if error <= self._bound(run):
+                self._passed = self._passed or run
+                return error, ""
             outcomes.append(_Outcome(error, run))
         error, run = max(outcomes, key=lambda outcome: len(self._matching(outcome.run)))
         if error == np.inf:
@@ -100,25 +119,33 @@ class Check:
             how = "has other values" if shapes[0] == shapes[1] else f"has the shapes {shapes[0]}, not {shapes[1]}"
         else:
             how = f"differs by {error:.2g} of its largest value"
-        return f"the model does not give the output that was saved for the example: it {how}{self._culprit(run)}"
+        how += self._culprit(run)
+        return error, f"the model does not give the output that was saved for the example: it {how}"
+
+    def _bound(self, run: Run) -> float:
+        return max(run.tolerance, self._saved.tolerance)
 
     def _runs(self, arrays: Mapping[Item, Array], states: extra_state.States) -> Iterator[Run]:
         """One for each form of the inputs that the model takes."""
-        contents, errors, seen = self._contents, [], list[Any]()
+        contents, errors, seen, failures = self._contents, [], list[Any](), 0
         inputs = self._example["arrays"][: -self._example["outputs"]]
         for move in map(MOVES.__getitem__, self._moves):
             if (form := [(moved.shape, moved.strides) for moved in map(move, inputs)]) in seen:
                 continue
             seen.append(form)
-            try:
-                (run,) = running.run(contents, arrays, states, _decoder(self._example, move, contents), self._forward)
-            except MemoryError:
-                raise
-            except Exception as error:
-                errors.append(error)
+            for example in self._packings:
+                try:
+                    (run,) = running.run(contents, arrays, states, _decoder(example, move, contents), self._forward)
+                except MemoryError:
+                    raise
+                except Exception as error:
+                    errors.append(error)
+                else:
+                    yield run
+                    break
             else:
-                yield run
-        if len(errors) == len(seen):
+                failures += 1
+        if failures == len(seen):
             raise InvalidValueError(
                 f"the model cannot run the saved example, whose arrays have the shapes {[a.shape for a in inputs]}; "
                 "pass forward=, a function of the weights and the example, or check_example=False. "
@@ -128,7 +155,7 @@ class Check:
     def _matching(self, run: Run) -> list[list[float]]:
         """The summaries of this run that the saved one has too, at any layer."""
         saved = np.array([one for call in self._saved.calls for one in (call.input, call.output) if one])
-        tolerance = max(run.tolerance, self._saved.tolerance)
+        tolerance = self._bound(run)
         own = [one for call in run.calls for one in (call.input, call.output) if one and saved.size]
         return [one for one in own if (np.abs(saved - one).max(1) <= tolerance * np.abs(one).max()).any()]
 
@@ -153,6 +180,16 @@ class Check:
                 where = "" if not call.input or call.input in matching else ", whose input differs already"
                 return f". The first layer that differs is {call.path or 'the model itself'!r}{where}"
         return ". The outputs of its layers with weights agree" if calls and matching else ""
+
+
+def _packings(example: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """A Keras model takes several inputs as one list, and most others as several arguments."""
+    match example["value"]:
+        case {"tuple": [{"list": inputs} | {"tuple": inputs}]}:
+            return [example, {**example, "value": {"tuple": inputs}}]
+        case {"tuple": [_, _, *_] as inputs}:
+            return [example, {**example, "value": {"tuple": [{"list": inputs}]}}]
+    return [example]
 
 
 def _decoder(inputs: Mapping[str, Any], move: Move, contents: Contents) -> Callable[[], Any]:

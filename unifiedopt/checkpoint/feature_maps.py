@@ -117,7 +117,10 @@ class _Search:
         may_read = is_shown or (length not in self._made and bool(candidates or length > channels > 1))
         self._reads_map |= may_read or length == channels
         known = [own.channels for own in kernel.both if own.channels]
-        if may_read and (has_caveat or length != channels) and known != [1] and (channels > 1 or candidates):
+        # A linear layer that reads as many inputs as there are channels follows a pooling, unless another
+        # convolution, which may only have been defined earlier, is the one that nothing else reads.
+        is_pooled = length == channels and (channels in self._ends or not candidates)
+        if may_read and (has_caveat or not is_pooled) and known != [1] and (channels > 1 or candidates):
             self._add([kernel], "in", length, known or candidates)
 
     def _feed(self, conv: _Array) -> None:

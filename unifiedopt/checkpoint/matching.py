@@ -119,6 +119,13 @@ def in_order_of_use(group: Group, saved_calls: Sequence[str], calls: Sequence[st
     return Group(list(zip(*sides)))
 
 
+def are_named_apart(first: tuple[Layer, Layer], second: tuple[Layer, Layer]) -> bool:
+    """Whether their last names support these two pairs, and not the two that a swap would make."""
+    (one, its), (other, others) = ((layer.key[-1:] for layer in pair) for pair in (first, second))
+    is_named = any(own == saved and not "".join(own).isdigit() for own, saved in ((one, its), (other, others)))
+    return is_named and one != other and its != others
+
+
 def rank(layer: Layer, calls: Sequence[str]) -> int:
     """A cell may be run by a layer above it, and the first half of a separable convolution always is."""
     paths = [layer.path, layer.path.removesuffix(".depthwise")]

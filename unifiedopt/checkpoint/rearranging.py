@@ -1,6 +1,7 @@
 """Rearranging a saved weight, and its state with it, into the layout of the weight that receives it."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,6 +17,9 @@ from unifiedopt.step.recoding import without_codes
 
 PYTREES = ("flax", "linen", "equinox")
 """Their models' names are no other framework's, so plain weights with the same names are laid out as theirs."""
+
+MOST_AXES = 6
+"""Of an array whose transposes an error message tries."""
 
 
 class Rearrangement(NamedTuple):
@@ -38,7 +42,7 @@ def rearrangement(
     elif how is not None:
         change = _transposing(what, how)
     elif _is_foreign(saved.layout, wanted.layout, framework, backend, name * (source.saved_name == name)):
-        change = _from_layouts(what, name, saved, wanted, framework, backend)
+        change = _from_layouts(what, name, source.saved_name, saved, wanted, framework, backend)
     else:
         change = Rearrangement(what, None)
     new = old if change.apply is None else change.apply(np.broadcast_to(np.int8(0), old)).shape
@@ -120,7 +124,7 @@ def _is_foreign(
 
 
 def _from_layouts(
-    what: str, name: str, saved: Described, wanted: Described, framework: str | None, backend: Backend
+    what: str, name: str, saved_name: str, saved: Described, wanted: Described, framework: str | None, backend: Backend
 ) -> Rearrangement:
     (theirs, old, _), (ours, shape, _) = saved, wanted
     if max(len(old), len(shape)) < 2:
@@ -128,10 +132,14 @@ def _from_layouts(
     if not (theirs and ours and theirs.axes and ours.axes and theirs.kind == ours.kind):
         in_models = theirs and ours and LOOSE not in (theirs.kind, ours.kind)
         remedy = "the types of its layers do not tell how, so" if in_models else "save and load whole models, or"
+        orders = itertools.permutations(range(len(old))) if len(old) <= MOST_AXES else ()
+        fitting = [axes for axes in orders if tuple(old[axis] for axis in axes) == shape]
+        distinct = {tuple(axis for axis in axes if old[axis] > 1): axes for axes in reversed(fitting)}
+        mappings = [f"mapping={{{name!r}: ({saved_name!r}, {axes})}}" for axes in sorted(distinct.values())[:2]]
         raise InvalidValueError(
             f"{what} comes from {theirs.framework if theirs else framework}, and may be laid out differently in "
-            f"{ours.framework if ours else backend.name}; {remedy} give its axes, as in "
-            f"uo.load(..., mapping={{{name!r}: (saved name, (1, 0))}})"
+            f"{ours.framework if ours else backend.name}; {remedy} give its axes to uo.load, as in "
+            + (" or ".join(mappings) or f"mapping={{{name!r}: ({saved_name!r}, FUNCTION)}}")
         )
     before, after = lengths(theirs.axes, old), lengths(ours.axes, shape)
     if before != after:

@@ -1,6 +1,7 @@
 """A forward pass that leaves no trace: in inference mode, on any values, and with a note of each layer's call."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -122,6 +123,8 @@ class _Log:
 def _tensors(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Mapping):
         value = [value[key] for key in sorted(value, key=str)]
+    elif dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     if isinstance(value, list | tuple):
         for inner in value:
             yield from _tensors(inner)

@@ -1,5 +1,6 @@
 """What a checkpoint holds, and its form as plain data. docs/checkpoints.md describes that form."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from unifiedopt.options import COUNT, NON_NEGATIVE, flag, one_of, optional
 from unifiedopt.step.recipes import Origin
 from unifiedopt.step.state import Progress, Saved
 
+IN_SEQUENTIAL = r"(^|/)sequential(\.\d+)?/[^/]+/[^/]+$"
+"""The name of a Keras weight whose layer is in a Sequential."""
 FORMAT, VERSION = "unifiedopt-checkpoint", 1
 SUMMARY_LENGTH = 9
 """The number of quantiles that stand for a layer's input or output in an example."""
@@ -142,6 +145,8 @@ def _record(name: str, data: Mapping[str, Any]) -> WeightRecord:
     if order is not None and sorted(order) != list(range(len(shape))):
         raise ValueError(f"axis_order of {name!r} must list each of its {len(shape)} axes, got {order}")
     layout = field("layout", optional(_layout))
+    if layout and layout.framework == KERAS and "sequence" not in data["layout"] and re.search(IN_SEQUENTIAL, name):
+        layout = layout._replace(sequence=re.sub(r"[^.]+$", "*", layout.sequence))
     if layout and layout.axes is not None and len(layout.axes) != len(shape):
         raise ValueError(f"the layout of {name!r} must name {len(shape)} axes, got {layout.axes}")
     slots = {_text("a slot's name", slot): _array(f"{slot} of {name!r}", a) for slot, a in data["slots"].items()}
