@@ -244,3 +244,16 @@ def test_nnx_objects_among_the_arguments_move_on_as_under_nnx_grad(how):
         weight = step(*args)[0] if how == "compiled" else opt.apply_gradients(opt.gradient(function, *args))
         wanted -= 0.1 * native(wanted, {"critic": twin}, twin_noise)
     assert_same((weight, critic, noise), (wanted, twin, twin_noise))
+
+
+def test_a_random_stream_moves_on_if_the_model_holds_it_too():
+    from flax import nnx
+
+    def noisy(model, noise):
+        return loss(model, X + noise.normal(X.shape, "float32"))
+
+    model, opt = nnx.Linear(3, 1, rngs=nnx.Rngs(0)), uo.SGD(0.1)
+    model.noise = nnx.Rngs(1)
+    opt.compile(noisy)(model, model.noise)
+    opt.apply_gradients(opt.gradient(noisy, model, model.noise))
+    assert model.noise.default.count[...] == 2

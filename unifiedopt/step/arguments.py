@@ -49,7 +49,8 @@ class Arguments:
     @contextlib.contextmanager
     def joined(self, form: Any, arrays: list[Any]) -> Iterator[tuple[tuple[Any, ...], Callable[[], extras.Changes]]]:
         """The last arguments that were split, around traced arrays, and a function that gives its models' changes."""
-        given, models, readers = iter(arrays), iter(self._models), []
+        given, models = iter(arrays), iter(self._models)
+        readers: list[Callable[[], extras.Changes]] = []
 
         def join(node: Any) -> Any:
             if node is ARRAY:
@@ -78,9 +79,9 @@ class Arguments:
         with contextlib.ExitStack() as stack:
             yield tuple(arrays) if type(form) is int else join(form), lambda: [read()[0] for read in readers]
 
-    def keep(self, changes: extras.Changes) -> None:
+    def keep(self, changes: extras.Changes) -> bool:
         """Give the models among the last arguments what the program has made of them."""
-        extras.keep([own for own in self._models if own.lend], changes)
+        return extras.keep([own for own in self._models if own.lend], changes)
 
     def _split(self, node: Any, arrays: list[Any], like: Tensor, place: tuple[Any, ...]) -> Any:
         kind = type(node)

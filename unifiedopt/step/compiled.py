@@ -122,8 +122,8 @@ class CompiledStep:
         elif not in_place:
             loan.bundle = bundle
         results = (value, extras.unpacked(aux)) if self._has_aux else (value,)
-        if changes:
-            arguments.keep(changes)
+        if changes and arguments.keep(changes):
+            tree = flatten(tree.source)
         if in_place:
             return tree.source, *results
         state.counters = _new(Progress, [old if new is None else new for new, old in zip(counters, state.counters)])
@@ -183,7 +183,12 @@ class CompiledStep:
                     updated = flatten(weights).leaves
                 cells = self._taken(stepper, loan)
                 bundle = cells if self._grown else loan.packing.pack(cells)
-                return _changed(updated, leaves), bundle, list(map(_changed, new, others)), returned(*results)
+                return (
+                    extras.changed(updated, leaves),
+                    bundle,
+                    list(map(extras.changed, new, others)),
+                    returned(*results),
+                )
 
         self._grown = None
         found = found or (key, compiler.compile(program, given))
@@ -224,8 +229,3 @@ def _needed(stepper: Stepper, counters: Progress) -> list[Tensor]:
     if recipes.window > 1 or recipes.measures:
         return list(counters)
     return [counters.step, None, None, None]
-
-
-def _changed(new: list[Tensor], old: list[Tensor]) -> list[Tensor | None]:
-    """A program would return a copy of an array that it has not changed."""
-    return [None if after is before else after for after, before in zip(new, old)]

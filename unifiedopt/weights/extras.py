@@ -106,6 +106,15 @@ def arrays_of(members: Members) -> list[Tensor]:
     return [*members.weights, *members.buffers]
 
 
+def changed(new: Sequence[Tensor], old: Sequence[Tensor]) -> list[Tensor | None]:
+    """None for each array that is as it was. A program would return a copy of it."""
+    return [None if after is before else after for after, before in zip(new, old)]
+
+
+def merged(changes: Sequence[Tensor | None], old: Sequence[Tensor]) -> list[Tensor]:
+    return [before if after is None else after for after, before in zip(changes, old)]
+
+
 @contextlib.contextmanager
 def lent(
     backend: Backend, models: Sequence[Members], arrays: Sequence[Sequence[Tensor]]
@@ -120,7 +129,7 @@ def lent(
             weights = before[: len(members.weights)]
             if (now := backend.models.members(model)) and len(now.weights) == len(weights):
                 weights = now.weights
-            result.append([None if new is old else new for new, old in zip((*weights, *buffers()), before)])
+            result.append(changed([*weights, *buffers()], before))
         return result
 
     with contextlib.ExitStack() as stack:
@@ -131,8 +140,12 @@ def lent(
         yield [stand_ins[id(members.model)][0] for members in models], changes
 
 
-def keep(models: Sequence[Members], changes: Changes) -> None:
+def keep(models: Sequence[Members], changes: Changes) -> bool:
+    """True if any model has changed. So may have the weights' model, if it shares a random stream with that."""
+    has_changed = False
     for members, own in zip(models, changes):
         if any(new is not None for new in own):
-            arrays = [old if new is None else new for new, old in zip(own, arrays_of(members))]
+            arrays = merged(own, arrays_of(members))
             members.rebuild(arrays[: len(members.weights)], arrays[len(members.weights) :])
+            has_changed = True
+    return has_changed

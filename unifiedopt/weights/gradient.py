@@ -10,7 +10,7 @@ from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.weights import extras
 from unifiedopt.weights.checks import check_loss, check_owner, check_weight, unrelated_loss
 from unifiedopt.weights.pairs import Pairs, is_same_list
-from unifiedopt.weights.tree import Tree
+from unifiedopt.weights.tree import Tree, flatten
 
 _handed_out: dict[Backend, weakref.ref[Tree]] = {}
 """The weights that last got gradients. A backward pass for other weights can reach them too, and would add to
@@ -94,7 +94,7 @@ def _differentiate(
                 return objective(tree.source if leaves is tree.leaves else tree.rebuild(leaves), args)
             with tree.lent(leaves, given_buffers) as (model, changed):
                 value, aux = objective(model, args)
-                return value, (aux, changed())
+                return value, (aux, list(map(extras.changed, changed(), given_buffers)))
 
         def with_others(leaves: list[Tensor]) -> tuple[Tensor, Any]:
             # These are lent first, since the weights may be a part of one.
@@ -118,8 +118,9 @@ def _differentiate(
     )
     if others:
         aux, changes = aux
-        extras.keep(others, changes)
+        if extras.keep(others, changes):
+            buffers = [list(own.buffers) for own in flatten(tree.source).members]
     if buffers:
         aux, changed = aux
-        tree.keep_buffers(changed)
+        tree.keep_buffers(list(map(extras.merged, changed, buffers)))
     return value, extras.unpacked(aux) if packs else aux, gradients
