@@ -85,9 +85,7 @@ class Job:
 
     def set_scalars(self, rows: Sequence[Sequence[float] | None] | Tensor, norm: Tensor, shares_memory: bool) -> None:
         if shares_memory:  # their blocks would race, and updates would be lost
-            raise UnsupportedError(
-                "weights have come to share memory; pass one tensor, or use engine='ops'"
-            )
+            raise UnsupportedError("weights have come to share memory; pass one tensor, or use engine='ops'")
         norm = self._placed(norm) if self._reads_norm else self._totals
         table, scalars = self._addresses.on_device(), self._scalars.arguments(rows)
         self._arguments = table, *self._tables, norm, *self._counts, *scalars

@@ -59,7 +59,7 @@ class CompiledStep:
     def step(self, weights: Any, *args: Any) -> tuple[Any, ...]:
         """Gives `(weights, loss)` or, with `has_aux`, `(weights, loss, aux)`."""
         if is_compiling():
-            return uncompiled(CompiledStep.step)(self, weights, *args)  # type: ignore[no-any-return]
+            return uncompiled(CompiledStep.step)(self, weights, *args)
         tree, stepper = flatten(weights), self._optimizer._stepper
         backend = tree.backend()
         compiler = backend.execution.compiler
