@@ -95,7 +95,9 @@ class _Leaves:
     def _roles(self) -> list[int]:
         nnx, container = self._nnx, self._container
         if not (nnx and self.variables):
-            roles = list(map(_role, self.leaves))
+            equinox = sys.modules.get("equinox")
+            least = BUFFER if equinox and isinstance(container, equinox.nn.State) else WEIGHT
+            roles = [max(_role(leaf), least) for leaf in self.leaves]
             if _is_linen(container):
                 paths = jax.tree_util.tree_flatten_with_path(container)[0]
                 roles = [r if path[0].key == "params" else max(r, BUFFER) for r, (path, _) in zip(roles, paths)]

@@ -257,3 +257,23 @@ def test_a_random_stream_moves_on_if_the_model_holds_it_too():
     opt.compile(noisy)(model, model.noise)
     opt.apply_gradients(opt.gradient(noisy, model, model.noise))
     assert model.noise.default.count[...] == 2
+
+
+def test_an_equinox_state_beside_its_model_is_saved_and_not_trained(tmp_path):
+    import equinox as eqx
+    import jax
+
+    def make():
+        return eqx.nn.make_with_state(eqx.nn.BatchNorm)(3, "batch", momentum=0.5, mode="batch")
+
+    def objective(both, x):
+        y, state = jax.vmap(both[0], (0, None), (0, None), axis_name="batch")(x, both[1])
+        return ((y - 1) ** 2).mean(), state
+
+    opt = ours()
+    (model, untouched), _, state = opt.compile(objective, has_aux=True)(make(), X)
+    assert_same(untouched, make()[1], 0)
+    assert_same(state, objective(make(), X)[1])
+    uo.save(tmp_path / "run", opt, (model, state))
+    assert_same(uo.load(tmp_path / "run", into=make())[1], (model, state), 0)
+    assert sorted(opt.state()) == ["0/bias", "0/weight"]
