@@ -8,7 +8,7 @@ import torch
 from unifiedopt.adapters.math import HOST
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.interop.link import Link
-from unifiedopt.program.slots import STAGE_SLOTS
+from unifiedopt.program.slots import STAGE_SLOTS, scale_of
 from unifiedopt.step.state import Entry
 
 from .bridge_groups import ParamGroups
@@ -16,7 +16,9 @@ from .spelling import TORCH_STATE, in_our_names, in_torchs_names
 
 WeightState = dict[str, Any]
 WITHOUT_COUNT = ("SGD", "Muon")
-"""These classes of torch keep no "step"."""
+"""These classes of torch keep no "step". Compact state needs one, for its noise."""
+CODES = "_codes"
+"""Ends the key of a slot in 8 bits. Under its usual key, torch's loaders would take the codes for values."""
 
 
 class LentState(MutableMapping[Any, Any]):
@@ -88,7 +90,8 @@ class LentState(MutableMapping[Any, Any]):
         link, groups = self._link, self._groups
         if not (entry := link.entry(weight)) or not (state := link.as_dict(entry)):
             return {}
-        state = {name: value for name, value in state.items() if name not in self.unlisted(entry)}
+        hidden = self.unlisted(entry)
+        state = {n + CODES * (scale_of(n) in state): value for n, value in state.items() if n not in hidden}
         if not (groups.drop_in and (recipe := link.stepper.recipes.of(entry.name))):
             return state
         saved = link.stepper.state.saved(entry)
@@ -97,7 +100,7 @@ class LentState(MutableMapping[Any, Any]):
         if native.name == "ASGD":
             rate = link.optimizer.learning_rate_at(link.optimizer.step_count, entry.name)
         state = in_torchs_names(native, state, recipe.values, rate)
-        if native.name in WITHOUT_COUNT and not groups.needs_counters():
+        if native.name in WITHOUT_COUNT and recipe.values["state_bits"] == 32 and not groups.needs_counters():
             del state["step"]
         return state
 
@@ -113,6 +116,9 @@ class LentState(MutableMapping[Any, Any]):
         native, known = self._groups.base(self._link.place(entry)).native, self._link.keys(entry)
         ours = {"step", "accumulated_kind", *STAGE_SLOTS, *native.slots, *native.slots.values(), *(known or ())}
         ours |= {"mu"} if native.name == "ASGD" else set(entry.slots) if known is None else set()
+        coded = {name + CODES: name for name in ours if name + CODES in state}
+        ours |= set(map(scale_of, coded.values()))
+        state = {coded.get(key, key): value for key, value in state.items()}
         own = in_our_names(native, {key: value for key, value in state.items() if key in ours}, entry.weight)
         if own and "step" not in own:
             own["step"] = self._link.as_dict(entry).get("step") or 1
@@ -139,6 +145,7 @@ class LentState(MutableMapping[Any, Any]):
         link, parts = self._link, {entry: self.split(entry, state) for entry, state in states.items()}
         for entry, (own, foreign) in parts.items():
             needed = (link.keys(entry) or {}).keys() - {"accumulated_kind", "mu_product", *STAGE_SLOTS}
+            needed -= set(map(scale_of, needed))
             if own and needed - own.keys() and (strange := sorted(TORCH_STATE & foreign.keys())):
                 raise InvalidValueError(f"this state dict is of another optimizer: {entry.name!r} has {strange}")
         largest = max((int(own["step"]) for own, _ in parts.values() if own), default=0)

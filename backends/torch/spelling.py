@@ -12,7 +12,6 @@ from unifiedopt.interop.takeover.natives import DECOUPLED, TORCH
 from unifiedopt.interop.takeover.spelling import Argument, Native, renamed
 from unifiedopt.optimizer import RULES, Optimizer
 from unifiedopt.options import OTHER_SPELLINGS, positional_options
-from unifiedopt.program.slots import scale_of
 from unifiedopt.rates import Rate
 from unifiedopt.shared_options import SharedOptions
 
@@ -153,8 +152,7 @@ def in_our_names(native: Native, state: Mapping[str, Any], weight: Any) -> dict[
 
 def in_torchs_names(native: Native, state: Mapping[str, Any], values: Mapping[str, Any], rate: float) -> dict[str, Any]:
     """The inverse of `in_our_names`, with numbers where torch has scalar tensors."""
-    # torch would load 8-bit codes as if they were its moments.
-    names = {ours: key for key, ours in native.slots.items() if scale_of(ours) not in state}
+    names = {ours: key for key, ours in native.slots.items()}
     theirs = {names.get(name, name): value for name, value in state.items()}
     if native.name == "ASGD":
         rates = getattr(state.get("eta"), "_local_tensor", state.get("eta"))

@@ -12,7 +12,7 @@ from unifiedopt.groups import Group, first_match
 from unifiedopt.optimizer import Optimizer, stepper_of
 from unifiedopt.options import COUNT, NON_NEGATIVE, is_same
 from unifiedopt.patterns import Names
-from unifiedopt.program.slots import AVERAGE, MASTER
+from unifiedopt.program.slots import AVERAGE, MASTER, scale_of
 from unifiedopt.rates import Override, Rate, check_rate_value
 from unifiedopt.schedules import Schedule
 from unifiedopt.step import editing, replacement
@@ -290,7 +290,7 @@ class Link:
         if recipe := self.stepper.recipes.of(entry.name):
             slots = recipe.slots(*self.backend.describe(entry.weight)[:2])
             resting = ["b"] * (recipe.values.get("momentum") == 0)
-            return dict.fromkeys(("step", "accumulated_kind", MASTER, *slots, *resting)) | dict.fromkeys(
-                recipe.products, float
-            )
+            scales = map(scale_of, [*slots, *resting])  # the state may be from another `state_bits`
+            arrays = dict.fromkeys(("step", "accumulated_kind", MASTER, *slots, *resting, *scales))
+            return arrays | dict.fromkeys(recipe.products, float)
         return None
