@@ -252,3 +252,16 @@ def test_what_cannot_be_compact_is_refused():
         slots |= scales
         with pytest.raises(uo.InvalidValueError, match="m_scale|floats"):
             opt.load_state_dict(state)
+
+
+@BITS
+def test_lessons_show_values_and_not_codes(bits):
+    from unifiedopt.teaching import explain
+    from unifiedopt.teaching.race.training import _summarise
+
+    exact, rounded = (explain("adam", state_bits=one).steps[-1] for one in (32, bits))
+    assert rounded.keys() == exact.keys()
+    np.testing.assert_allclose(np.float64(rounded["m"]), exact["m"], rtol=0.1)
+    opt = uo.Adam(state_bits=bits)
+    opt.apply_gradients(np.ones(5000, "f"), np.ones(5000, "f"))
+    np.testing.assert_allclose(_summarise(opt.state())["m (rms)"], 0.1, rtol=0.01)

@@ -10,6 +10,7 @@ import numpy as np
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Array
 from unifiedopt.data import variables
+from unifiedopt.step.recoding import without_codes
 
 STEPS = 3
 RATE = 0.1  # large enough for each step to show in four digits
@@ -36,7 +37,7 @@ def work_out(kind: Any, settings: dict[str, Any]) -> list[dict[str, Array]]:
             inner = _locals_of(kind.update, optimizer.apply_gradients, {"w": gradient}, weights)
             steps.append(
                 {"w": before, "g": gradient}
-                | optimizer.state().get("w", {})
+                | without_codes(optimizer.state().get("w", {}))
                 | {f"{name} (local)": value for name, value in inner.items()}
                 | {"change": weights["w"] - before, "new w": weights["w"].copy()}
             )

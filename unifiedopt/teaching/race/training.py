@@ -10,6 +10,7 @@ import numpy as np
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Array
 from unifiedopt.data import variables
+from unifiedopt.step.recoding import without_codes
 from unifiedopt.teaching.problems.base import Problem, tolerant
 from unifiedopt.teaching.race.entries import Competitor
 
@@ -134,10 +135,10 @@ def _record(problem: Problem, learners: list[_Learner], frame: int) -> list[_Lea
 def _summarise(state: dict[str, dict[str, Array]]) -> dict[str, list[float]]:
     summary = {}
     for weight, slots in state.items():
-        for slot, values in slots.items():
+        for slot, values in without_codes(slots).items():
             name = slot if len(state) == 1 else f"{slot} of {weight}"
             if values.size <= SHOWN_IN_FULL:
                 summary[name] = values.ravel().tolist()
             else:
-                summary[f"{name} (rms)"] = [float(np.sqrt(np.mean(np.square(values))))]
+                summary[f"{name} (rms)"] = [float(np.sqrt(np.mean(np.square(values.astype(float)))))]
     return summary
