@@ -213,7 +213,7 @@ def test_a_checkpoint_holds_the_buffers_of_a_wrapped_torch_module(tmp_path):
 
 def test_a_compiled_step_follows_a_frozen_second_model_and_a_new_dropout_rate():
     def through(model, critic):
-        return loss_of(critic, model(X, training=True), Y)
+        return loss_of(critic, model(X, training=True), keras.ops.convert_to_tensor(Y))
 
     (model, critic), (twin, twin_critic) = ((network(), network(1)) for _ in "ab")
     step, opt = uo.SGD(0.1).compile(through), uo.SGD(0.1)
