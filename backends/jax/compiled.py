@@ -65,7 +65,8 @@ def _compiled_update(shape: _Shape, names: Names, packing: Packing | None, measu
         updated = runner.apply(weights, gradients, slots, scalars[:count], norm)
         if runner.updating[0].stage in (stages.accumulate, stages.average):  # returning the weights would copy them
             updated = []
-        return updated, form.pack(_flat(names, slots)), norm if measures else None
+        # Donated memory goes to the first result of its shape, so the slots come first.
+        return form.pack(_flat(names, slots)), updated, norm if measures else None
 
     return jax.jit(update, donate_argnums=2)  # type: ignore[no-any-return]  # the caller's arrays stay valid
 
@@ -111,7 +112,7 @@ class JitRunner(OpsRunner):
     def apply(
         self, weights: list[Tensor], gradients: list[Any], slots: list[Slots], numbers: Any, norm: Tensor
     ) -> list[Tensor]:
-        updated, cells, _ = self._update(weights, gradients, _flat(self._used, slots), numbers, norm)
+        cells, updated, _ = self._update(weights, gradients, _flat(self._used, slots), numbers, norm)
         _fill(self._used, slots, cells)
         return updated or weights
 
@@ -135,7 +136,7 @@ class JitRunner(OpsRunner):
         call = self._pick(weights), self._pick(gradients), self._bundle, self._vector(numbers), norm
 
         def write() -> None:
-            updated, self._bundle, self.norm = self._borrowing_update(*call)
+            self._bundle, updated, self.norm = self._borrowing_update(*call)
             self.hand_back(weights, updated)
 
         return write

@@ -50,17 +50,20 @@ class JaxCompiler(Compiler):
         def step(*inputs: Any) -> Any:
             weights, state, *rest = function(*inputs)
             grows[:] = [[cell.shape for cell in state] != [cell.shape for cell in inputs[1]]]
-            return (
-                list(map(_placed, weights, homes[0])),
-                state if grows[0] else list(map(_placed, state, homes[1])),
-                *rest,
-            )
+            # Donated memory goes to the first result of its shape. Were that a weight, each slot would be copied.
+            state = state if grows[0] else list(map(_placed, state, homes[1]))
+            return state, list(map(_placed, weights, homes[0])), *rest
 
         jitted = jax.jit(step, donate_argnums=1)
         jitted.trace(*given)
         jitted = jax.jit(step) if grows[0] else jitted
         jitted.lower(*given).compile()  # now, while Ctrl-C is not held back
-        return jitted  # type: ignore[no-any-return]
+
+        def call(*inputs: Any) -> Any:
+            state, weights, others, results = jitted(*inputs)
+            return weights, state, others, results
+
+        return call
 
 
 def packing_of(cells: list[Tensor]) -> Packing:
