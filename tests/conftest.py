@@ -4,7 +4,9 @@ UNIFIEDOPT_TEST_BACKENDS lists them (default: all six). A listed backend that is
 """
 
 import gc
+import importlib
 import os
+import random
 import signal
 
 import pytest
@@ -69,6 +71,15 @@ def _x64_switch_of_old_jax(request):
 
         if not hasattr(jax, "enable_x64"):  # before 0.8
             jax.enable_x64 = jax.experimental.enable_x64
+
+
+@pytest.fixture(autouse=True)
+def _seeded_layers(request):
+    """The frameworks' layers draw their first weights at random. Keras takes its seeds from Python's generator."""
+    random.seed(0)
+    for name in {name for mark in request.node.iter_markers("backend") for name in mark.args}:
+        if seed := {"torch": "manual_seed", "paddle": "seed"}.get(name):
+            getattr(importlib.import_module(name), seed)(0)
 
 
 @pytest.fixture(autouse=True)
