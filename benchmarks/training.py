@@ -5,7 +5,6 @@ python benchmarks/training.py torch
 
 import argparse
 import functools
-import sys
 
 from harness import SIZES, duration, header, race, random_arrays, row
 from peers import RATE
@@ -22,26 +21,13 @@ def loss(weights, x):
 
 
 def our_loop(weights, x):
-    def loop(make_step):
-        step, held = make_step(uo.AdamW(RATE)), [uo.variables(weights)]
+    step, held = uo.AdamW(RATE).compile(loss), [uo.variables(weights)]
 
-        def run():
-            held[0], value = step(held[0], x)
-            wait(value)
+    def run():
+        held[0], value = step(held[0], x)
+        wait(value)
 
-        return run
-
-    def two_calls(optimizer):
-        function = sys.modules["jax"].jit(loss) if uo.backend() == "jax" else loss
-
-        def step(weights, x):
-            pairs = optimizer.gradient(function, weights, x)
-            return optimizer.apply_gradients(pairs), pairs.loss
-
-        return step
-
-    modes = {"compile": loop(lambda optimizer: optimizer.compile(loss))}
-    return modes | ({"two calls": loop(two_calls)} if uo.backend() in ("jax", "mlx") else {})
+    return run
 
 
 def wait(value):
@@ -121,14 +107,12 @@ if __name__ == "__main__":
     parser.add_argument("--sizes", default=",".join(SIZES))
     args = parser.parse_args()
     uo.set_backend(args.backend)
-    header(args.backend, "ours", "native", "speed-up", "our modes")
+    header(args.backend, "ours", "speed-up over each native mode")
     for size in args.sizes.split(","):
         shapes = SIZES[size]
         # At this scale the signal neither dies out, which would time denormal numbers, nor saturates.
         weights = [a * (1.1 / len(a) ** 0.5 if a.ndim == 2 else 0.05) for a in random_arrays(shapes, 0)]
         x = uo.tensor(random_arrays([(BATCH, shapes[0][0])], 1)[0])
-        sides = {"ours": our_loop(weights, x), "native": LOOPS[args.backend](weights, x)}
-        times = race({f"{side} {mode}": step for side, modes in sides.items() for mode, step in modes.items()}, 2.0)
-        ours, native = (min(time for name, time in times.items() if name.startswith(side)) for side in sides)
-        modes = [f"{mode} {native / times[f'ours {mode}']:.2f}×" for mode in sides["ours"]]
-        row([size, duration(ours), duration(native), f"{native / ours:.2f}×", ", ".join(modes)])
+        times = race({"ours": our_loop(weights, x)} | LOOPS[args.backend](weights, x), 2.0)
+        ours = times.pop("ours")
+        row([size, duration(ours), ", ".join(f"{time / ours:.2f}× ({mode})" for mode, time in times.items())])

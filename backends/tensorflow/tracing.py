@@ -2,13 +2,11 @@
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from unifiedopt.adapters.capabilities import Compiler, Execution
+from unifiedopt.adapters.capabilities import Execution
 from unifiedopt.adapters.math import Mixed, Tensor
 from unifiedopt.interop.fixed_settings import TracedSettings
 from unifiedopt.step import interrupts
@@ -16,35 +14,13 @@ from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.tree import Tree
 
 from . import distributed
+from .compiler import TensorFlowCompiler
 from .math import MATH
-from .variables import counter, plain_variable
+from .variables import counter
 
 XP = Mixed(MATH, lambda value: tf.constant(value, tf.float64))
 _EAGER_TURN = threading.RLock()
 """Two optimizers that stepped one variable at once would each update a copy, and one update would be lost."""
-
-
-class TensorFlowCompiler(Compiler):
-    def compile(self, function: Callable[..., Any], given: Sequence[Any]) -> Callable[..., Any]:
-        # AutoGraph converts what the loss calls only under a function that has it on.
-        traced = tf.function(lambda arrays, numbers: function((), None, (), arrays, numbers), reduce_retracing=False)
-        traced.get_concrete_function(*given[3:])
-        return lambda *inputs: traced(*inputs[3:])
-
-    def can_start(self) -> bool:
-        return tf.executing_eagerly() and not tf.distribute.has_strategy()
-
-    def is_array(self, value: Any) -> bool:
-        return isinstance(value, np.ndarray | np.generic) or tf.is_tensor(value)
-
-    def number(self, value: float, like: Tensor) -> Tensor:
-        return tf.constant(value, like.dtype if type(value) is float else None)
-
-    def numbers(self, values: list[float]) -> Tensor:
-        return tf.constant(values, tf.float64)
-
-    def own(self, cell: Tensor) -> Tensor:
-        return plain_variable(cell) if type(cell) is np.ndarray else cell
 
 
 class TensorFlowExecution(Execution):

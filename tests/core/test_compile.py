@@ -212,3 +212,19 @@ def test_a_batch_can_be_a_dataclass_and_aux_can_hold_anything(backend):
 @COMPILING
 def test_a_weight_that_is_alone_in_its_batch_keeps_its_running_product(backend):
     assert_as_reference(lambda: uo.Nadam(0.1, groups=[uo.Group("bias", beta_1=0.5)]), steps=3)
+
+
+@on("tensorflow")
+def test_tensorflow_keeps_its_checks_and_the_operations_that_xla_lacks(backend):
+    import tensorflow as tf
+
+    def train(function, *args):
+        weight = tf.Variable([1.0, 2.0])
+        return uo.SGD(1.0).compile(function)(weight, *args)[0].numpy().tolist()
+
+    assert train(lambda w, text: tf.reduce_sum(w) * tf.strings.to_number(text), tf.constant("2")) == [-1, 0]
+    assert train(lambda w, rows: tf.reduce_sum(w) * tf.reduce_sum(rows), tf.ragged.constant([[1.0], []])) == [0, 1]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="is not in"):
+        train(lambda w, place: tf.reduce_sum(w) * tf.gather([1.0, 2.0], place), tf.constant(5))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="bad"):
+        train(lambda w, x: tf.reduce_sum(w) * tf.debugging.check_numerics(x, "bad"), tf.constant(np.nan))
