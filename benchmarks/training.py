@@ -113,6 +113,6 @@ if __name__ == "__main__":
         # At this scale the signal neither dies out, which would time denormal numbers, nor saturates.
         weights = [a * (1.1 / len(a) ** 0.5 if a.ndim == 2 else 0.05) for a in random_arrays(shapes, 0)]
         x = uo.tensor(random_arrays([(BATCH, shapes[0][0])], 1)[0])
-        times = race({"ours": our_loop(weights, x)} | LOOPS[args.backend](weights, x), 2.0)
+        times = race({"ours": our_loop(weights, x)} | LOOPS[args.backend](weights, x), 4.0)
         ours = times.pop("ours")
         row([size, duration(ours), ", ".join(f"{time / ours:.2f}× ({mode})" for mode, time in times.items())])

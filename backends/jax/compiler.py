@@ -16,7 +16,7 @@ from unifiedopt.adapters.math import Tensor
 
 from .pytree import is_tracing
 
-LARGEST_PACKED = 4096
+LARGEST_PACKED = 1024
 """Values. Passing a smaller array in and out takes longer than copying it."""
 
 
