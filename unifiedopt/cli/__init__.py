@@ -21,7 +21,7 @@ MISUSE = 2
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="unifiedopt", description="One optimizer, five frameworks.")
+    parser = argparse.ArgumentParser(prog="unifiedopt", description="One optimizer, six frameworks.")
     parser.add_argument("--version", action="version", version=f"unifiedopt {metadata.version('unifiedopt')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
