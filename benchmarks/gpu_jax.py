@@ -23,14 +23,14 @@ def _direct(report: Report, shapes: Shapes, optimizer: uo.Optimizer, peer: optax
     @functools.partial(jax.jit, donate_argnums=1)
     def update(weights, state, gradients):
         updates, state = peer.update(gradients, state, weights)
-        return optax.apply_updates(weights, updates), state
+        return state, optax.apply_updates(weights, updates)  # in this order XLA updates the state where it lies
 
     def ours() -> None:
         _results["ours"] = optimizer.apply_gradients(gradients, _results["ours"])
 
     def theirs() -> None:
         nonlocal state
-        _results["optax"], state = update(_results["optax"], state, gradients)
+        state, _results["optax"] = update(_results["optax"], state, gradients)
 
     start, gradients = (jax.device_put(random_arrays(shapes, seed, 0.02)) for seed in range(2))
     state = jax.tree.map(jnp.array, peer.init(start))  # equal arrays cannot both be donated

@@ -153,13 +153,13 @@ def optax_step(transformation, weights, gradients) -> Step:
     @functools.partial(jax.jit, donate_argnums=1)
     def update(parameters, state, gradients):
         updates, state = transformation.update(gradients, state, parameters)
-        return optax.apply_updates(parameters, updates), state
+        return state, optax.apply_updates(parameters, updates)  # in this order XLA updates the state where it lies
 
     parameters, tensors = uo.variables(weights), [uo.tensor(gradient) for gradient in gradients]
     held = [parameters, jax.tree.map(jax.numpy.array, transformation.init(parameters))]
 
     def step():
-        held[:] = update(*held, tensors)
+        held[::-1] = update(*held, tensors)
         held[0][-1].block_until_ready()
 
     return step

@@ -82,21 +82,26 @@ def jax_loop(weights, x):
     import jax
     import optax
 
-    transformation, parameters = optax.adamw(RATE), uo.variables(weights)
+    transformation = optax.adamw(RATE)
 
-    @functools.partial(jax.jit, donate_argnums=1)
-    def update(parameters, state, x):
-        value, gradients = jax.value_and_grad(loss)(parameters, x)
-        updates, state = transformation.update(gradients, state, parameters)
-        return optax.apply_updates(parameters, updates), state, value
+    def make_step(order):
+        """Donated memory goes to the first result of its shape, so the order of the results matters."""
 
-    held = [parameters, transformation.init(parameters)]
+        @functools.partial(jax.jit, donate_argnums=1)
+        def update(parameters, state, x):
+            value, gradients = jax.value_and_grad(loss)(parameters, x)
+            updates, state = transformation.update(gradients, state, parameters)
+            return (optax.apply_updates(parameters, updates), state)[::order], value
 
-    def step():
-        *held[:], value = update(*held, x)
-        value.block_until_ready()
+        held = [parameters := uo.variables(weights), transformation.init(parameters)]
 
-    return {"one jit": step}
+        def step():
+            held[::order], value = update(*held, x)
+            value.block_until_ready()
+
+        return step
+
+    return {"weights returned first": make_step(1), "state first": make_step(-1)}
 
 
 LOOPS = {"torch": torch_loop, "paddle": paddle_loop, "tensorflow": tensorflow_loop, "jax": jax_loop}

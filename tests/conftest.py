@@ -20,6 +20,8 @@ BACKENDS = os.environ.get("UNIFIEDOPT_TEST_BACKENDS", ALL_BACKENDS).split(",")
 os.environ.pop("UNIFIEDOPT_BACKEND", None)
 os.environ.setdefault("JAX_ENABLE_X64", "1")  # tests of the 32-bit mode use jax.enable_x64(False)
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# Most of XLA's time here goes to machine code for tiny arrays. Its own rewrites stay on, and `conform` runs with both.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for a job in the background
 gc.set_threshold(50_000)  # tracing and compiling make many objects, and each collection walks a whole framework
