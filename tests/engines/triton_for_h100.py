@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -22,13 +23,14 @@ from unifiedopt_backends.torch.around_products import AroundProducts
 
 RECIPE = {"weight_decay": 0.1, "clip_value": 1.5, "clip_norm": 30.0, "global_clip_norm": 40.0, "ema_decay": 0.9}
 KINDS = {"": RECIPE, "matrix": {}, "rows": {"lazy": True}, "compact": {"state_bits": 8}}
+CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 compiled, names = {}, {}
 
 
 def spilled_bytes(cubin):
     with tempfile.NamedTemporaryFile() as file:
         file.write(cubin), file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        usage = subprocess.check_output([CUOBJDUMP, "-res-usage", file.name], text=True)
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 

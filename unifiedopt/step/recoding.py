@@ -62,7 +62,6 @@ def recoded(
             values = xp.cast(compact.decoded(xp, arrays, name, forms[name], dtype), dtype)
             new = compact.encoded(xp, name, values, wanted[name].dtype, 0.5)
         for own, array in new.items():
-            result[own] = (
-                backend.new_slot(weight, np.asarray(array), array.dtype.name, array.shape) if on_host else array
-            )
+            kind = wanted[own].dtype or dtype  # NumPy 1 widens what has no axes
+            result[own] = backend.new_slot(weight, np.asarray(array, kind), kind, array.shape) if on_host else array
     return result
