@@ -173,7 +173,7 @@ def test_state_that_would_be_lost_is_an_error(tmp_path):
 
 
 @pytest.mark.parametrize("way", ["nnx.jit", "scan in jit"])
-def test_a_dropped_optimizer_is_noticed_through_other_wrappers(way):
+def test_a_dropped_optimizer_is_noticed_through_flax_and_nested_wrappers(way):
     from flax import nnx
 
     forgets = nnx.jit(lambda *a: step(*a)[1]) if way == "nnx.jit" else jax.jit(lambda o, w, x: scan(o, w, x[None])[1])
