@@ -49,6 +49,18 @@ def test_signals_at_random_times_leave_whole_steps(backend, engine, options, ala
             assert (values["a"] == -steps * (steps + 1) / 2).all() and (values["b"] == 2 * values["a"]).all()
 
 
+def test_a_signal_that_comes_while_the_handlers_are_put_back_leaves_none_out(alarm):
+    opt, weight, gradient, times = uo.SGD(1.0), np.zeros(3), np.ones(3), random.Random(0)
+    opt.apply_gradients(gradient, weight)
+    for _ in range(1000):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, times.uniform(2e-5, 2e-4))
+            while True:
+                opt.apply_gradients(gradient, weight)
+        except KeyboardInterrupt:
+            assert signal.getsignal(signal.SIGINT) is signal.getsignal(signal.SIGALRM) is signal.default_int_handler
+
+
 def test_a_handler_runs_after_the_step_and_can_save_it(backend, monkeypatch, tmp_path):
     opt, run, weights = uo.Momentum(0.1), Job.run, [uo.variables(START)]
     monkeypatch.setattr(Job, "run", lambda job: (signal.raise_signal(signal.SIGUSR1), run(job)))

@@ -61,7 +61,8 @@ def release(after_return: bool = False) -> None:
         _handlers = {}
     except BaseException as error:  # from a handler that is back already; the last one is not
         if wake_note is None:
-            _ = [*restoring, *map(_thread.interrupt_main, _arrived)]
+            # The call that raised has not set its own handler, so all are set again.
+            _ = [*map(_signal.signal, handlers, handlers.values()), *map(_thread.interrupt_main, _arrived)]
             raise
         _overdue = error
         for _number in wake_note:
