@@ -92,6 +92,29 @@ def test_the_picture_has_labelled_axes_and_the_real_paths(comparison):
     assert all(count_pixels(image, colour) > 100 for colour in COLOURS[:2])
 
 
+def test_the_picture_shows_calm_runs_and_ranks_the_best():
+    arguments = {"steps": 120, "rates": [0.001, 0.0032]}
+    calm, wild = (uo.compare("momentum", "lars:lr=40", calm=flag, **arguments) for flag in (True, False))
+    assert calm.ranking == wild.ranking
+    for comparison, rate, caption in [(calm, 0.001, "rate 0.001 (#1 at 0.0032)"), (wild, 0.0032, "rate 0.0032")]:
+        figure, run = comparison.figure(), comparison.results["Momentum"].at(rate)
+        np.testing.assert_array_equal(figure.axes[1].lines[0].get_ydata(), run.curve)
+        assert figure.legends[0].get_texts()[0].get_text() == f"Momentum, {caption}"
+        assert "rate" not in figure.legends[0].get_texts()[1].get_text()  # a fixed one stays, however wild
+
+
+@pytest.mark.parametrize("rates", [[1e-5, 1.3e-5], [0.0011, 0.006], [0.0011, 0.06]])
+def test_the_labels_of_a_short_logarithmic_axis_stay_apart(rates):
+    figure = uo.compare("adam", problem="bowl", steps=9, rates=rates).figure()
+    figure.draw_without_rendering()
+    for axis in (figure.axes[1].yaxis, figure.axes[2].xaxis, figure.axes[2].yaxis):
+        low, high = axis.get_view_interval()
+        ticks = [tick for tick in axis.get_major_ticks() + axis.get_minor_ticks() if low <= tick.get_loc() <= high]
+        boxes = [tick.label1.get_window_extent() for tick in ticks if tick.label1.get_text()]
+        assert len(boxes) >= 2
+        assert all(box.count_overlaps(boxes) == 1 for box in boxes)
+
+
 def test_the_film_draws_the_paths_step_by_step(comparison, tmp_path):
     from PIL import Image, ImageSequence
 

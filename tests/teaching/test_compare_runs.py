@@ -7,6 +7,7 @@ import unifiedopt as uo
 from unifiedopt.rules import RULES
 from unifiedopt.teaching import PROBLEMS, Entry
 from unifiedopt.teaching.problems.base import Surface
+from unifiedopt.teaching.race.calm import calmed
 
 SURFACES = [name for name, problem in PROBLEMS.items() if isinstance(problem, Surface)]
 
@@ -97,6 +98,25 @@ def test_each_entry_is_tuned_on_the_same_budget():
     assert (fixed.tuned, fixed.chosen.rate) == (False, 0.25)
     losses = [standing.final_loss for standing in comparison.ranking]
     assert losses == sorted(losses)
+
+
+@pytest.mark.parametrize(
+    ("problem", "start", "wild", "calm"),
+    [
+        ("bowl", None, 0.0195, 0.01),  # zigzags, although its loss only falls
+        ("rosenbrock", None, 0.0032, 0.001),  # climbs the walls
+        ("1e-3 * (x^2 + 100 * y^2) / 2", (-430, 80), 19.5, 10),  # the units do not matter
+    ],
+)
+def test_a_calm_run_stands_in_for_a_wild_one(problem, start, wild, calm):
+    comparison = uo.compare("sgd", problem=problem, start=start, rates=[calm / 10, calm, wild])
+    assert comparison.ranking[0].learning_rate == wild
+    assert calmed(comparison.problem, comparison.results["SGD"]).chosen.rate == calm
+
+
+def test_the_jitter_of_noise_counts_as_calm():
+    comparison = uo.compare("sgd", problem="noisy", seeds=1, rates=[0.003, 0.047])
+    assert calmed(comparison.problem, comparison.results["SGD"]).chosen.rate == 0.047
 
 
 def test_a_best_rate_at_the_end_of_the_range_is_noted_and_the_search_stays_inside():
@@ -238,6 +258,7 @@ def test_an_origin_shifts_a_rate_under_a_schedule_once():
         ("sgd", {"steps": 0}, "steps must be"),
         ("sgd", {"steps": 10**9}, "steps must be"),
         ("sgd", {"seeds": 3}, "no noise"),
+        ("sgd", {"calm": "no"}, "calm must be"),
         ("sgd", {"noise": -1}, "noise must be"),
         ("sgd", {"noise": 1, "problem": "reddi"}, "noise applies"),
         ("sgd", {"start": (1, 1), "problem": "reddi"}, "start applies"),

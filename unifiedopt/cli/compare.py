@@ -42,6 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--noise", type=float, metavar="SIGMA", help="add Gaussian noise to the gradients of a 2-D problem")
     add("--backend", help="for the entries that name none")
     add("--title", help="the heading of the page or picture")
+    add("--no-calm", dest="calm", action="store_false", help="draw the ranked runs, however wild their paths")
 
 
 def run(args: argparse.Namespace) -> int:

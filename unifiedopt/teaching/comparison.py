@@ -12,7 +12,7 @@ from unifiedopt.adapters import registry
 from unifiedopt.data import tensor
 from unifiedopt.display.terminal import progress_bars
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptError
-from unifiedopt.options import NON_NEGATIVE, POSITIVE, Number
+from unifiedopt.options import NON_NEGATIVE, POSITIVE, Number, flag
 from unifiedopt.teaching.outcome import Comparison, check_destination
 from unifiedopt.teaching.problems.base import Problem, Surface
 from unifiedopt.teaching.problems.custom import check_start, find_problem
@@ -36,6 +36,7 @@ def compare(
     noise: float | None = None,
     backend: str | None = None,
     title: str | None = None,
+    calm: bool = True,
     out: Destination | Sequence[Destination] = (),
     progress: bool = True,
 ) -> Comparison:
@@ -54,12 +55,14 @@ def compare(
         noise: standard deviation of Gaussian noise on the gradients of a function of x and y.
         backend: for the entries that name none.
         title: replaces the problem's title and its line of explanation.
+        calm: draw a tuned entry at a lower rate where its best one gives a wild path. The ranking stays the same.
         out: files to write: .html, .png, .svg, .pdf, .gif or .csv.
         progress: show a progress bar, in a terminal.
     """
     destinations = [out] if isinstance(out, str | os.PathLike) else list(out)
     for destination in destinations:
         check_destination(destination)
+    calm = flag("calm", calm)
     task = _adjust(find_problem(problem, start), steps, seeds, noise, title)
     budget = RateBudget.of(task, _check_rates(rates))
     competitors = [resolve(entry, task, learning_rate, backend) for entry in _collect(entries, task)]
@@ -75,7 +78,7 @@ def compare(
     runs = sum(map(budget.runs_for, competitors))
     with progress_bars(wanted=progress) as bars:
         results = tune(task, competitors, budget, partial(bars.advance, bars.add_task(f"{runs} runs", total=runs)))
-    comparison = Comparison(task, budget, results)
+    comparison = Comparison(task, budget, results, calm)
     for destination in destinations:
         comparison.save(destination)
     return comparison

@@ -17,7 +17,7 @@ from unifiedopt.display.extras import require
 from unifiedopt.display.terminal import plain_text, ruled_table
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.teaching.drawing.page import render_page
-from unifiedopt.teaching.drawing.scene import Scene, arrange
+from unifiedopt.teaching.drawing.scene import arrange
 from unifiedopt.teaching.problems.base import Problem
 from unifiedopt.teaching.race.standings import describe_method, rank, tabulate
 from unifiedopt.teaching.race.tuning import RateBudget, Result
@@ -46,8 +46,8 @@ class Comparison:
         method: how the rates were chosen and the runs ranked.
     """
 
-    def __init__(self, problem: Problem, budget: RateBudget, results: Sequence[Result]) -> None:
-        self.problem, self.budget = problem, budget
+    def __init__(self, problem: Problem, budget: RateBudget, results: Sequence[Result], calm: bool = True) -> None:
+        self.problem, self.budget, self.calm = problem, budget, calm
         self.results = {result.label: result for result in results}
         self.ranking = rank(problem, results)
         self.method = describe_method(problem, budget, results)
@@ -64,7 +64,7 @@ class Comparison:
 
     def html(self) -> str:
         """The interactive page, which needs no other file and no network."""
-        return render_page(self._scene(), self.budget.rates, tabulate(self.problem, self.ranking))
+        return render_page(self.problem, self.budget, list(self.results.values()), self.calm)
 
     def figure(self) -> Any:
         """The still picture, as a matplotlib figure."""
@@ -90,14 +90,11 @@ class Comparison:
                     writer.writerow([*start, 0, loss, *rest])
         return text.getvalue()
 
-    def _scene(self) -> Scene:
-        return arrange(self.problem, list(self.results.values()), self.method)
-
     def _picture(self) -> Any:
         require("matplotlib")
         from unifiedopt.teaching.drawing.figures import Picture
 
-        return Picture(self._scene())
+        return Picture(arrange(self.problem, list(self.results.values()), self.method, self.calm))
 
     def __rich__(self) -> Group:
         header, *rows = tabulate(self.problem, self.ranking)
@@ -115,7 +112,7 @@ class Comparison:
         # A frame keeps the page's scripts, styles and ids apart from the notebook's.
         return (
             f'<iframe srcdoc="{html.escape(self.html())}" title="Comparison of optimizers" '
-            'sandbox="allow-scripts allow-downloads" style="width:100%;height:900px;border:0"></iframe>'
+            'sandbox="allow-scripts allow-downloads" style="width:100%;height:720px;border:0"></iframe>'
         )
 
     def _repr_png_(self) -> bytes | None:

@@ -1,6 +1,7 @@
 """The still picture and the animation, drawn with matplotlib."""
 
 import io
+import math
 import textwrap
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +11,11 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from PIL import Image
 
 from unifiedopt.adapters.base import Array
-from unifiedopt.teaching.drawing.scene import PEAK, SHAPES, VALLEY, Contours, Range, Scene, Style, caption, path_end
+from unifiedopt.teaching.drawing.scene import PEAK, SHAPES, VALLEY, Contours, Range, Scene, Style, visible_path
 from unifiedopt.teaching.problems.base import Surface
 
 MARKERS = dict(zip(SHAPES, "os^Dvp*h", strict=True))  # matplotlib's letter for each shape
@@ -65,15 +66,16 @@ class Picture:
         figure.text(0.012, 0.928, scene.problem.lesson, size=12.5, color=MUTED, va="top")
         method = textwrap.wrap(scene.method, 175)
         figure.text(0.012, 0.012, "\n".join(method), size=9, color=MUTED, va="bottom")
-        captions = [textwrap.fill(caption(result), 110) for result in scene.results]
+        captions = [textwrap.fill(scene.caption(result), 110) for result in scene.results]
         handles = [Line2D([], [], **_line(style, 1), **_marker(style, 1)) for style in scene.styles]
         foot = 0.02 + 0.023 * len(method)
+        rows = math.ceil(len(handles) / np.clip(130 // (max(map(len, captions)) + 7), 1, 5))
         legend = figure.legend(
             handles,
             [""] * len(handles),  # set below, since matplotlib would read $ and a leading _ as markup
             loc="lower center",
             bbox_to_anchor=(0.5, foot),
-            ncols=int(np.clip(130 // (max(map(len, captions)) + 7), 1, 5)),
+            ncols=math.ceil(len(handles) / rows),
             frameon=False,
             fontsize=12 if len(handles) <= 8 else 9,
             borderaxespad=0,
@@ -102,8 +104,8 @@ class Picture:
         bar.ax.set_title(problem.loss_label, size=11, loc="left")
         for result, style in zip(self.scene.results, self.scene.styles):
             paths = result.chosen.tracked
-            drawn = paths[0, : path_end(result.chosen, contours.window) + 1]
-            self._draw_moving(axes, drawn[:, 0], drawn[:, 1], style, on_map=True)
+            self._draw_line(axes, *visible_path(paths[0], contours.window).T, style, dotted=len(self.steps) <= 101)
+            self._draw_head(axes, *np.where(np.isfinite(result.chosen.curve), paths[0].T, np.nan), style)
             if len(paths) > 1:
                 (others,) = axes.plot([], [], ls="", **_marker(style, 0.3), alpha=0.7, zorder=4)
                 self.moving.append((others, _setter(others, lambda frame, paths=paths: paths[1:, frame].T)))
@@ -124,26 +126,31 @@ class Picture:
             if len(values) > 1:
                 low, high = values.min(axis=0), values.max(axis=0)
                 axes.fill_between(self.steps, low, high, color=style.colour, alpha=0.18, lw=0)
-            self._draw_moving(axes, self.steps, values.mean(axis=0), style)
+            self._draw_line(axes, self.steps, values.mean(axis=0), style)
+            self._draw_head(axes, self.steps, values.mean(axis=0), style)
         axes.set_xlim(0, self.steps[-1] * 1.02)
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.grid(color="#e6e8ec")
         _name_axes(axes, "step", name)
 
-    def _draw_moving(self, axes: Any, x: Array, y: Array, style: Style, on_map: bool = False) -> None:
-        """A line up to the current frame, headed by the entry's marker, or by a cross once it has diverged."""
-        dotted = on_map and len(self.steps) <= 101
-        last = int(np.isfinite(y).sum()) - 1
+    def _draw_line(self, axes: Any, x: Array, y: Array, style: Style, dotted: bool = False) -> None:
         (line,) = axes.plot(x, y, **_line(style), marker="o" if dotted else "", ms=3, zorder=2 + style.layer / 100)
-        (head,) = axes.plot([], [], **_marker(style), zorder=5, clip_on=on_map)
+        self.moving.append((line, _setter(line, lambda frame: (x[: frame + 1], y[: frame + 1]))))
+
+    def _draw_head(self, axes: Any, x: Array, y: Array, style: Style) -> None:
+        """The entry's marker: hollow and at the edge while the run is beyond it, and a cross once it has diverged."""
+        last = int(np.isfinite(y).sum()) - 1
+        (head,) = axes.plot([], [], **_marker(style), zorder=5, clip_on=False)
         head.set_in_layout(False)
 
-        def place_head(frame: int) -> None:
-            at = min(frame, last)
-            head.set_data([x[at]], [y[at] if on_map else min(y[at], axes.get_ylim()[1])])
-            head.set_marker("X" if frame > last else MARKERS[style.marker])
+        def place(frame: int) -> None:
+            point = x[min(frame, last)], y[min(frame, last)]
+            shown = np.clip(point[0], *axes.get_xlim()), np.clip(point[1], *axes.get_ylim())
+            hollow = frame <= last and not np.allclose(shown, point, rtol=1e-9, atol=0)
+            head.set(data=np.c_[shown].T, marker="X" if frame > last else MARKERS[style.marker])
+            head.set(mfc="white" if hollow else style.colour, mec=style.colour if hollow else "white")
 
-        self.moving += [(line, _setter(line, lambda frame: (x[: frame + 1], y[: frame + 1]))), (head, place_head)]
+        self.moving.append((head, place))
 
     def _draw_sweep(self, axes: Any) -> None:
         scene = self.scene
@@ -157,18 +164,23 @@ class Picture:
             chosen = rates == result.chosen.rate
             height = finals.mean(axis=1)[chosen].clip(*scene.sweep_range)
             axes.plot(rates[chosen], height, **_marker(style), zorder=5, clip_on=False)
+            best = scene.standing(result)
+            if best.learning_rate != result.chosen.rate:
+                ring = {"marker": "o", "ms": 11, "mfc": "none", "mec": style.colour, "mew": 1.6}
+                axes.plot(best.learning_rate, np.clip(best.final_loss, *scene.sweep_range), **ring, clip_on=False)
             lost = rates[np.isnan(finals).any(axis=1)]
             heights = np.full(len(lost), 0.97 - 0.05 * (index % 8))
             axes.plot(lost, heights, "x", color=style.colour, mew=1.6, transform=axes.get_xaxis_transform())
+        _label_short_log_axis(axes.xaxis)
         axes.grid(color="#e6e8ec")
         lost_any = any(run.diverged_at is not None for result in scene.results for run in result.sweep)
-        _name_axes(axes, "learning rate" + "   (× diverged)" * lost_any, "final loss")
+        keys = ["○ best"] * scene.is_calmed + ["× diverged"] * lost_any
+        _name_axes(axes, "learning rate" + f"   ({', '.join(keys)})" * bool(keys), "final loss")
 
     def _scale_loss(self, axes: Any, limits: Range) -> None:
         axes.set(yscale="log" if self.scene.log_loss else "linear", ylim=limits)
-        if self.scene.log_loss and limits[1] < 100 * limits[0]:
-            axes.yaxis.set_major_formatter("{x:g}")
-            axes.yaxis.set_minor_formatter(_PlainTicks(minor_thresholds=(2, 0.4)))
+        if self.scene.log_loss:
+            _label_short_log_axis(axes.yaxis)
 
     def _show(self, frame: int) -> None:
         for _, place in self.moving:
@@ -198,11 +210,13 @@ class Picture:
         return Image.fromarray(np.asarray(self.canvas.buffer_rgba())).convert("RGB")
 
 
-class _PlainTicks(LogFormatter):
-    """Labels the ticks that matplotlib would, as 0.3 and not 3×10⁻¹."""
-
-    def __call__(self, x: float, pos: int | None = None) -> str:
-        return f"{x:g}" if super().__call__(x, pos) else ""
+def _label_short_log_axis(axis: Any) -> None:
+    """Under two decades, powers of ten are too few, and matplotlib's labels between them run into each other."""
+    low, high = axis.get_view_interval()
+    if high < 100 * low:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)) if high > 6 * low else MaxNLocator(4, steps=[1, 2, 5]))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_locator(NullLocator())
 
 
 def _setter(line: Any, data: Callable[..., Any]) -> Callable[[int], None]:

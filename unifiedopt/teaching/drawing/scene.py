@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Array
-from unifiedopt.teaching.problems.base import Problem, Surface, Window
-from unifiedopt.teaching.race.standings import find_twins
-from unifiedopt.teaching.race.training import Run
+from unifiedopt.teaching.problems.base import Problem, Surface, Window, inside
+from unifiedopt.teaching.race.calm import calmed
+from unifiedopt.teaching.race.standings import Standing, find_twins, rank
 from unifiedopt.teaching.race.tuning import Result
 from unifiedopt.teaching.variants import show_value
 
@@ -20,6 +19,7 @@ SHAPES = ("circle", "square", "triangle-up", "diamond", "triangle-down", "pentag
 DASHES = ("solid", "dash", "dot")
 VALLEY, PEAK = "#ffffff", "#c9ced6"
 GRID_SIZE, LEVELS = 400, 14
+CALM_NOTE = "Where the best rate gives a wild path, the best calm one is drawn. The ranking is of the best rates (○)."
 
 Range = tuple[float, float]
 
@@ -45,16 +45,37 @@ class Contours:
 @dataclass(frozen=True)
 class Scene:
     problem: Problem
-    results: Sequence[Result]
+    results: Sequence[Result]  # each with the run that is drawn
+    ranking: Sequence[Standing]
     styles: Sequence[Style]
     method: str
     contours: Contours | None
     log_loss: bool
-    curve_range: Range  # of the loss, in the ranked runs
+    curve_range: Range  # of the loss, in the drawn runs
     sweep_range: Range  # of the final loss, over the rates
 
+    def standing(self, result: Result) -> Standing:
+        return next(standing for standing in self.ranking if standing.label == result.label)
 
-def arrange(problem: Problem, results: Sequence[Result], method: str) -> Scene:
+    def caption(self, result: Result) -> str:
+        """The label, with the rate and the fate of the drawn run, and its rank if the picture does not show that."""
+        run, rate, standing = result.chosen, show_value(result.chosen.rate), self.standing(result)
+        text = result.label if f"lr={rate}" in result.label else f"{result.label}, rate {rate}"
+        if run.diverged_at is not None:
+            return f"{text}: diverged at step {run.diverged_at}"
+        if standing.learning_rate != run.rate:
+            return f"{text} (#{standing.rank} at {show_value(standing.learning_rate)})"
+        return f"{text} (#{standing.rank})" if self.is_calmed else text
+
+    @property
+    def is_calmed(self) -> bool:
+        return any(self.standing(result).learning_rate != result.chosen.rate for result in self.results)
+
+
+def arrange(problem: Problem, ranked: Sequence[Result], method: str, calm: bool) -> Scene:
+    results = [calmed(problem, result) if calm else result for result in ranked]
+    if any(result.chosen is not best.chosen for result, best in zip(results, ranked)):
+        method = f"{method} {CALM_NOTE}"
     curves = np.concatenate([result.chosen.losses.ravel() for result in results])
     finals = np.concatenate([run.final_losses for result in results for run in result.runs])
     start = float(results[0].chosen.curve[0])
@@ -67,6 +88,7 @@ def arrange(problem: Problem, results: Sequence[Result], method: str) -> Scene:
     return Scene(
         problem=problem,
         results=results,
+        ranking=rank(problem, ranked),
         styles=_styles(results, find_twins(problem, results)),
         method=method,
         contours=_contours(problem, results) if isinstance(problem, Surface) else None,
@@ -76,23 +98,10 @@ def arrange(problem: Problem, results: Sequence[Result], method: str) -> Scene:
     )
 
 
-def caption(result: Result) -> str:
-    """The label, with the rate and the fate of the ranked run."""
-    run, rate = result.chosen, show_value(result.chosen.rate)
-    text = result.label if f"lr={rate}" in result.label else f"{result.label}, rate {rate}"
-    return text if run.diverged_at is None else f"{text}: diverged at step {run.diverged_at}"
-
-
-def path_end(run: Run, window: Window) -> int:
-    """The last frame of a path to draw. One that diverges ends where it leaves, or it would hide the others."""
-    if run.diverged_at is None:
-        return len(run.steps) - 1
-    inside = _inside(window, *run.tracked[0].T) & np.isfinite(run.curve)
-    return max(int(np.logical_and.accumulate(inside).sum()) - 1, 0)
-
-
-def _inside(window: Window, x: Any, y: Any) -> Any:
-    return (window[0] <= x) & (x <= window[1]) & (window[2] <= y) & (y <= window[3])
+def visible_path(path: Array, window: Window) -> Array:
+    """NaN in place of the jumps from outside the window to outside it, which would cross out the other paths."""
+    near = np.convolve(inside(window, *path.T), np.ones(3))[1:-1] > 0
+    return np.where(near[:, None], path, np.nan)
 
 
 def _styles(results: Sequence[Result], twins: list[int]) -> list[Style]:
@@ -131,9 +140,7 @@ def _frame_paths(problem: Surface, results: Sequence[Result]) -> Window:
 
 
 def _contours(problem: Surface, results: Sequence[Result]) -> Contours:
-    window = problem.window
-    if window is None or not _inside(window, *problem.start):
-        window = _frame_paths(problem, results)
+    window = problem.window or _frame_paths(problem, results)
     x, y = np.linspace(*window[:2], GRID_SIZE), np.linspace(*window[2:], GRID_SIZE)
     with registry.use_backend(results[0].competitor.backend), np.errstate(all="ignore"):
         heights = problem.heights(*(axis.ravel() for axis in np.meshgrid(x, y))).reshape(len(y), len(x))

@@ -18,6 +18,10 @@ Point = tuple[float, float]
 Window = tuple[float, float, float, float]  # x from, x to, y from, y to
 
 
+def inside(window: Window, x: Any, y: Any) -> Any:
+    return (window[0] <= x) & (x <= window[1]) & (window[2] <= y) & (y <= window[3])
+
+
 @contextmanager
 def tolerant() -> Iterator[None]:
     """Overflow is an expected result here, reported as divergence, and a flat function is a fair problem."""

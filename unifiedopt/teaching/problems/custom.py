@@ -13,7 +13,7 @@ from unifiedopt.adapters.base import Array
 from unifiedopt.data import to_numpy, variables
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, nearest
 from unifiedopt.rules import SGD
-from unifiedopt.teaching.problems.base import Point, Problem, Surface, tolerant
+from unifiedopt.teaching.problems.base import Point, Problem, Surface, inside, tolerant
 from unifiedopt.teaching.problems.catalogue import PROBLEMS
 from unifiedopt.teaching.problems.formula import parse_formula
 
@@ -51,7 +51,9 @@ def find_problem(problem: Any, start: Any) -> Problem:
             return known
         if not isinstance(known, Surface):
             raise InvalidValueError(f"start applies to functions of x and y, and {known.name} is not one")
-        return replace(known, start=_point(start))
+        point = _point(start)
+        window = known.window if known.window and inside(known.window, *point) else None
+        return replace(known, start=point, window=window)
     path, _, name = problem.rpartition(":")
     if path.endswith(".py"):
         function = runpy.run_path(path).get(name)

@@ -99,6 +99,17 @@ def tabulate(problem: Problem, standings: Sequence[Standing]) -> list[list[str]]
     return rows if any(standing.notes for standing in standings) else [row[:-1] for row in rows]
 
 
+def name_winner(problem: Problem, standings: Sequence[Standing]) -> str:
+    best, labels = standings[0], [standing.label for standing in standings if standing.rank == 1]
+    if best.diverged_at is not None:
+        return "No winner: every run diverged"
+    result = f"final {problem.loss_label} {best.final_loss:.3g}"
+    result = result if best.solved_at is None else f"solved at step {best.solved_at}"
+    if len(labels) > 1:
+        return f"{' and '.join(labels) if len(labels) == 2 else f'{len(labels)} entries'} tie: {result}"
+    return f"{best.label}{' wins' * (len(standings) > 1)}: {result}"
+
+
 def describe_method(problem: Problem, budget: RateBudget, results: Sequence[Result]) -> str:
     """How the comparison was made, for the foot of every table and picture."""
     tuned = [result for result in results if result.tuned]
@@ -114,7 +125,9 @@ def describe_method(problem: Problem, budget: RateBudget, results: Sequence[Resu
     if problem.target is not None:
         sentences.append(f"Runs that stay below {problem.target:g} are solved, and rank by how soon.")
     if problem.seeds > 1:
-        sentences.append(f"All share {problem.seeds} seeds: lines show the mean and bands the range.")
+        sentences.append(f"All share {problem.seeds} seeds: curves show the mean and bands the range.")
+        if isinstance(problem, Surface):
+            sentences.append("A path is the first seed's, and the small marks are where the others are.")
     if problem.schedule != "constant":
         sentences.append(f"Rates follow the {problem.schedule} schedule unless a label says otherwise.")
     presets: dict[str, dict[str, Any]] = {}

@@ -29,6 +29,7 @@ class Run:
     losses: Array
     tracked: Array  # [seed, frame, quantity]
     states: list[dict[str, list[float]]] = field(default_factory=list)  # of the first seed, by frame
+    rates: list[float] = field(default_factory=list)  # by frame: that of the last update, or of the first to come
     diverged_at: int | None = None
 
     @property
@@ -128,6 +129,7 @@ def _record(problem: Problem, learners: list[_Learner], frame: int) -> list[_Lea
         run.losses[learner.seed, frame], run.tracked[learner.seed, frame] = row[0], row[1:]
         if learner.seed == 0:
             run.states.append(_summarise(learner.optimizer.state()))
+            run.rates.append(learner.optimizer.learning_rate_at(max(learner.optimizer.step_count - 1, 0)))
         alive.append(learner)
     return alive
 
@@ -136,9 +138,9 @@ def _summarise(state: dict[str, dict[str, Array]]) -> dict[str, list[float]]:
     summary = {}
     for weight, slots in state.items():
         for slot, values in without_codes(slots).items():
-            name = slot if len(state) == 1 else f"{slot} of {weight}"
+            owner = "" if len(state) == 1 else f" of {weight}"
             if values.size <= SHOWN_IN_FULL:
-                summary[name] = values.ravel().tolist()
+                summary[slot + owner] = values.ravel().tolist()
             else:
-                summary[f"{name} (rms)"] = [float(np.sqrt(np.mean(np.square(values.astype(float)))))]
+                summary[f"{slot} (rms){owner}"] = [float(np.sqrt(np.mean(np.square(values.astype(float)))))]
     return summary

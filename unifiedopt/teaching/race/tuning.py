@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,7 @@ class RateBudget:
 
 @dataclass(frozen=True)
 class Result:
-    """All the runs of one entry, and the one that is shown and ranked."""
+    """All the runs of one entry, and the one that stands for it."""
 
     competitor: Competitor
     runs: list[Run]
@@ -71,6 +71,13 @@ class Result:
 
     def at(self, rate: Any) -> Run:
         return next(run for run in self.runs if run.rate == rate)
+
+    def showing(self, run: Run) -> "Result":
+        return replace(self, chosen=run)
+
+    def fixed_at(self, rate: float) -> "Result":
+        """What this would be if the entry had asked for that rate."""
+        return Result(replace(self.competitor, fixed_rate=rate), self.runs, self.at(rate))
 
 
 def tune(
