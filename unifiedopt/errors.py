@@ -40,6 +40,10 @@ class UnsupportedError(UnifiedOptError, RuntimeError):
     """The call cannot give the right result in this set-up."""
 
 
+class RuleError(InvalidTypeError, AttributeError):
+    """A rule's formula uses something that cannot be compiled for every backend."""
+
+
 class UnifiedOptWarning(UserWarning):
     """The call works, but probably not as its author meant."""
 

@@ -9,11 +9,12 @@ import numpy as np
 
 from unifiedopt.adapters import keras, registry
 from unifiedopt.adapters.compilers import is_compiling, uncompiled
+from unifiedopt.adapters.layout import Matrix
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptError, UnsupportedError
 from unifiedopt.groups import edit_in_place
 from unifiedopt.options import COUNT, flag
-from unifiedopt.program.slots import Product, Slot
+from unifiedopt.program.slots import IDENTITY, Running, Slot
 from unifiedopt.shared_options import SharedOptions
 from unifiedopt.step import averaging, editing, norms
 from unifiedopt.step.compiled import CompiledStep
@@ -24,7 +25,7 @@ from unifiedopt.weights.gradient import Differentiator
 from unifiedopt.weights.pairs import Pairs, check_argument_order, split_pairs
 from unifiedopt.weights.tree import flatten
 
-__all__ = ["RULES", "Optimizer", "Product", "Slot", "stepper_of"]
+__all__ = ["IDENTITY", "RULES", "Optimizer", "Running", "Slot", "stepper_of"]
 
 RULES: dict[str, type["Optimizer"]] = {}
 """Every optimizer by its lower-case name, simplest first. Defining a subclass adds it."""
@@ -55,6 +56,10 @@ class Optimizer(SharedOptions):
     """The rule reads `h.shape` or works along axes, so it cannot be applied to some rows alone."""
     follows_axis_order: ClassVar[bool] = False
     """The rule takes its axes from `rules.parts.axis_order`, so it can go on after a checkpoint transposed a weight."""
+    common_options: ClassVar[tuple[str, ...]] = ()
+    """Those that shared running numbers depend on, so that no group may have other values."""
+    evaluation: ClassVar[Callable[[Namespace, Tensor, Any, Any], Tensor] | None] = None
+    """Of (xp, w, s, h), in a rule that trains at one point and is evaluated at another. `averaged` gives that one."""
     if not TYPE_CHECKING:
         _given, _values, _stepper, _differentiate = (_OnFirstUse() for _ in range(4))
 
@@ -64,9 +69,33 @@ class Optimizer(SharedOptions):
         return {}
 
     @staticmethod
-    def products(h: Any) -> dict[str, Product]:
-        """The running products of numbers that the rule keeps for one weight."""
+    def running(h: Any) -> dict[str, Running]:
+        """The numbers that the rule keeps for one weight, or for all."""
         return {}
+
+    @staticmethod
+    def advance(xp: Namespace, h: Any) -> dict[str, Tensor]:
+        """The running numbers after update `h.t`."""
+        return {}
+
+    @staticmethod
+    def totals(h: Any) -> dict[str, Callable[..., Tensor]]:
+        """Functions of (xp, w, g, s, h). Each is summed over all values of all weights before the update reads it."""
+        return {}
+
+    @classmethod
+    def sums_over_weights(cls) -> bool:
+        return cls.totals is not Optimizer.totals
+
+    @staticmethod
+    def route(name: str, matrix: Matrix | None, options: Mapping[str, Any]) -> dict[str, Any]:
+        """What a weight's name, and its place in a model, add to its `h`. No value may be a float."""
+        return {}
+
+    @staticmethod
+    def rate(xp: Namespace, h: Any) -> Tensor:
+        """From the schedule's `h.lr`, the one that the decay and the rule get."""
+        return h.lr
 
     @staticmethod
     def decay_strength(h: Any) -> Any:
@@ -285,7 +314,7 @@ class Optimizer(SharedOptions):
 
     @contextlib.contextmanager
     def averaged(self, weights: Any) -> Iterator[Any]:
-        """Yield `weights` holding their moving averages. The trained values are back when the block ends."""
+        """Yield `weights` holding their moving averages, or those of a schedule-free rule, until the block ends."""
         with averaging.swapped_in(self._stepper, flatten(weights)) as averaged:
             yield averaged
 

@@ -27,6 +27,12 @@ OTHER_SPELLINGS = {
     "beta2": "beta_2",
     "b1": "beta_1",
     "b2": "beta_2",
+    "b3": "beta_3",
+    "beta3": "beta_3",
+    "use_bias_correction": "bias_correction",
+    "decouple": "weight_decay_mode",
+    "max_precond_dim": "max_precondition_dim",
+    "caution": "cautious",
     "alpha": "rho",
     "decay": "rho",
     "use_nesterov": "nesterov",
@@ -93,6 +99,7 @@ class Choice:
         return value
 
 
+FINITE = Number("a finite number", lambda x: True)
 NON_NEGATIVE = Number("a finite number >= 0", lambda x: x >= 0)
 NON_POSITIVE = Number("a finite number <= 0", lambda x: x <= 0)
 POSITIVE = Number("a finite number > 0", lambda x: x > 0)
@@ -139,6 +146,8 @@ class Option:
     """There is one value for the whole optimizer, which a group cannot override."""
     native: bool = True
     """False: most kernels are not told of it, and run only at its default. A backend lists its exceptions."""
+    routes: bool = False
+    """Only the rule's `route` reads it. If it is a tuple, it holds patterns, or pairs of a pattern and a value."""
     name: str = ""
 
     def __set_name__(self, owner: type, name: str) -> None:

@@ -95,6 +95,10 @@ class SharedOptions(Configurable):
         check_patterns, "Weights that do not decay.",
         default=(), kw_only=True,
     )  # fmt: skip
+    cautious: bool = option(
+        flag, "Move only the values whose step goes down the gradient, and those further by as much.",
+        default=False, kw_only=True, native=False,
+    )  # fmt: skip
     gradient_scale: float = option(NON_NEGATIVE, "Factor on every gradient.", default=1.0, kw_only=True)
     maximize: bool = option(flag, "Step up the gradient.", default=False, kw_only=True)
     clip_value: float | tuple[float, float] | None = option(

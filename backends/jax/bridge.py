@@ -17,8 +17,8 @@ from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from unifiedopt.interop.link import override_all
 from unifiedopt.optimizer import Optimizer, stepper_of
-from unifiedopt.program.change import weight_change
 from unifiedopt.program.slots import MASTER
+from unifiedopt.program.stages import weight_change
 from unifiedopt.program.tracing import trace
 from unifiedopt.rates import check_rate_value
 from unifiedopt.schedules import Schedule
@@ -102,11 +102,11 @@ class _Pure:
             if saved := known.get(name):
                 saved.shape = shape
                 check_saved(BACKEND, name, saved, recipe)
-                check_traceable(name, saved.count, saved.products, recipe)
+                check_traceable(name, saved.count, saved.running, recipe)
             wanted, given = recipe.slots(shape, stored_dtype), saved.slots if saved else {}
             given = recoded(BACKEND, weight, Spec(shape, stored_dtype, None), given, wanted) or given
             for slot, declared in wanted.items():
-                initial = given.get(slot, declared.initial)
+                initial = given.get(slot, declared.start())
                 own = declared.shape_beside(shape) if declared.per_block else declared.shape
                 cell = _filled(weight, initial, declared.dtype or WORKING_DTYPES[stored_dtype], own)
                 if slot == MASTER:

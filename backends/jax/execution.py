@@ -22,7 +22,7 @@ _device_count = functools.cache(jax.device_count)
 class JaxExecution(Execution):
     xp = Mixed(MATH, jnp.asarray)
     largest_count = 2**31 - 1
-    keeps_products = True
+    keeps_steady = True
     compiler = JaxCompiler()
     enrol = staticmethod(pytree.enrol)
     is_tracing = staticmethod(pytree.is_tracing)

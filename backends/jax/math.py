@@ -1,6 +1,7 @@
 """JAX's operations. Most have NumPy's names already."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,11 @@ class JaxMath(Math):
 
     def widest(self, like: Tensor) -> str:
         return str(jnp.result_type(float).name)
+
+    def branch(self, condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
+        if isinstance(condition, jax.core.Tracer):
+            return jax.lax.cond(condition, then, otherwise)
+        return then() if condition else otherwise()
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return jnp.matmul(a, b, precision="highest")  # accelerators would round float32 otherwise

@@ -94,13 +94,14 @@ def check_is_carried(stepper: Stepper) -> None:
 
 
 def note_step(stepper: Stepper) -> None:
+    vars(stepper.recipes.optimizer).pop("_is_behind", None)
     _note_dropped(vars(stepper.recipes.optimizer).get("_sources", ()))
 
 
 def _note_dropped(sources: Sources) -> None:
     for source in _usable(sources):
         stepper_of(source).continues_elsewhere = f"a traced function has stepped a copy of it; {USAGE}"
-        vars(source)["_was_dropped"] = True
+        vars(source).update(_was_dropped=True, _is_behind=True)
 
 
 def _usable(sources: Sources) -> list[Optimizer]:
@@ -132,7 +133,8 @@ def _flatten(optimizer: Optimizer) -> tuple[Any, Node]:
         )
     outer, (static, leaves) = own.get("_sources", ()), own.get("_packed", (None, [LEAF]))
     first = leaves[0] if isinstance(leaves, list) else None
-    returned = () if first is None else _note_returned(outer)
+    # One whose copy has stepped is no result. An older lax.scan flattens its input again after the body.
+    returned = () if first is None or own.get("_is_behind") else _note_returned(outer)
     sources = own.get("_copy_of") or ((weakref.ref(optimizer), own.get("_trace", _NO_TRACE)), *outer)
     if "_packed" in own:
         return (leaves,), Node(static, sources, id(first), returned)
@@ -143,7 +145,7 @@ def _flatten(optimizer: Optimizer) -> tuple[Any, Node]:
     state, recipes = stepper.state if stepper.state.traced else _in_cells(stepper), stepper.recipes
     leaves = list(state.counters)
     entries = sorted((entry for entry in state.entries.values() if entry.spec), key=lambda entry: entry.name)
-    state.give_rows(entries, recipes.product_names(entries))
+    state.give_rows(entries, recipes.running_names(entries))
     vectors: dict[int, tuple[int, dict[str, Any]]] = {}
     described = []
     for entry in entries:
@@ -168,7 +170,7 @@ def _in_cells(stepper: Stepper) -> State:
         state.entries = {name: dataclasses.replace(entry) for name, entry in own.entries.items()}
         for name, saved in own.waiting.items():
             spec = Spec(saved.shape, next((slot.dtype.name for slot in saved.slots.values()), "float32"), None)
-            state.entries[name] = Entry(name, None, spec, saved.slots, saved.count, saved.products)
+            state.entries[name] = Entry(name, None, spec, saved.slots, saved.count, saved.running)
         for entry in state.entries.values():
             entry.slots = {name: jnp.array(slot) for name, slot in entry.slots.items()}
     state.count_in_cells(registry.load("jax"))

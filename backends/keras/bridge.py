@@ -96,7 +96,7 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         recipes = {entry: recipe for entry in entries if (recipe := stepper.recipes.of(entry.name))}
         specs = {entry: check_weight(backend, entry.name, entry.weight) for entry in recipes}
         for entry, recipe in recipes.items():
-            check_traceable(entry.name, entry.count, entry.products, recipe)
+            check_traceable(entry.name, entry.count, entry.running, recipe)
             if callable(recipe.rate.source) and not isinstance(recipe.rate.source, Schedule):
                 raise UnsupportedError(
                     "Keras can neither trace nor save a learning_rate that is a Python function; "

@@ -68,7 +68,7 @@ def snapshot(handover: Handover) -> Snapshot | None:
             share = (optimizer.loss_scale_factor or 1.0) / window
             item.slots[ACCUMULATED] = optimizer._accumulated_gradients[index].value * share
         if native.name == "Nadam" and optimizer.built:
-            item.products["mu_product"] = float(optimizer._u_product.numpy())
+            item.running["mu_product"] = float(optimizer._u_product.numpy())
         trained.append(item)
     return Snapshot(handover.tree or flatten(weights), trained, step, pending)
 

@@ -8,8 +8,10 @@ from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.engines.batch import Batch, Slots
 from unifiedopt.engines.ops import OpsRunner
+from unifiedopt.engines.replay import branches
 from unifiedopt.engines.runner import COMPILING
 from unifiedopt.program.task import Task
+from unifiedopt.program.tracing import trace
 
 from .math import DTYPES
 from .transforms import can_compile
@@ -22,7 +24,8 @@ class CompiledRunner(OpsRunner):
 
     @classmethod
     def takes(cls, backend: Backend, batch: Batch, weight: Tensor, traced: bool) -> bool:
-        return not traced and batch.task.form != "rows" and can_compile()
+        """Compiled, both arms of a branch would run in every step."""
+        return not traced and batch.task.form != "rows" and not branches(trace(batch.task)) and can_compile()
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

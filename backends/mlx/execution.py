@@ -58,7 +58,7 @@ class MlxCompiler(Compiler):
 class MlxExecution(Execution):
     xp = Mixed(MATH, _widest)
     largest_count = 2**31 - 1
-    keeps_products = True
+    keeps_steady = True
     compiler = MlxCompiler()
     is_tracing = staticmethod(is_transforming)
 

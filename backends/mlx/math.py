@@ -1,10 +1,13 @@
 """MLX's operations. Most have NumPy's names already."""
 
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 
 from unifiedopt.adapters.math import EXPONENT_BITS, Lengths, Math, Tensor, Widths
+
+from .transforms import is_transforming
 
 DTYPES = {str(dtype).rpartition(".")[2]: dtype for dtype in vars(mx).values() if isinstance(dtype, mx.Dtype)}
 NAMES: dict[Any, str] = {dtype: name for name, dtype in DTYPES.items()}
@@ -33,6 +36,14 @@ class MlxMath(Math):
 
     def sign(self, x: Tensor) -> Tensor:
         return mx.where(mx.isnan(x), x, mx.sign(x))  # MLX's is 0 for NaN, which would hide a run that has diverged
+
+    def branch(self, condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
+        if is_transforming():  # MLX compiles no branches
+            return mx.where(condition, then(), otherwise())
+        return then() if condition else otherwise()
+
+    def any_qr(self, x: Tensor) -> Tensor:
+        return mx.linalg.qr(x, stream=mx.cpu)[0]  # there is none for a GPU
 
     def held_as(self, dtype: str) -> str:
         return "complex64" if dtype == "complex128" else dtype

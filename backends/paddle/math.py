@@ -29,6 +29,9 @@ class PaddleMath(Math):
     def is_known(self, x: Tensor) -> bool:
         return bool(x.place.is_cpu_place())
 
+    def branch(self, condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
+        return then() if condition else otherwise()
+
     def on_accelerator(self, like: Tensor) -> bool:
         return not like.place.is_cpu_place()
 

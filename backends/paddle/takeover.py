@@ -133,7 +133,7 @@ def _add_state(item: Trained, optimizer: Any, state: Mapping[str, Tensor]) -> in
     if master is not None:
         item.slots[MASTER] = master
     if prefix + "mu_product" in state:
-        item.products["mu_product"] = number("mu_product")
+        item.running["mu_product"] = number("mu_product")
     powers = [
         (item.options[base], number(name), ahead) for name, (base, ahead) in POWERS.items() if prefix + name in state
     ]

@@ -28,6 +28,7 @@ class TensorFlowMath(Math):
     concatenate = staticmethod(tf.concat)
     relu = staticmethod(tf.nn.relu)
     log_softmax = staticmethod(tf.nn.log_softmax)
+    branch = staticmethod(tf.cond)
     stop_gradient = staticmethod(tf.stop_gradient)
     log, log1p, expm1 = map(staticmethod, (tf.math.log, tf.math.log1p, tf.math.expm1))
     real, imag = map(staticmethod, (tf.math.real, tf.math.imag))

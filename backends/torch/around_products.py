@@ -15,7 +15,7 @@ from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.engines import stacking
 from unifiedopt.engines.batch import Batch
 from unifiedopt.engines.loops.runner import Kernels
-from unifiedopt.engines.ops import replay
+from unifiedopt.engines.replay import replay
 from unifiedopt.engines.runner import COMPILING, Runner, Write, joint_norm
 from unifiedopt.program.sections import sections
 from unifiedopt.program.slots import OPERAND
@@ -32,7 +32,7 @@ class AroundProducts:
         """The space for a stack is kept between steps, so a matrix that is larger than any stack is left out."""
         task = batch.task
         fits = task.form == "dense" and 0 < weight.numel() <= stacking.VALUES_ON_ACCELERATOR
-        own = sections(task) if fits and not (traced or slots_with_own_shape(task)) else ()
+        own = sections(task) if fits and not (traced or slots_with_own_shape(task) or task.total_names) else ()
         parts = [dataclasses.replace(batch, task=section) for section in own[::2]]
         return bool(parts) and all(self.kernels.takes(backend, part, weight, traced) for part in parts)
 

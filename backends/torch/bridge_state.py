@@ -95,7 +95,7 @@ class LentState(MutableMapping[Any, Any]):
         if not (groups.drop_in and (recipe := link.stepper.recipes.of(entry.name))):
             return state
         saved = link.stepper.state.saved(entry)
-        state |= recipe.steady_products(HOST, saved.count + 1.0) | saved.products
+        state |= recipe.assumed_running(HOST, saved.count + 1.0) | saved.running
         native, rate = groups.base(link.place(entry)).native, 0.0
         if native.name == "ASGD":
             rate = link.optimizer.learning_rate_at(link.optimizer.step_count, entry.name)
@@ -107,8 +107,8 @@ class LentState(MutableMapping[Any, Any]):
     def unlisted(self, entry: Entry) -> WeightState:
         """What a weight has only at times. A distributed checkpoint needs the same keys at every step."""
         state = self._link.as_dict(entry)
-        products = self._link.stepper.state.saved(entry).products if state and not self._groups.drop_in else ()
-        hidden = ["accumulated_kind", *products]
+        running = self._link.stepper.state.saved(entry).running if state and not self._groups.drop_in else ()
+        hidden = ["accumulated_kind", *running]
         return {name: state[name] for name in hidden if name in state}
 
     def split(self, entry: Entry, state: Mapping[str, Any]) -> tuple[WeightState, WeightState]:

@@ -25,7 +25,7 @@ _ON_HOST = torch.empty(0, device="cpu")
 
 
 class TorchExecution(Execution):
-    xp, keeps_products = MATH, True
+    xp, keeps_steady = MATH, True
     _planning = threading.local()
 
     def run(self, stepper: Any, tree: Any, gradients: list[Any]) -> Any:

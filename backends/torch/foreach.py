@@ -16,9 +16,11 @@ from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.engines.batch import Batch, Masked, Slots
 from unifiedopt.engines.ops import OpsRunner
 from unifiedopt.engines.runner import COMPILING
+from unifiedopt.program import stages
+from unifiedopt.program.nodes import Node
 from unifiedopt.program.slots import NORMS
 from unifiedopt.program.task import Task, slots_with_own_shape
-from unifiedopt.program.tracing import BY_KEYWORDS, Node, trace
+from unifiedopt.program.tracing import BY_KEYWORDS, trace
 
 from .foreach_routine import COMMUTATIVE, Step, routine
 from .math import MATH
@@ -32,10 +34,10 @@ SPELLINGS = {
     "add": "add", "subtract": "sub", "multiply": "mul", "divide": "div", "power": "pow",
     "maximum": "clamp_min", "minimum": "clamp_max",
     "add_scaled": "add", "add_product": "addcmul", "add_quotient": "addcdiv",
-} | {op: op for op in ("abs", "exp", "expm1", "log", "reciprocal", "sign", "sqrt")}  # fmt: skip
+} | {op: op for op in ("abs", "exp", "expm1", "log", "reciprocal", "sign", "sqrt", "tanh")}  # fmt: skip
 """The operations that torch has both for a tensor and for a list, each also in place."""
 FACTORS = {"add_scaled": "alpha", "add_product": "value", "add_quotient": "value"}
-ALONG_AXES = ("sum", "matmul", "transpose", *BY_KEYWORDS)
+ALONG_AXES = ("sum", "matmul", "transpose", "reshape", "qr", *BY_KEYWORDS)
 
 Total = Callable[[Tensor, int | None], Tensor]
 """From sums over the arrays at hand, along one axis or all, to sums over the whole weights."""
@@ -91,6 +93,9 @@ class Evaluation:
             listed = self._listed(args[0])
             norms = torch.stack(torch._foreach_norm(listed, 2, dtype=getattr(torch, MATH.widest(listed[0]))))
             return (self._total(norms.square(), None).sqrt() if self._total else norms).to(self._dtype)
+        if op == "total":
+            sums = torch.stack([x.sum(dtype=getattr(torch, MATH.widest(x))) for x in self._listed(args[0])])
+            return (self._total(sums, None) if self._total else sums).to(self._dtype)
         if op not in SPELLINGS or type(args[0]) is float:
             return self._plain(step.node, args)
         if type(args[0]) is not Arrays:
@@ -205,10 +210,13 @@ class ForeachRunner(OpsRunner):
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def norm_of(self, gradients: list[Any], slots: list[Slots], numbers: list[Sequence[Any]]) -> Tensor:
-        norms = []
+        results = []
         for task, part, scalars in self._slices(self.measuring, numbers):
             inputs = _of_gradients(gradients[part]) | _by_name(slots[part], self.used(task, slots[part.start]))
-            norms.append(Evaluation(task, inputs, self._total).run(scalars)["norm"].reshape(-1))
+            results.append(Evaluation(task, inputs, self._total).run(scalars))
+        if self.measuring[0].stage is stages.totals:
+            return sum(torch.stack([vector.sum() for vector in own.values()]) for own in results)
+        norms = [own["norm"].reshape(-1) for own in results]
         together = torch.cat(norms) if len(norms) > 1 else norms[0]
         return torch.linalg.vector_norm(together, dtype=getattr(torch, MATH.widest(together)))
 

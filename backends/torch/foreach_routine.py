@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from unifiedopt.program.tracing import Level, Node, Program, Tracer, ancestors
+from unifiedopt.program.nodes import Level, Node, ancestors
+from unifiedopt.program.tracer import Tracer
+from unifiedopt.program.tracing import Program
 
 COMMUTATIVE = ("add", "multiply", "maximum", "minimum")
 SIGNS = {"add": 1.0, "subtract": -1.0}

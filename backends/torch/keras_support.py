@@ -109,7 +109,7 @@ class Steps(steps.Steps):
         def write(counts: Tensor) -> None:
             with self.stepper.changing():
                 for entry, count in zip(map(self._entry, weights), counts.tolist()):
-                    entry.count, entry.products = int(count), {}
+                    entry.count, entry.running = int(count), {}
 
         return View(lambda: _numbers([self._entry(weight).count for weight in weights]), write, "counts")
 

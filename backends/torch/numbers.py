@@ -12,7 +12,7 @@ import torch
 from unifiedopt.adapters.fallback import attempt
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import UnsupportedError
-from unifiedopt.program.tracing import Node, ancestors
+from unifiedopt.program.nodes import Node, ancestors
 from unifiedopt.step.formulas import NORM, OVERFLOW, SCALE, Formulas, OfBatch
 from unifiedopt.step.plan import Plan
 from unifiedopt.step.state import State

@@ -71,7 +71,7 @@ def _with_state(item: Trained, state: dict[str, Any]) -> Trained:
         if name == "step":
             item.count = int(value)
         elif name == "mu_product":
-            item.products[name] = float(value)
+            item.running[name] = float(value)
         elif name not in item.native.slots.values():
             raise cannot_carry(f"the state {name!r} of {item.native.path}", "unifiedopt has no place for it")
         else:

@@ -8,8 +8,8 @@ import struct
 from collections import Counter
 
 from unifiedopt.adapters.math import BLOCK, EXPONENT_BITS, LARGEST_BINADE
+from unifiedopt.program.nodes import Node
 from unifiedopt.program.slots import LEVELS
-from unifiedopt.program.tracing import Node
 
 OPERATIONS = {"floor", "binade", "lanes", "block_max", "spread"}
 WARPS = 4

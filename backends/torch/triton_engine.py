@@ -15,7 +15,7 @@ from unifiedopt.engines.batch import Batch
 from unifiedopt.engines.loops.runner import Kernels
 from unifiedopt.errors import UnsupportedError
 from unifiedopt.program.task import Task, cached_by_task
-from unifiedopt.program.tracing import trace
+from unifiedopt.program.tracing import WHOLE_SUMS, trace
 
 from .triton_launch import Addresses, Launch, Scalars, sent
 from .triton_repeats import distinct_rows, try_summing
@@ -100,6 +100,12 @@ class Job:
     def norm(self) -> Tensor:
         """The program's last norm, over all weights."""
         return self._partials[-self._counts[1] :].sum().sqrt()
+
+    def totals(self) -> Tensor:
+        """The outputs of a program that only sums, over all weights."""
+        sums = [node for node in self.program.nodes if node.op in WHOLE_SUMS]
+        whole, indices = self._partials.view(len(sums), -1).sum(1), [node.index for node in sums]
+        return torch.stack([whole[indices.index(node.index)] for node in self.program.outputs.values()])
 
     def _placed(self, norm: Tensor) -> Tensor:
         if isinstance(norm, torch.Tensor) and (self._device.type == "cpu" or not norm.is_cpu):

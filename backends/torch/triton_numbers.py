@@ -1,7 +1,7 @@
 """The Triton source of a plan's formulas: one instance, in float64, with a lane for each weight."""
 
 from unifiedopt.engines.loops.expressions import EXPRESSIONS, expression, indented
-from unifiedopt.program.tracing import OPERATORS, Node, ancestors
+from unifiedopt.program.nodes import OPERATORS, Node, ancestors
 from unifiedopt.step.formulas import OfBatch
 
 WARPS = 4

@@ -10,10 +10,11 @@ from dataclasses import replace
 from unifiedopt.adapters.math import BLOCK as LANES
 from unifiedopt.engines.loops.expressions import indented
 from unifiedopt.engines.loops.passes import Pass, split
+from unifiedopt.program.nodes import Node
 from unifiedopt.program.task import Task, cached_by_task
-from unifiedopt.program.tracing import Node, trace
+from unifiedopt.program.tracing import trace
 
-from .triton_source import BLOCK, OPERATIONS, Access, Source, Writer, are_aligned, power_of_two, squares, vector_length
+from .triton_source import BLOCK, OPERATIONS, Access, Source, Writer, are_aligned, power_of_two, summands, vector_length
 
 INDICES, COUNT, WIDTH = "rows.indices", "rows.count", "rows.width"
 """Rows of the table: the address of the indices, their number, and the values in a row."""
@@ -60,7 +61,7 @@ class _RowWriter(Writer):
             "row = tl.load(indices + k, mask=k < count, other=-1)",
             "inside = (row >= 0) & (c < width)",
             *self.statements(nodes, loads, one.stores, access, None),
-            *(f"total{node.index} += {squares(node, 'inside')}" for node in one.sums),
+            *(f"total{node.index} += {summands(node, 'inside')}" for node in one.sums),
             "turn += block_count",
         ]
 

@@ -5,7 +5,7 @@ A kernel's instance takes one *block* of one weight. Its arguments:
 job        each array's address for each weight
 owners     each block's weight
 bounds     each weight's first block, and after the last weight the number of blocks; then each weight's size
-partials   for each sum, each block's part. Squares are added in float64, where they cannot overflow
+partials   for each sum, each block's part. It is added in float64, where squares cannot overflow
 totals     for each sum, each weight's whole, added up between the passes
 norm       the global norm, in float64
 
@@ -20,8 +20,9 @@ from dataclasses import dataclass, field
 from unifiedopt.adapters.math import BLOCK as LANES
 from unifiedopt.engines.loops.expressions import EXPRESSIONS, expression, indented
 from unifiedopt.engines.loops.passes import Pass, dtypes, split
+from unifiedopt.program.nodes import Level, Node
 from unifiedopt.program.task import Task, array_dtype, cached_by_task, stored_slots
-from unifiedopt.program.tracing import Level, Node, trace
+from unifiedopt.program.tracing import WHOLE_SUMS, trace
 
 from . import triton_compact
 
@@ -29,8 +30,8 @@ BLOCK, WARPS = 1024, 8
 """Four values for each thread. Twice that takes so many registers that a multiprocessor holds only one block."""
 VECTOR_BYTES = 16
 _INTEGERS = {"tl.float32": "tl.int32", "tl.float64": "tl.int64"}
-OPERATIONS = {*EXPRESSIONS, *triton_compact.OPERATIONS, "norm", "cast", "identical", "input", "scalar"}
-OPERATIONS -= {"exp", "log", "power"}
+OPERATIONS = {*EXPRESSIONS, *triton_compact.OPERATIONS, *WHOLE_SUMS, "cast", "identical", "input", "scalar"}
+OPERATIONS -= {"exp", "expm1", "log", "power", "tanh"}
 """Triton's own exponentials are approximate."""
 
 Access = tuple[str, str | None]
@@ -70,9 +71,9 @@ class Writer:
 
     def __init__(self, task: Task) -> None:
         program = trace(task)
-        names = dict.fromkeys([*program.inputs, *program.outputs])
-        self.arrays = tuple(name for name in names if name not in ("global_norm", "norm"))
-        self.sums = [node.index for node in program.nodes if node.op == "norm"]
+        names = dict.fromkeys([*program.inputs, *(() if task.measures else program.outputs)])
+        self.arrays = tuple(name for name in names if name != "global_norm")
+        self.sums = [node.index for node in program.nodes if node.op in WHOLE_SUMS]
         self.scalars = [node.index for node in program.scalar_nodes]
         self.real = f"tl.{task.dtype}"
         self.dtypes = {name: array_dtype(task, name) for name in self.arrays}
@@ -97,7 +98,7 @@ class Writer:
         return Source(tuple(kernels), self.arrays, len(self.sums), triton_compact.WARPS if self.is_compact else WARPS)
 
     def norms(self, one: Pass) -> tuple[int, ...]:
-        return tuple(self.sums.index(node.index) for node in one.sums if node.op == "norm")
+        return tuple(self.sums.index(node.index) for node in one.sums if node.op in WHOLE_SUMS)
 
     def kernel(self, one: Pass) -> str:
         nodes = one.nodes()
@@ -157,7 +158,7 @@ class Writer:
             self.pointer(name, whole, f" + start // {LANES}" if name in self.scales else " + start") for name in used
         ]
         lines += self.statements(nodes, loads, one.stores, access, inside)
-        return lines + [self.store_partial(node, squares(node, inside)) for node in one.sums]
+        return lines + [self.store_partial(node, summands(node, inside)) for node in one.sums]
 
     def statements(
         self,
@@ -207,10 +208,9 @@ class Writer:
                 return f'tl.full((), float("{node.args[0].detail!r}"), {self.real})'
             case "scalar":
                 return scalar(1 + self.scalars.index(node.index), self.real)
-            case "norm":
-                return (
-                    f"tl.sqrt(tl.load(totals + {self.sums.index(node.index)} * weight_count + weight)).to({self.real})"
-                )
+            case "norm" | "total":
+                total = f"tl.load(totals + {self.sums.index(node.index)} * weight_count + weight)"
+                return f"{f'tl.sqrt({total})' if node.op == 'norm' else total}.to({self.real})"
             case "cast" if {node.detail, self.node_dtypes[node.args[0].index]} == {"bfloat16", "float64"}:
                 return f"{args[0]}.to(tl.float32).to(tl.{node.detail})"  # Triton has no direct way everywhere
             case "cast":
@@ -248,9 +248,10 @@ def are_aligned(arrays: list[str]) -> str:
     return f"({' | '.join(f'at_{name}' for name in arrays)}) % {VECTOR_BYTES} == 0"
 
 
-def squares(norm: Node, mask: str | None) -> str:
-    square = " * ".join([f"n{norm.args[0].index}.to(tl.float64)"] * 2)
-    return f"tl.where({mask}, {square}, 0.0)" if mask else square
+def summands(node: Node, mask: str | None) -> str:
+    """Those of a norm or a total."""
+    term = " * ".join([f"n{node.args[0].index}.to(tl.float64)"] * (2 if node.op == "norm" else 1))
+    return f"tl.where({mask}, {term}, 0.0)" if mask else term
 
 
 ADD_UP = f"""\

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from unifiedopt.engines.loops.expressions import indented
 from unifiedopt.engines.loops.passes import BOTH, COLUMN, ROW, Axes, Pass, Passes, split
+from unifiedopt.program.nodes import Node
 from unifiedopt.program.task import Task, cached_by_task
-from unifiedopt.program.tracing import Node, trace
+from unifiedopt.program.tracing import trace
 
 from .triton_source import (
     BLOCK,
@@ -24,7 +25,7 @@ from .triton_source import (
     are_aligned,
     is_dense,
     power_of_two,
-    squares,
+    summands,
     vector_length,
 )
 
@@ -157,13 +158,13 @@ class _TileWriter(Writer):
         after = []
         for node in one.sums:
             total, axes = f"total{node.index}", self.axes[node.index]
-            terms = squares(node, mask) if node.op == "norm" else f"tl.where({mask}, n{node.args[0].index}, zero)"
+            terms = summands(node, mask) if node.op != "sum" else f"tl.where({mask}, n{node.args[0].index}, zero)"
             if node.op == "sum" and self.is_across(node):
                 step.append(_store_part(node, axes, "(m * across + part % across)", f"tl.sum({terms}, 2)[:, :, None]"))
                 continue
-            before.append(f"{total} = tl.zeros({tile[:3]}, {'tl.float64' if node.op == 'norm' else self.real})")
+            before.append(f"{total} = tl.zeros({tile[:3]}, {'tl.float64' if node.op != 'sum' else self.real})")
             step.append(f"{total} += {terms}")
-            if node.op == "norm":
+            if node.op != "sum":
                 after.append(self.store_partial(node, total))
             else:
                 place = "(m * down + part // across % down)"

@@ -233,8 +233,8 @@ class Execution:
     """The namespace of the step's numbers under a trace."""
     largest_count: float = math.inf
     """Under a trace, counts stop here and do not wrap."""
-    keeps_products = False
-    """Whether a trace keeps a rule's running products. It must, if options can change between traced steps."""
+    keeps_steady = False
+    """Whether a trace keeps a rule's running numbers. It must, if options can change between traced steps."""
     compiler: Compiler | None = None
     numbers: Callable[[Any, Any], "PlanNumbers"] | None = None
     """From a traced plan and its stepper. With these, such plans are kept, and `xp` computes nothing."""

@@ -71,6 +71,15 @@ class Layout(NamedTuple):
         return self._replace(layer=prefix + self.layer.replace("/", "."), composite=composite)
 
 
+class Matrix(NamedTuple):
+    """What a model makes of one of its weights, for a rule that works on matrices."""
+
+    axes: str
+    """A letter for each axis: "o" indexes outputs, "i" inputs, and "s" a stack of separate matrices. "": no matrix."""
+    hidden: bool = False
+    """It is neither an embedding nor the output layer."""
+
+
 class Part(NamedTuple):
     """Anything that a model must get back to be the same model: a weight, trained or not, or a statistic."""
 

@@ -38,6 +38,8 @@ HOST: Namespace = SimpleNamespace(
     expm1=math.expm1,
     log=math.log,
     cos=math.cos,
+    tanh=math.tanh,
+    sign=lambda x: math.copysign(1.0, x) if x else 0.0,
     floor=lambda x: float(math.floor(x)),
     ceil=lambda x: float(math.ceil(x)),
     power=math.pow,
@@ -107,11 +109,23 @@ class Math:
         smaller = x * NORM_SCALE
         return self.where(plain < math.inf, plain, self.sqrt(self.sum(smaller * smaller)) * (1 / NORM_SCALE))
 
+    def total(self, x: Tensor) -> Tensor:
+        return self.sum(x)
+
+    def change(self, new: Tensor, old: Tensor) -> Tensor:
+        return new - old
+
+    def branch(self, condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
+        """`where` for one condition. Override it if the framework can skip an arm when Python cannot read that."""
+        if self.is_known(condition):
+            return then() if condition else otherwise()
+        return self.where(condition, then(), otherwise())
+
     def take(self, table: Tensor, indices: Tensor) -> Tensor:
         return table[indices]
 
-    def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
-        return self.module.transpose(x, tuple(axes))
+    def transpose(self, x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+        return self.module.transpose(x, tuple(reversed(range(len(x.shape))) if axes is None else axes))
 
     # These serve rules that multiply matrices. `dtype` is that of the arguments and of the result.
 
@@ -146,6 +160,15 @@ class Math:
         wide = self.cast(x, "float32") if dtype == "float16" else x
         on_diagonal = self.equal(self.positions(x, -2)[:, None], self.positions(x, -1))
         return self.cast(self.where(on_diagonal, wide + self.constant(value, wide), wide), dtype)
+
+    def qr(self, x: Tensor) -> Tensor:
+        """Q, with the signs that leave R's diagonal non-negative, so that every library gives the same."""
+        q = self.any_qr(x)
+        diagonal = self.sum(q * x[..., : q.shape[-1]], axis=-2, keepdims=True)
+        return self.where(diagonal < 0, -q, q)
+
+    def any_qr(self, x: Tensor) -> Tensor:
+        return self.module.linalg.qr(x)[0]
 
     # These serve state in fewer bits.
 

@@ -14,7 +14,7 @@ from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.program import stages
 from unifiedopt.program.slots import AVERAGE, MASTER, STAGE_SLOTS, Slot
 from unifiedopt.program.task import Task
-from unifiedopt.program.tracing import trace
+from unifiedopt.program.tracing import WHOLE_SUMS, trace
 from unifiedopt.step.recipes import Recipe, Recipes
 
 
@@ -50,7 +50,7 @@ def regrouped(
     kind = next(filter(None, (record.state.accumulated_kind for _, record in sources)), None)
     state = dataclasses.replace(first.state, shape=shape, slots=slots, accumulated_kind=kind, framework=None)
     if starts_anew:
-        state.count, state.products = 0, {}
+        state.count, state.running = 0, {}
     notes = [gather.note] if gather.note else []
     if recipe and not first.origin.frozen:
         is_reshaped = len(sources) == 1 and gather.terms[0].places.size == np.prod(first.state.shape)
@@ -75,7 +75,7 @@ def _changes(recipe: Recipe, is_reshaped: bool, starts_anew: bool) -> Iterator[s
 def _takes_norms(recipe: Recipe) -> bool:
     structure = tuple((name, False if name == "track_norms" else value) for name, value in recipe.structure)
     task = Task(stages.update, recipe.rule, structure, "float32", "float32", None, "dense", False, False)
-    return "norm" in trace(task).operations
+    return not trace(task).operations.isdisjoint(WHOLE_SUMS)
 
 
 def _slot(name: str, declared: Slot, sources: list[tuple[Term, WeightRecord]]) -> Array:

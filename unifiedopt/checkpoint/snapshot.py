@@ -9,7 +9,7 @@ from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Array
 from unifiedopt.adapters.layout import FIRST, KERAS, LAST, VECTOR, Composite, Layout, Settings
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
-from unifiedopt.options import COUNT, NON_NEGATIVE, flag, one_of, optional
+from unifiedopt.options import COUNT, FINITE, NON_NEGATIVE, flag, one_of, optional
 from unifiedopt.step.recipes import Origin
 from unifiedopt.step.state import Progress, Saved
 
@@ -70,7 +70,7 @@ def _record_data(record: WeightRecord) -> dict[str, Any]:
         "value": record.value,
         "count": state.count,
         "slots": state.slots,
-        "products": state.products,
+        "products": state.running,
         "accumulated_kind": state.accumulated_kind,
         "framework": state.framework,
         "step_name": record.step_name,
@@ -151,11 +151,11 @@ def _record(name: str, data: Mapping[str, Any]) -> WeightRecord:
         raise ValueError(f"the layout of {name!r} must name {len(shape)} axes, got {layout.axes}")
     slots = {_text("a slot's name", slot): _array(f"{slot} of {name!r}", a) for slot, a in data["slots"].items()}
     kind = field("accumulated_kind", optional(one_of("dense", "sparse")))
-    products = {key: NON_NEGATIVE(f"{key} of {name!r}", one) for key, one in data.get("products", {}).items()}
+    running = {key: FINITE(f"{key} of {name!r}", one) for key, one in data.get("products", {}).items()}
     multiplier = NON_NEGATIVE(f"the multiplier of {name!r}", data.get("trainer_multiplier", 1.0))
     return WeightRecord(
         value,
-        Saved(shape, field("count", COUNT), slots, kind, field("framework", optional(_text)), products),
+        Saved(shape, field("count", COUNT), slots, kind, field("framework", optional(_text)), running),
         Origin(field("known_as", optional(_text)), order, field("frozen", flag), layout, multiplier),
         field("step_name", _text),
     )

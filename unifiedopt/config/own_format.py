@@ -113,6 +113,8 @@ def _optimizer(fields: dict[str, Node], in_group: bool = False, prune: bool = Tr
         options.setdefault("ema_covers", "updated")
     if "matmul_precision" in rule.options:  # so must one from before this
         options.setdefault("matmul_precision", "highest")
+    if "routing" in rule.options:
+        options.setdefault("routing", "rank")
     with errors_at(named.place, rule.__name__):
         # Options at their default are dropped, to keep the repr short. Some must stay: an explicit option
         # overrides a group's `like`, and stops a group's own optimizer from inheriting the parent's value.

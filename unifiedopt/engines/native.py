@@ -53,10 +53,16 @@ class Native:
     def takes(self, backend: Backend, batch: Batch, weight: Tensor, traced: bool) -> bool:
         task, values = batch.task, batch.numbers[0]
         plain = task.stage is stages.update and task.form == "dense" and task.stored_dtype == task.dtype
-        rare = {name for name, one in task.rule.options.items() if not one.native and values[name] != one.default}
+        declared = task.rule.options
+        rare = {
+            name
+            for name, value in values.items()
+            if name in declared and not declared[name].native and value != declared[name].default
+        }
+        rare |= values.keys() - declared.keys() - {"adapts"}  # what a checkpoint or a model adds
         plain = plain and not task.is_complex and rare <= backend.native_options
         h = task._replace(averages=False).hyper(*batch.numbers)
-        kernel = backend.native(h, [weight]) if plain and not traced and "axis_order" not in values else None
+        kernel = backend.native(h, [weight]) if plain and not traced else None
         # float64 is chosen for its precision, so only engine="native" gives some of that up.
         return kernel is not None and not (
             kernel.rounds_hyperparameters and task.dtype == "float64" and "auto" in self.serves

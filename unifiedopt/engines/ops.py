@@ -11,13 +11,14 @@ import numpy as np
 from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.engines.batch import Batch, Masked, Rows, Slots
+from unifiedopt.engines.replay import replay
 from unifiedopt.engines.runner import COMPILING, Runner, Write, joint_norm
 from unifiedopt.engines.stacking import Stacked, most_at_once, stacked, unstacked
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.program import stages
 from unifiedopt.program.slots import NORMS
-from unifiedopt.program.task import Task, slots_with_own_shape
-from unifiedopt.program.tracing import BY_KEYWORDS, Program, trace
+from unifiedopt.program.task import Task, measuring, slots_with_own_shape
+from unifiedopt.program.tracing import Program, trace
 
 Evaluate: TypeAlias = Callable[[Any, Mapping[str, Tensor]], dict[str, Tensor]]
 """From a weight's place in its batch and its arrays, to the arrays that change. A stack has a slice of places."""
@@ -29,34 +30,6 @@ VALUES_HELD = 1 << 24
 weight needs less memory than was already found, and the state of a large model is never held twice."""
 
 
-@functools.lru_cache(maxsize=1024)
-def replay(program: Program) -> Callable[[Namespace, Mapping[str, Tensor], Sequence[Tensor]], dict[str, Tensor]]:
-    """The program as a function of a namespace, the inputs and the scalars. It frees each value after its last use."""
-    last_use = {arg.index: node.index for node in program.nodes for arg in node.args if node.op != "scalar"}
-    results = {node.index for node in program.outputs.values()}
-    scalars = {node.index: place for place, node in enumerate(program.scalar_nodes)}
-    lines = ["def run(xp, arrays, scalars):"]
-    for node in program.nodes:
-        args = [f"n{arg.index}" for arg in node.args]
-        if node.op == "input":
-            expression = f"arrays[{node.detail!r}]"
-        elif node.op == "scalar":
-            expression = f"scalars[{scalars[node.index]}]"
-        elif node.op == "sum":
-            expression = f"xp.sum({args[0]}, axis={node.detail}, keepdims=True)"
-        elif node.op in BY_KEYWORDS:
-            expression = f"xp.{node.op}({', '.join(args)}, **{dict(node.detail)!r})"
-        else:
-            expression = f"xp.{node.op}({', '.join(args if node.detail is None else [*args, repr(node.detail)])})"
-        lines.append(f"    n{node.index} = {expression}")
-        spent = {arg.index for arg in node.args if last_use.get(arg.index) == node.index} - results
-        lines += [f"    del n{index}" for index in sorted(spent)]
-    lines.append(f"    return {{{', '.join(f'{name!r}: n{node.index}' for name, node in program.outputs.items())}}}")
-    scope: dict[str, Any] = {}
-    exec("\n".join(lines), scope)
-    return scope["run"]  # type: ignore[no-any-return]
-
-
 def _in_pairs(xp: Namespace, evaluate: Evaluate, place: Any, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """`evaluate` for a complex weight, on arrays that have the real and imaginary parts along a new first axis."""
 
@@ -66,7 +39,7 @@ def _in_pairs(xp: Namespace, evaluate: Evaluate, place: Any, arrays: Mapping[str
         return xp.real(x) if name in NORMS else xp.stack([xp.real(x), xp.imag(x)])
 
     def joined(name: str, x: Tensor) -> Tensor:
-        return x if name == "norm" else xp.complex(x, x) if name in NORMS else xp.complex(x[0], x[1])
+        return xp.complex(x, x) if name in NORMS else xp.complex(x[0], x[1]) if len(x.shape) else x
 
     outputs = evaluate(place, {name: split(name, x) for name, x in arrays.items()})
     return {name: joined(name, x) for name, x in outputs.items()}
@@ -98,7 +71,7 @@ class OpsRunner(Runner):
             self.engine = "ops"
         self.read: Callable[[Tensor], Tensor] = backend.read
         self.updating = [batch.task for batch in batches]
-        self.measuring = [task._replace(stage=stages.measure, conditional=False) for task in self.updating]
+        self.measuring = list(map(measuring, self.updating))
         self.slots = [slots for batch in batches for slots in batch.slots]
         ends = itertools.accumulate((len(batch.positions) for batch in batches), initial=0)
         self.spans = list(itertools.starmap(slice, itertools.pairwise(ends)))
@@ -118,8 +91,8 @@ class OpsRunner(Runner):
 
     @functools.cached_property
     def measures_weights(self) -> bool:
-        """Whether the global norm depends on the weights. Then `norm_of` gets each among its slots."""
-        return any("weight" in trace(task).inputs for task in self.measuring)
+        """Whether what is measured may depend on the weights. Then `norm_of` gets each among its slots."""
+        return any(task.stage is stages.totals or "weight" in trace(task).inputs for task in self.measuring)
 
     @np.errstate(all="ignore")  # both arms of a `where` are computed, and the unused one may divide by 0
     def prepare(self, weights: list[Tensor], gradients: list[Any], norm: Tensor, in_turn: bool) -> Write:
@@ -169,7 +142,11 @@ class OpsRunner(Runner):
 
     def norm_of(self, gradients: list[Any], slots: list[Slots], numbers: list[Sequence[Any]]) -> Tensor:
         results = self.results(self.measuring, [None] * len(slots), gradients, slots, numbers, None, range(len(slots)))
-        return joint_norm(self.backend, [outputs["norm"] for _, outputs in results])
+        if self.measuring[0].stage is stages.measure:
+            return joint_norm(self.backend, [outputs["norm"] for _, outputs in results])
+        xp, rows = self.backend.math, [list(outputs.values()) for _, outputs in results]
+        dtype = max(task.dtype for task in self.measuring)
+        return xp.stack([xp.sum(xp.stack([xp.cast(x, dtype) for x in column])) for column in zip(*rows)])
 
     def apply(
         self, weights: list[Tensor], gradients: list[Any], slots: list[Slots], numbers: list[Any], norm: Tensor

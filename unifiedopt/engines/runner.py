@@ -46,7 +46,7 @@ class Runner(ABC):
 
     @abstractmethod
     def measure(self, weights: list[Tensor], gradients: list[Any]) -> Tensor:
-        """The norm of these batches' gradients together."""
+        """The norm of these batches' gradients together or, for the stage `totals`, a vector of those."""
 
     @abstractmethod
     def prepare(self, weights: list[Tensor], gradients: list[Any], norm: Tensor, in_turn: bool) -> Write:

@@ -66,6 +66,14 @@ class Stacked:
         has_vector = min(len(a.shape), len(b.shape)) < 3
         return self._each(self._xp.matmul, a, b) if has_vector else self._xp.matmul(*self._aligned((a, b)))
 
+    def total(self, x: Tensor) -> Tensor:
+        return self._xp.sum(self.reshape(x, (-1,)), axis=1)
+
+    def branch(self, condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
+        if not len(condition.shape):
+            return self._xp.branch(condition, then, otherwise)
+        return self._xp.branch(self._xp.any(condition), lambda: self.where(condition, then(), otherwise()), otherwise)
+
     def norm(self, x: Tensor) -> Tensor:
         """As `Math.norm`, for each weight."""
         xp, rows = self._xp, self.reshape(x, (-1,))

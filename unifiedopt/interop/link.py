@@ -10,7 +10,7 @@ from unifiedopt.adapters.math import HOST, Tensor
 from unifiedopt.errors import InvalidValueError, UnsupportedError, warn
 from unifiedopt.groups import Group, first_match
 from unifiedopt.optimizer import Optimizer, stepper_of
-from unifiedopt.options import COUNT, NON_NEGATIVE, is_same
+from unifiedopt.options import COUNT, FINITE, is_same
 from unifiedopt.patterns import Names
 from unifiedopt.program.slots import AVERAGE, MASTER, scale_of
 from unifiedopt.rates import Override, Rate, check_rate_value
@@ -234,8 +234,8 @@ class Link:
             return {}
         saved, known = self.stepper.state.saved(entry), self.keys(entry)
         recipe = self.stepper.recipes.of(entry.name)
-        products = recipe.departures(saved.products, saved.count + 1.0) if recipe else saved.products
-        state = {"step": saved.count, **products, **saved.slots}
+        running = recipe.departures(saved.running, saved.count + 1.0) if recipe else saved.running
+        state = {"step": saved.count, **running, **saved.slots}
         state = {name: value for name, value in state.items() if known is None or name in known}
         return state | ({"accumulated_kind": saved.accumulated_kind} if saved.accumulated_kind else {})
 
@@ -278,7 +278,7 @@ class Link:
             if name == "step":
                 saved.count = int(COUNT(what, int(value) if float(value).is_integer() else float(value)))
             elif known and known[name] is float:
-                saved.products[name] = NON_NEGATIVE(what, float(value))
+                saved.running[name] = FINITE(what, float(value))
             elif isinstance(value, self.backend.tensor_types):
                 saved.slots[name] = value
             elif name != "accumulated_kind":
@@ -292,5 +292,5 @@ class Link:
             resting = ["b"] * (recipe.values.get("momentum") == 0)
             scales = map(scale_of, [*slots, *resting])  # the state may be from another `state_bits`
             arrays = dict.fromkeys(("step", "accumulated_kind", MASTER, *slots, *resting, *scales))
-            return arrays | dict.fromkeys(recipe.products, float)
+            return arrays | dict.fromkeys(recipe.running, float)
         return None

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from unifiedopt.program.nodes import Node, ancestors
 from unifiedopt.program.slots import OPERAND
 from unifiedopt.program.task import Task, cached_by_task
-from unifiedopt.program.tracing import BY_KEYWORDS, Node, ancestors, trace
+from unifiedopt.program.tracing import BY_KEYWORDS, trace
 
 ON_MATRICES = frozenset({*BY_KEYWORDS, "transpose"})
 
@@ -34,13 +35,15 @@ class Section(NamedTuple):
 def sections(task: Task) -> tuple[Task, ...]:
     """The three, or none unless the products make one array of the weight's shape from another."""
     program = trace(task)
-    ends = _ends(program.outputs.values()) if program.operations.isdisjoint({"sum", "reshape", "matmul"}) else None
+    ends = (
+        _ends(program.outputs.values()) if program.operations.isdisjoint({"sum", "reshape", "matmul", "qr"}) else None
+    )
     dtypes = {dict(node.detail)["dtype"] for node in program.nodes if node.op == "gemm"}
     if not ends or len(dtypes) != 1 or len(task.shape or ()) != 2:
         return ()
     before, middle, after = (task._replace(section=Section(place, *dtypes)) for place in range(3))
     reads_overwritten = (trace(before).outputs.keys() & trace(after).inputs) - {OPERAND}
-    return () if reads_overwritten or _shape(ends[1], task) != task.shape else (before, middle, after)
+    return () if reads_overwritten or ends[1].lengths != task.shape else (before, middle, after)
 
 
 def _ends(outputs: Iterable[Node]) -> tuple[Node, Node] | None:
@@ -51,14 +54,3 @@ def _ends(outputs: Iterable[Node]) -> tuple[Node, Node] | None:
     entering = {arg for node in inner for arg in node.args} - inner
     leaving = inner & {*roots, *(arg for node in nodes if node not in inner for arg in node.args)}
     return (entering.pop(), leaving.pop()) if len(entering) == len(leaving) == 1 else None
-
-
-def _shape(node: Node, task: Task) -> tuple[int, ...]:
-    shapes: dict[Node, tuple[int, ...]] = {}
-    for one in ancestors([node], stop=lambda one: one.op not in ON_MATRICES):
-        args = [shapes[arg] for arg in one.args] if one.op in ON_MATRICES else [task.shape or ()]
-        if one.op == "transpose":
-            shapes[one] = tuple(args[0][axis] for axis in one.detail)
-        else:
-            shapes[one] = (args[0][0], args[1][1]) if one.op == "gemm" else args[0]
-    return shapes[node]

@@ -1,8 +1,11 @@
 """A weight's state, declared as data: the rule's slots, and those of the stages around the rule."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from unifiedopt.adapters.base import bfloat16, dtype_name
 from unifiedopt.adapters.math import Namespace, Tensor, blocks_shape
@@ -19,6 +22,7 @@ RESERVED = (
     OPERAND,
 )  # fmt: skip
 """Programs and the bridges' state dicts keep these beside a rule's slots."""
+IDENTITY = "identity"
 LEVELS = {"int8": 127, "uint8": 255}
 """The largest code of each 8-bit dtype."""
 COMPACT_DTYPES = "bfloat16", "int16", *LEVELS
@@ -29,13 +33,17 @@ class Slot:
     """One array of a weight's state."""
 
     initial: Any = 0.0
-    """A number, or None for the weight's value."""
+    """A number, `IDENTITY` for that matrix, or None for the weight's value."""
     shape: tuple[int, ...] | None = None
     """None: the weight's."""
     nonnegative: bool = False
     """Its 8-bit codes need no sign, and so are twice as fine."""
     exact: bool = False
     """`state_bits` leaves it as it is, as it does a slot that starts from the weight or has a shape of its own."""
+    over_axis: int | None = None
+    """Set for a square matrix over that axis of the weight. It stays as it is when the weight is transposed."""
+    rotated: bool = False
+    """It has the weight's shape, but its values are in another basis, so none belongs to one row of the weight."""
     dtype: str | None = None
     """Set by `state_bits`. None: that of the arithmetic."""
     per_block: bool = False
@@ -44,16 +52,26 @@ class Slot:
     def shape_beside(self, weight: tuple[int, ...]) -> tuple[int, ...]:
         return blocks_shape(weight) if self.per_block else weight if self.shape is None else self.shape
 
+    def start(self) -> Any:
+        """`initial` as `Backend.new_slot` takes it."""
+        return np.eye(*self.shape or ()) if self.initial is IDENTITY else self.initial
+
+    def has_rows_of(self, weight: tuple[int, ...] | None) -> bool:
+        if self.rotated or self.over_axis is not None:
+            return False
+        return self.shape is None or bool(weight and self.shape[:1] == weight[:1])
+
 
 @dataclass(frozen=True)
-class Product:
-    """A number of a weight's state that each update multiplies. The rule reads its last value from `h`."""
+class Running:
+    """A number of a weight's state. The rule reads its last value from `h`, and its `advance` gives the next."""
 
-    factor: Callable[[Namespace, Any], Tensor]
-    """That of update `h.t`."""
-    steady: Callable[[Namespace, Any], Tensor]
-    """Its value before update `h.t` if no option has ever changed. This stands in where it is not stored."""
-    negligible: float = 0.0
+    initial: float = 0.0
+    shared: bool = False
+    """It has one value for all the weights that get this rule."""
+    steady: Callable[[Namespace, Any], Tensor] | None = None
+    """Its value before update `h.t` if no option has ever changed. While that holds, it need not be stored."""
+    negligible: float = -math.inf
     """Below this it can no longer matter, and is left as it is."""
 
 

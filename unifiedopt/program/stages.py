@@ -1,7 +1,7 @@
 """The arithmetic around a rule, written once for every engine.
 
-The order is: decode, accumulate, scale, clip by value, clip by norm, clip by global norm, decay, the rule, average,
-encode. `clip_after_decay` moves an l2 decay in front of the clipping.
+The order is: decode, accumulate, scale, clip by value, clip by norm, clip by global norm, decay, the rule, caution,
+average, encode. `clip_after_decay` moves an l2 decay in front of the clipping.
 
 A *stage* takes a namespace, one weight's arrays by name and the hyperparameters, and returns the arrays that
 it changes. Beside the rule's slots these are "weight", "gradient", "global_norm", "present" (which rows have
@@ -9,9 +9,10 @@ a gradient), and the stages' own slots: the float32 value of a half-precision we
 mean of its gradients so far.
 """
 
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.errors import InvalidValueError
@@ -20,6 +21,8 @@ from unifiedopt.program.slots import ACCUMULATED, AVERAGE, MASTER, NORMS, compac
 
 Arrays: TypeAlias = Mapping[str, Tensor]
 Stage: TypeAlias = Callable[[Namespace, Arrays, "Hyper"], dict[str, Tensor]]
+LEAST_AGREEMENT = 1e-3
+"""A cautious step is divided by the share of its values that it keeps, but by no less than this."""
 
 
 class Hyper(SimpleNamespace):
@@ -30,8 +33,10 @@ class Hyper(SimpleNamespace):
     on_accelerator         where the weight is, if the rule `uses_shape`
     adapts                 whether the weight gets a trust ratio
     weight_before_decay, gradient_before_decay
+    decay                  what the decay has taken from the weight
     decaying_weight        the weight, with 0 in the rows that a lazy decay spares
 
+    The rule's running numbers and totals are there by their names.
     A rule that has a trust ratio sets `trust_ratio`, for `track_norms`.
     A rule may branch on words, flags, integers, options declared `static`, and on whether a number is 0.
     Stages also read: rule, step (updates done), stored_dtype, form and averages. Under a trace, tensors say whether
@@ -49,25 +54,33 @@ def measure(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
     return {"norm": xp.norm(_clipped_alone(xp, arrays, h))}
 
 
+def totals(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
+    """This weight's part of each of the rule's sums over all weights."""
+    old = _decoded(xp, arrays, h)
+    arrays = ChainMap({"global_norm": vars(h).get("global_norm")}, arrays)  # type: ignore[arg-type]
+    weight, gradient = old.pop("weight"), _for_rule(xp, full_precision(xp, arrays, h), arrays, h)[1]
+    state = SimpleNamespace(**old)
+    return {name: xp.sum(term(xp, weight, gradient, state, h)) for name, term in h.rule.totals(h).items()}
+
+
 def update(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
     """The whole step."""
-    slots = h.rule.slots(h)
+    slots, old = h.rule.slots(h), _decoded(xp, arrays, h)
     stored = {name: compact_dtype(slot, h.state_bits) for name, slot in slots.items()}
-    old = {"weight": full_precision(xp, arrays, h)}
-    old |= {name: compact.decoded(xp, arrays, name, dtype, h.dtype) for name, dtype in stored.items()}
-    shapes = {"weight": None} | {name: slot.shape for name, slot in slots.items()}
-    by_row = [name for name, shape in shapes.items() if shape is None or (h.shape and shape[:1] == h.shape[:1])]
-    seen = old
-    if h.form == "masked" and not h.rule.uses_shape:  # so that norms span the present rows alone
+    by_row = ["weight", *(name for name, slot in slots.items() if slot.has_rows_of(h.shape))]
+    seen, own = old, xp
+    if h.form == "masked" and not h.rule.uses_shape:  # so that norms and sums span the present rows alone
         seen = old | {name: xp.where(arrays["present"], old[name], 0.0) for name in by_row}
+        own = _OverPresentRows(xp, arrays["present"])
 
     state = SimpleNamespace(**{name: seen[name] for name in slots})
-    clipped = _clipped(xp, arrays, h)
-    h.weight_before_decay = seen["weight"]
-    h.gradient_before_decay = clipped - _early_decay(xp, arrays, h) if _decays_early(h) else clipped
-    weight, gradient = _decayed(xp, h.weight_before_decay, clipped, arrays, h)
-    h.decaying_weight = _decaying(xp, h.weight_before_decay, arrays, h)
-    new = {"weight": h.rule.update(xp, weight, gradient, state, h)} | vars(state)
+    weight, gradient = _for_rule(xp, seen["weight"], arrays, h)
+    new = {"weight": h.rule.update(own, weight, gradient, state, h)} | vars(state)
+    if not (_is_array(new["weight"]) or hasattr(new["weight"], "shape")):
+        raise InvalidValueError(f"{h.rule.__name__}.update must return the new weight, got {new['weight']!r}")
+    if h.cautious:
+        over_rows = _OverPresentRows(xp, arrays["present"]) if h.form == "masked" else xp
+        new["weight"] = weight + _cautious(over_rows, xp.change(new["weight"], weight), gradient)
     if undeclared := sorted(vars(state).keys() - slots.keys()):
         raise InvalidValueError(f"{h.rule.__name__}.update sets s.{undeclared[0]}, which its slots() does not declare")
 
@@ -89,9 +102,24 @@ def update(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
     return _if_applied(xp, new, arrays, h) | _left_accumulated(xp, arrays, h)
 
 
+def weight_change(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
+    """`update`, with the weight's change in place of the weight, for interfaces that add it themselves.
+
+    A rule that reads the weight nowhere else then does not need it.
+    """
+    new = update(xp, arrays, h)
+    return new | {"weight": xp.change(new["weight"], arrays["weight"])}
+
+
+def evaluation_weight(xp: Namespace, arrays: Arrays, h: Hyper) -> Tensor:
+    """For a rule that trains at one point and is evaluated at another."""
+    state = _decoded(xp, arrays, h)
+    return h.rule.evaluation(xp, state.pop("weight"), SimpleNamespace(**state), h)
+
+
 def prepare(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
     """What comes before the rule, for a native kernel that does the rule itself."""
-    weight, gradient = _decayed(xp, arrays["weight"], _clipped(xp, arrays, h), arrays, h)
+    weight, gradient = _for_rule(xp, arrays["weight"], arrays, h)
     return {n: value for n, value in (("weight", weight), ("gradient", gradient)) if value is not arrays[n]}
 
 
@@ -110,6 +138,49 @@ def filled_like(xp: Namespace, array: Tensor, value: Tensor) -> Tensor:
 def _is_array(value: Tensor) -> bool:
     """A rule may set a slot to one number."""
     return bool(getattr(value, "is_array", None) or getattr(value, "shape", ()))
+
+
+class _OverPresentRows:
+    """A namespace whose sums over a whole weight leave out the rows that have no gradient."""
+
+    def __init__(self, xp: Namespace, present: Tensor) -> None:
+        self._xp, self._present = xp, present
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._xp, name)
+
+    def sum(self, x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
+        if axis is None and _is_array(x):
+            return self._xp.sum(self._xp.where(self._present, 1.0 * x, 0.0))
+        return self._xp.sum(x, axis, keepdims=keepdims)
+
+    def mean(self, x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
+        if axis is None and _is_array(x):
+            return self.sum(x) / self._xp.maximum(self.sum(filled_like(self._xp, 1.0 * x, 1.0)), 1.0)
+        return self._xp.mean(x, axis, keepdims=keepdims)
+
+
+def _decoded(xp: Namespace, arrays: Arrays, h: Hyper) -> dict[str, Tensor]:
+    """The weight and the rule's slots, in the dtype of the arithmetic."""
+    stored = {name: compact_dtype(slot, h.state_bits) for name, slot in h.rule.slots(h).items()}
+    weight = full_precision(xp, arrays, h)
+    return {"weight": weight} | {name: compact.decoded(xp, arrays, name, own, h.dtype) for name, own in stored.items()}
+
+
+def _for_rule(xp: Namespace, weight: Tensor, arrays: Arrays, h: Hyper) -> tuple[Tensor, Tensor]:
+    """The weight and the gradient after clipping and decay. This completes `h`."""
+    clipped = _clipped(xp, arrays, h)
+    h.lr, h.weight_before_decay, h.decay = h.rule.rate(xp, h), weight, 0.0
+    h.gradient_before_decay = clipped - _early_decay(xp, arrays, h) if _decays_early(h) else clipped
+    decayed = _decayed(xp, weight, clipped, arrays, h)
+    h.decaying_weight = _decaying(xp, weight, arrays, h)
+    return decayed
+
+
+def _cautious(xp: Namespace, change: Tensor, gradient: Tensor) -> Tensor:
+    """Liang et al. (2024), Cautious Optimizers: only the values that go down the gradient move."""
+    agrees = xp.where(change * gradient < 0, 1.0, 0.0)
+    return agrees * change / xp.maximum(xp.mean(agrees), LEAST_AGREEMENT)
 
 
 def _decays_early(h: Hyper) -> bool:
@@ -190,7 +261,8 @@ def _decayed(xp: Namespace, w: Tensor, g: Tensor, arrays: Arrays, h: Hyper) -> t
     if h.weight_decay_mode == "l2":
         return w, g + strength * decaying
     # Not (1 − ηλ)w: float32 rounds that factor so coarsely that a weak decay would be lost.
-    return w - (h.lr * strength if h.weight_decay_mode == "decoupled" else strength) * decaying, g
+    h.decay = (h.lr * strength if h.weight_decay_mode == "decoupled" else strength) * decaying
+    return w - h.decay, g
 
 
 def _averaged(xp: Namespace, old: Tensor, weight: Tensor, h: Hyper) -> Tensor:

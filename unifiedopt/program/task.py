@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from unifiedopt.adapters.math import Tensor
+from unifiedopt.program import stages
 from unifiedopt.program.slots import OPERAND, Slot, as_stored, rule_slots, stage_slots
 from unifiedopt.program.stages import Hyper, Stage
 from unifiedopt.weights.checks import COMPLEX_DTYPES, WORKING_DTYPES
@@ -54,10 +55,29 @@ class Task(NamedTuple):
     def slot_dtype(self) -> str:
         return COMPLEX_DTYPES[self.dtype] if self.is_complex else self.dtype
 
+    @property
+    def measures(self) -> bool:
+        """Its outputs are numbers that are joined over all weights, and it changes nothing."""
+        return self.stage in (stages.measure, stages.totals)
+
+    @property
+    def total_names(self) -> list[str]:
+        return list(self.rule.totals(_example(self)))
+
     def hyper(self, values: dict[str, Any], lr: Tensor, t: Tensor, step: Tensor, applies: Tensor) -> Hyper:
         fixed = {name: getattr(self, name) for name in ("rule", "stored_dtype", "dtype", "shape", "form", "averages")}
         fixed["on_accelerator"] = self.on_accelerator
         return Hyper(**values, **fixed, lr=lr, t=t, step=step, applies=applies if self.conditional else None)
+
+
+def measuring(task: Task) -> Task:
+    """What a runner of `task` does in `Runner.measure`."""
+    return task if task.measures else task._replace(stage=stages.measure, conditional=False)
+
+
+def totals_of(task: Task) -> Task:
+    structure = *task.structure, ("global_norm", Live.NONZERO)
+    return task._replace(stage=stages.totals, structure=structure, averages=False, conditional=False)
 
 
 def cached_by_task(function: Function) -> Function:

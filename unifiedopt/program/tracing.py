@@ -4,161 +4,41 @@ Whatever depends on hyperparameters and the step alone is split off and computed
 enters the array operations as run-time *scalars*, so no change of a number ever needs a new kernel.
 """
 
-import enum
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from unifiedopt.adapters.math import HOST, NUMBER_TYPES
-from unifiedopt.errors import InvalidTypeError, UnsupportedError
-from unifiedopt.program.slots import NORMS
+from unifiedopt.errors import RuleError, UnifiedOptError, UnsupportedError
+from unifiedopt.program.nodes import GUIDE, OPERATORS, Level, Node, ancestors
+from unifiedopt.program.slots import NORMS, Slot
 from unifiedopt.program.stages import filled_like
-from unifiedopt.program.task import Live, Task, cached_by_task
+from unifiedopt.program.task import Live, Task, cached_by_task, stored_slots
+from unifiedopt.program.tracer import Tracer
 
-OPERATORS = {
-    "add": "+", "subtract": "-", "multiply": "*", "divide": "/",
-    "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "==", "not_equal": "!=",
-}  # fmt: skip
-FUNCTIONS = (
-    "sqrt", "abs", "sign", "floor", "maximum", "minimum", "power", "exp", "expm1", "log", "identical", "matmul",
-    "block_max", "spread",
-)  # fmt: skip
 BLOCK_OPERATIONS = frozenset({"block_max", "spread"})
 """They go between a weight's values and one value for each block of them. See `Math`."""
 PRODUCTS = frozenset({"matmul", "gemm"})
 BY_KEYWORDS = frozenset({"gemm", "add_to_diagonal"})
 """The `detail` of these is their keyword arguments, as pairs. They are numbers that no step changes."""
+WHOLE_SUMS = frozenset({"norm", "total"})
+"""They make one number of an array."""
 STEP_NUMBERS = ("lr", "t", "step", "applies")
 TRIAL_TRACES = 8
 
 
-class Level(enum.IntEnum):
-    """What a value varies with."""
-
-    HOST = 0
-    TENSOR = 1
-    """One value for each weight: a scalar, a norm, or something computed from those."""
-    ARRAY = 2
-
-
-class Node:
-    """One operation. `detail` holds what is not a value: an input's name, an axis, a dtype."""
-
-    __slots__ = ("args", "detail", "index", "level", "op", "tracer", "truth")
-
-    def __init__(self, tracer: "Tracer", op: str, args: tuple["Node", ...], detail: Any, level: Level) -> None:
-        self.tracer, self.op, self.args, self.detail, self.level = tracer, op, args, detail, level
-        self.index = len(tracer.nodes)
-        self.truth: bool | None = None
-
-    __array_ufunc__ = None  # so that `array * node` comes here, and is not taken element by element
-
-    def __hash__(self) -> int:
-        return id(self)
-
-    @property
-    def is_array(self) -> bool:
-        return self.level == Level.ARRAY
-
-    def __bool__(self) -> bool:
-        if self.truth is None:
-            raise TypeError("a rule cannot branch on this value; use xp.where, or declare the option static")
-        return self.truth
-
-    def __neg__(self) -> Any:
-        return self.tracer.apply("multiply", -1.0, self)
-
-
-def _define_operators() -> None:
-    def forward(op: str) -> Callable[[Node, Any], Node]:
-        return lambda a, b: a.tracer.apply(op, a, b)
-
-    def reflected(op: str) -> Callable[[Node, Any], Node]:
-        return lambda b, a: b.tracer.apply(op, a, b)
-
-    for method, op in zip(("add", "sub", "mul", "truediv", "lt", "le", "gt", "ge", "eq", "ne"), OPERATORS):
-        setattr(Node, f"__{method}__", forward(op))
-        if op in ("add", "subtract", "multiply", "divide"):
-            setattr(Node, f"__r{method}__", reflected(op))
-
-
-_define_operators()
-
-
-class Tracer:
-    """The symbolic namespace. An operation that is asked for twice is recorded once."""
-
-    def __init__(self) -> None:
-        self.nodes: dict[Any, Node] = {}
-
-    def node(self, op: str, args: tuple[Node, ...], detail: Any, level: Level) -> Node:
-        key = op, tuple(arg.index for arg in args), detail
-        if key not in self.nodes:
-            self.nodes[key] = Node(self, op, args, detail, level)
-        return self.nodes[key]
-
-    def apply(self, op: str, *values: Any, detail: Any = None) -> Any:
-        if NUMBER_TYPES.issuperset(map(type, values)):
-            return getattr(HOST, op)(*values)
-        if any(getattr(value, "shape", ()) for value in values):
-            raise InvalidTypeError("a rule got an array that is no weight, gradient or slot; use engine='reference'")
-        args = [v if isinstance(v, Node) else self.node("constant", (), float(v), Level.HOST) for v in values]
-        level = max(arg.level for arg in args)
-        if level > Level.HOST:
-            if op == "divide" and args[1].level < level:  # one division, then a multiplication for each element
-                op, args[1] = "multiply", self.apply("divide", 1.0, args[1])
-            if op == "where" and args[0].level == Level.HOST:
-                args[0] = self.apply("not_equal", self._scalar(args[0]), 0)
-            args = [self._scalar(arg) for arg in args]
-        return self.node(op, tuple(args), detail, level)
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name not in FUNCTIONS:
-            raise AttributeError(f"rules have no xp.{name}")
-        return functools.partial(self.apply, name)
-
-    def where(self, condition: Any, a: Any, b: Any) -> Any:
-        return self.apply("where", condition, a, b) if isinstance(condition, Node) else a if condition else b
-
-    def norm(self, x: Node) -> Node:
-        return self.node("norm", (x,), None, Level.TENSOR)
-
-    def sum(self, x: Node, axis: int, keepdims: bool) -> Node:
-        assert keepdims, "a rule's sums keep their axis, so that they broadcast"
-        return self.node("sum", (x,), axis, Level.ARRAY)
-
-    def cast(self, x: Node, dtype: str) -> Any:
-        return self.apply("cast", x, detail=dtype)
-
-    def binade(self, x: Node, least: float) -> Any:
-        return self.apply("binade", x, detail=least)
-
-    def lanes(self, like: Node, dtype: str) -> Any:
-        return self.apply("lanes", like, detail=dtype)
-
-    def transpose(self, x: Node, axes: tuple[int, ...]) -> Any:
-        return self.apply("transpose", x, detail=axes)
-
-    def reshape(self, x: Node, shape: tuple[int, ...]) -> Any:
-        return self.apply("reshape", x, detail=shape)
-
-    def gemm(self, a: Node, b: Node, c: Node | None = None, **fixed: Any) -> Any:
-        return self.apply("gemm", a, b, *([] if c is None else [c]), detail=tuple(fixed.items()))
-
-    def add_to_diagonal(self, x: Node, **fixed: Any) -> Any:
-        return self.apply("add_to_diagonal", x, detail=tuple(fixed.items()))
-
-    def _scalar(self, node: Node) -> Node:
-        return self.node("scalar", (node,), None, Level.TENSOR) if node.level == Level.HOST else node
-
-
 class _Inputs(Mapping[str, Node]):
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+    def __init__(self, tracer: Tracer, task: Task) -> None:
+        self._tracer, self._task = tracer, task
 
     def __getitem__(self, name: str) -> Node:
-        return self._tracer.node("input", (), name, Level.TENSOR if name in ("global_norm", *NORMS) else Level.ARRAY)
+        node = self._tracer.node("input", (), name, Level.TENSOR if name in ("global_norm", *NORMS) else Level.ARRAY)
+        if node.is_array and (shape := self._task.shape) is not None:
+            rows = Slot(shape=(*shape[:1], *[1] * (len(shape) - 1)))
+            node.lengths = (rows if name == "present" else stored_slots(self._task).get(name, Slot())).shape_beside(
+                shape
+            )
+        return node
 
     def __iter__(self) -> Iterator[str]:
         return (node.detail for node in self._tracer.nodes.values() if node.op == "input")
@@ -185,19 +65,6 @@ class Program:
         return {node.op for node in self.nodes}
 
 
-def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
-    """The roots and all that they are computed from, in order, not looking behind nodes that `stop`."""
-    found: dict[int, Node] = {}
-    waiting = list(roots)
-    while waiting:
-        node = waiting.pop()
-        if node.index not in found:
-            found[node.index] = node
-            if not stop(node):
-                waiting += node.args
-    return [found[index] for index in sorted(found)]
-
-
 @cached_by_task
 def trace(task: Task) -> Program:
     program = _trace(task)
@@ -219,12 +86,15 @@ def _trace(task: Task) -> Program:
             values[name] = tracer.node("option", (), name, Level.HOST)
             values[name].truth = value.value
     numbers = [tracer.node("number", (), name, Level.HOST) for name in STEP_NUMBERS]
-    inputs = _Inputs(tracer)
-    outputs = task.stage(tracer, inputs, task.hyper(values, *numbers))
-    for name, value in outputs.items():
-        if (
-            name not in ("norm", *NORMS) and getattr(value, "level", None) != Level.ARRAY
-        ):  # a slot that is set to one number
+    inputs = _Inputs(tracer, task)
+    try:
+        outputs = task.stage(tracer, inputs, task.hyper(values, *numbers))
+    except TypeError as error:
+        if isinstance(error, UnifiedOptError):
+            raise
+        raise RuleError(f"{task.rule.__name__} cannot be compiled: {error}; {GUIDE}") from error
+    for name, value in {} if task.measures else outputs.items():
+        if name not in NORMS and not (isinstance(value, Node) and value.is_array):  # a slot that is set to one number
             outputs[name] = filled_like(tracer, inputs[name], value)
     outputs = {task.weight_output if name == "weight" else name: node for name, node in outputs.items()}
     outputs = task.section.cut(outputs) if task.section else outputs

@@ -13,10 +13,15 @@ from unifiedopt.rules.layerwise import LARS, Lamb
 from unifiedopt.rules.lion import Lion
 from unifiedopt.rules.adafactor import Adafactor
 from unifiedopt.rules.muon import Muon
+from unifiedopt.rules.soap import SOAP
+from unifiedopt.rules.ademamix import AdEMAMix
+from unifiedopt.rules.schedule_free import ScheduleFreeAdamW, ScheduleFreeSGD
+from unifiedopt.rules.prodigy import Prodigy
 
 __all__ = [
     "ASGD", "LARS", "RULES", "SGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl", "Lamb",
-    "Lion", "Momentum", "Muon", "Nadam", "RAdam", "RMSprop", "Rprop", "find",
+    "Lion", "Momentum", "Muon", "Nadam", "RAdam", "RMSprop", "Rprop", "SOAP", "AdEMAMix", "Prodigy",
+    "ScheduleFreeAdamW", "ScheduleFreeSGD", "find",
 ]  # fmt: skip
 
 

@@ -4,7 +4,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from unifiedopt.adapters.math import Namespace, Tensor
-from unifiedopt.optimizer import Optimizer, Product, Slot
+from unifiedopt.optimizer import Optimizer, Running, Slot
 from unifiedopt.options import BELOW_ONE, NON_NEGATIVE, flag, one_of, option, same_as
 from unifiedopt.rules.parts import average, bias_correction
 
@@ -187,9 +187,13 @@ class Nadam(TwoMoments):
     }
 
     @staticmethod
-    def products(h: Any) -> dict[str, Product]:
-        product = Product(warmed_momentum, steady_momentum_product, negligible=1e-20)  # it is taken from 1
+    def running(h: Any) -> dict[str, Running]:
+        product = Running(steady=steady_momentum_product, negligible=1e-20)  # it is taken from 1
         return {"mu_product": product} if h.momentum_warmup else {}
+
+    @staticmethod
+    def advance(xp: Namespace, h: Any) -> dict[str, Tensor]:
+        return {"mu_product": h.mu_product * warmed_momentum(xp, h)}
 
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:

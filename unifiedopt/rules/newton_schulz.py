@@ -4,14 +4,51 @@ import functools
 from typing import Any
 
 from unifiedopt.adapters.math import Namespace, Tensor
+from unifiedopt.errors import InvalidValueError
+from unifiedopt.options import FINITE
 from unifiedopt.rules.parts import product_dtype
 
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+POLAR_EXPRESS = (
+    (8.28721201814563, -23.595886519098837, 17.300387312530933),
+    (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
+    (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
+    (3.3184196573706015, -2.488488024314874, 0.51004894012372),
+    (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
+    (1.891301407787398, -1.2679958271945868, 0.37680408948524835),
+    (1.8750014808534479, -1.2500016453999487, 0.3750001645474248),
+    (1.875, -1.25, 0.375),
+)
+"""Amsel et al. (2025), The Polar Express: the best polynomial for each iteration, for singular values above 1e-3."""
+SAFETY = 1.01
+"""As in that paper, X is divided by this at the start, and in each iteration before the last of that list."""
 HALF_SCALE = 64.0
 """A large matrix of norm 1 has values below 6e-5, where float16 starts to lose bits. So it is held this many times
 as large. Its products with itself still fit, as long as no singular value passes 4."""
 GRAM_LEAST_SIDE = 32
 """For a shorter side the iteration on the Gram matrix saves less than its further launches cost."""
+
+
+def check_coefficients(name: str, value: Any) -> Any:
+    def three(numbers: Any) -> tuple[float, ...]:
+        if not isinstance(numbers, list | tuple) or len(numbers) != 3:
+            raise InvalidValueError(f"{name} must be three numbers, a list of those, or 'polar_express', got {value!r}")
+        return tuple(FINITE(name, number) for number in numbers)
+
+    if isinstance(value, str) and value == "polar_express":
+        return value
+    is_list = isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple)
+    return tuple(map(three, value)) if is_list else three(value)
+
+
+def coefficients(h: Any) -> list[tuple[float, ...]]:
+    """Those of each iteration. The last of a list repeats."""
+    given = h.ns_coefficients
+    if given == "polar_express":
+        divisors = [SAFETY**2, *[SAFETY] * (len(POLAR_EXPRESS) - 2), 1.0]
+        given = [(a / by, b / by**3, c / by**5) for (a, b, c), by in zip(POLAR_EXPRESS, divisors)]
+    given = given if isinstance(given[0], tuple) else [given]
+    return [given[min(step, len(given) - 1)] for step in range(h.ns_steps)]
 
 
 def magnified(h: Any) -> float:
@@ -20,21 +57,23 @@ def magnified(h: Any) -> float:
 
 
 def newton_schulz(xp: Namespace, x: Tensor, shape: tuple[int, ...], h: Any) -> Tensor:
-    """X ← (aI + bR + cR²)X, where R is the Gram matrix of the shorter side.
+    """X ← (aI + bR + cR²)X, where R is the Gram matrix of the shorter side. `x` may be a stack.
 
     R itself follows as R ← PRP, for P = aI + bR + cR². So several iterations can run on small square matrices, and
     touch X only at their start and end. That magnifies R's rounding errors, so it starts afresh every two or three.
     """
-    (a, b, c), dtype, (short, long) = h.ns_coefficients, product_dtype(h), sorted(shape)
-    gemm, is_tall = functools.partial(xp.gemm, dtype=dtype), shape[0] > shape[1]
-    on_gram = dtype == "float16" and long >= 2 * short >= 2 * GRAM_LEAST_SIDE and (a, b, c) == NEWTON_SCHULZ
+    dtype, (short, long), polynomials = product_dtype(h), sorted(shape[-2:]), iter(coefficients(h))
+    gemm, is_tall = functools.partial(xp.gemm, dtype=dtype), shape[-2] > shape[-1]
+    on_gram = dtype == "float16" and long >= 2 * short >= 2 * GRAM_LEAST_SIDE and h.ns_coefficients == NEWTON_SCHULZ
+    swap = (1, 0) if len(shape) == 2 else (0, 2, 1)
 
     def oriented(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
         """The factors of a product as it is written for a wide X."""
         return (right, left) if is_tall else (left, right)
 
     for count in _runs(h.ns_steps) if on_gram else [1] * h.ns_steps:
-        r = gemm(*oriented(x, xp.transpose(x, (1, 0))), alpha=magnified(h) ** -2)
+        a, b, c = next(polynomials)
+        r = gemm(*oriented(x, xp.transpose(x, swap)), alpha=magnified(h) ** -2)
         z = gemm(r, r, r, alpha=c, beta=b)
         if count == 1:
             x = gemm(*oriented(z, x), x, beta=a)
@@ -43,6 +82,7 @@ def newton_schulz(xp: Namespace, x: Tensor, shape: tuple[int, ...], h: Any) -> T
         for _ in range(count - 1):
             r = gemm(r, z, r, beta=a)
             r = gemm(z, r, r, beta=a)
+            a, b, c = next(polynomials)
             z = gemm(r, r, r, alpha=c, beta=b)
             together = gemm(*oriented(z, together), together, beta=a)
         x = gemm(*oriented(together, x))

@@ -1,22 +1,26 @@
-"""Reading the moving averages, and swapping them in."""
+"""Reading the weights to evaluate with, and swapping them in: moving averages, or those that a rule computes."""
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 from unifiedopt.adapters import registry
-from unifiedopt.adapters.math import Tensor
+from unifiedopt.adapters.math import Mixed, Tensor
 from unifiedopt.errors import InvalidValueError, UnsupportedError
+from unifiedopt.program import stages
 from unifiedopt.program.slots import AVERAGE
 from unifiedopt.step import interrupts
 from unifiedopt.step.state import Entry
 from unifiedopt.step.statistics import with_statistics
 from unifiedopt.step.stepper import Stepper
+from unifiedopt.weights.checks import WORKING_DTYPES
 from unifiedopt.weights.tree import Tree
 
 
 def averages(stepper: Stepper) -> dict[str, Tensor]:
     _require_averaging(stepper)
+    if stepper.recipes.optimizer.ema_decay is None:
+        raise UnsupportedError("the averages are computed from the weights, so read them in opt.averaged(weights)")
     backend = stepper.state.backend
     return {
         name: backend.copy(entry.slots[AVERAGE])
@@ -41,10 +45,10 @@ def swapped_in(stepper: Stepper, tree: Tree) -> Iterator[Any]:
         raise InvalidValueError("this optimizer has trained none of these weights, so it has no averages of them")
 
     def average(entry: Entry, weight: Tensor) -> Tensor:
-        return backend.math.cast(backend.copy(entry.slots[AVERAGE]), backend.describe(weight).dtype)
+        return weight if stepper.averages_are_in and AVERAGE not in entry.slots else average_of(stepper, entry, weight)
 
     def averaged() -> Any:
-        return tree.rebuild([average(e, w) if AVERAGE in e.slots else w for e, w in zip(entries, tree.leaves)])
+        return tree.rebuild([average(e, w) if has_average(stepper, e) else w for e, w in zip(entries, tree.leaves)])
 
     if not (backend.in_place or any(members.lend for members in tree.members)):
         yield averaged()
@@ -56,20 +60,40 @@ def swapped_in(stepper: Stepper, tree: Tree) -> Iterator[Any]:
                 backend.execution.settle(stepper)
             if backend.in_place and state.traced and not backend.execution.is_tracing():
                 undo.callback(_undo_traced_steps, stepper, *_copy_of_run(stepper))
-            undo.callback(setattr, stepper, "averages_are_in", stepper.averages_are_in)
-            stepper.averages_are_in = True
             if backend.in_place:
                 for entry, weight in dict(zip(entries, tree.leaves)).items():
-                    if AVERAGE in entry.slots:
+                    if has_average(stepper, entry):
                         undo.callback(backend.write, weight, backend.copy(weight))
                         backend.write(weight, average(entry, weight))
             else:
                 undo.callback(tree.rebuild, tree.leaves)
             result = tree.source if backend.in_place else averaged()
+            undo.callback(setattr, stepper, "averages_are_in", stepper.averages_are_in)
+            stepper.averages_are_in = True
         yield result
     finally:
         with stepper.turns.taken(), interrupts.held():
             undo.close()
+
+
+def has_average(stepper: Stepper, entry: Entry) -> bool:
+    if AVERAGE in entry.slots or not entry.slots:
+        return bool(entry.slots)
+    return bool((recipe := stepper.recipes.of(entry.name)) and recipe.rule.evaluation)
+
+
+def average_of(stepper: Stepper, entry: Entry, weight: Tensor) -> Tensor:
+    """For an entry that `has_average`, whose weight holds its trained value."""
+    backend, recipe = stepper.state.backend, stepper.recipes.of(entry.name)
+    assert backend
+    shape, stored, _ = backend.describe(weight)
+    if AVERAGE in entry.slots or not recipe:
+        return backend.math.cast(backend.copy(entry.slots[AVERAGE]), stored)
+    dtype = WORKING_DTYPES[stored]
+    xp = Mixed(backend.math, lambda number: backend.scalar(number, dtype, weight))
+    arrays = {name: backend.read(cell) for name, cell in (entry.slots | {"weight": weight}).items()}
+    h = stages.Hyper(**recipe.values, rule=recipe.rule, shape=shape, dtype=dtype, stored_dtype=stored)
+    return backend.math.cast(stages.evaluation_weight(xp, arrays, h), stored)
 
 
 def _copy_of_run(stepper: Stepper) -> tuple[Any, list[tuple[Any, Tensor]]]:
@@ -95,5 +119,5 @@ def _undo_traced_steps(stepper: Stepper, counts: Any, copies: list[tuple[Any, Te
 
 
 def _require_averaging(stepper: Stepper) -> None:
-    if stepper.recipes.optimizer.ema_decay is None:
+    if stepper.recipes.optimizer.ema_decay is None and not any(rule.evaluation for rule in stepper.recipes.rules()):
         raise UnsupportedError("this optimizer keeps no moving averages; give it an ema_decay")

@@ -28,6 +28,10 @@ NEED_ALL_GRADIENTS = ("global_clip_norm", "skip_nonfinite", "track_global_norm")
 
 
 def check_options(recipes: Recipes) -> None:
+    if rule := next((rule for rule in recipes.rules() if rule.sums_over_weights()), None):
+        raise UnsupportedError(
+            f"{rule.__name__} sums over all gradients at once, so it cannot be used with in_backward"
+        )
     if recipes.measures:
         name = next(name for name in NEED_ALL_GRADIENTS if getattr(recipes.optimizer, name))
         raise UnsupportedError(

@@ -7,7 +7,7 @@ import numpy as np
 from unifiedopt.adapters.math import HOST, Tensor
 from unifiedopt.engines.batch import Numbers
 from unifiedopt.step.plan import Cohort
-from unifiedopt.step.recipes import PRODUCT_ROUNDING, Recipe
+from unifiedopt.step.recipes import STEADY_ROUNDING, Recipe
 from unifiedopt.step.state import COUNT, Row, State
 
 
@@ -23,38 +23,63 @@ def read_numbers(
     state: State, batch: Cohort, rate: Tensor, step: Tensor, gradients: list[Any], unscale: float | None
 ) -> None:
     recipe, first = batch.recipe, batch.entries[0]
+    shared = _latest(state, recipe.shared) if recipe.shared else None
     if batch.each is not None:
         made: dict[Any, Numbers] = {}
         batch.each[:] = [
             None
             if gradients[position] is None
-            else made.get(key := (entry.count, *entry.products.values()))
-            or made.setdefault(key, numbers_of(HOST, recipe, rate, step, entry.count, entry.products))
+            else made.get(key := (entry.count, *entry.running.values()))
+            or made.setdefault(key, numbers_of(HOST, recipe, rate, step, entry.count, entry.running, shared))
             for position, entry in zip(batch.positions, batch.entries)
         ]
     elif first.row is None or state.backend is None:
-        batch.numbers[:] = numbers_of(HOST, recipe, rate, step, first.count, first.products)
+        batch.numbers[:] = numbers_of(HOST, recipe, rate, step, first.count, first.running, shared)
     else:
         places, backend = _places(batch), state.backend
         own = places[0] if len(set(places)) == 1 else np.array(places, np.int32)
         columns = {name: backend.math.take(backend.read(cell), own) for name, cell in first.row.vectors.items()}
-        batch.numbers[:] = numbers_of(state.xp, recipe, rate, step, columns.pop(COUNT), columns)
+        batch.numbers[:] = numbers_of(state.xp, recipe, rate, step, columns.pop(COUNT), columns, shared)
     if unscale is not None:
         for numbers in filter(None, batch.each or [batch.numbers]):
             numbers[0] = numbers[0] | {"unscale": unscale}
 
 
-def numbers_of(xp: Any, recipe: Recipe, rate: Tensor, step: Tensor, count: Tensor, products: dict[str, Any]) -> Numbers:
+def _latest(state: State, names: list[str]) -> dict[str, Tensor]:
+    """The shared running numbers of the weight that was updated last, since others may have sat steps out."""
+    stamp, backend, entries = names[-1], state.backend, state.entries.values()
+    vectors = {id(e.row.vectors): e.row.vectors for e in entries if e.row and stamp in e.row.vectors}.values()
+    if not (vectors and backend):
+        newest = max((entry.running for entry in entries), key=lambda own: own.get(stamp, -1.0), default={})
+        return {name: newest[name] for name in names if name in newest}
+    xp = backend.math
+    columns = {name: xp.concatenate([backend.read(own[name]) for own in vectors], 0) for name in names}
+    place = xp.argmax(state.xp.where(columns[stamp] >= 0, columns[stamp], -1.0), 0)
+    return {name: xp.take(column, place) for name, column in columns.items()}
+
+
+def numbers_of(
+    xp: Any,
+    recipe: Recipe,
+    rate: Tensor,
+    step: Tensor,
+    count: Tensor,
+    running: dict[str, Any],
+    shared: dict[str, Any] | None = None,
+) -> Numbers:
     values = recipe.values | recipe.inputs if recipe.inputs else recipe.values
     t = (step if values["step_counting"] == "shared" else count) + 1.0
-    if recipe.products and recipe.has_settled(products):
-        values = values | products
-    elif recipe.products:
-        # A product is of no use if it is not known yet (NaN), or if the weight has missed an update that t counts.
-        values = values | recipe.steady_products(xp, t)
-        for name in products.keys() & recipe.products.keys():
-            has_departed = xp.abs(products[name] - values[name]) > PRODUCT_ROUNDING
-            values[name] = xp.where(xp.logical_and(has_departed, count + 1.0 == t), products[name], values[name])
+    if recipe.running and recipe.has_settled(running):
+        values = values | running
+    elif recipe.running:
+        values, running = values | recipe.assumed_running(xp, t), running | shared if shared else running
+        for name in running.keys() & recipe.running.keys():
+            own = running[name]  # NaN if it is not known yet
+            if name in recipe.kept:
+                holds = xp.abs(own) >= 0
+            else:  # it is of no use if the weight has missed an update that t counts
+                holds = xp.logical_and(xp.abs(own - values[name]) > STEADY_ROUNDING, count + 1.0 == t)
+            values[name] = xp.where(holds, own, values[name])
     return [values, rate, t, step * 1.0, True]
 
 
@@ -65,18 +90,18 @@ def advance(state: State, batch: Cohort, applied: Tensor) -> None:
         for entry, numbers in zip(batch.entries, batch.each):
             if numbers:
                 entry.count += 1
-                if batch.recipe.products or entry.products:
-                    entry.products = batch.recipe.next_products(HOST, numbers)
+                if batch.recipe.running or entry.running:
+                    entry.running = batch.recipe.next_running(HOST, numbers)
     elif first.row is not None:
         _advance_rows(state, batch, first.row, applied)
     elif applied:
         count = first.count + 1
         for entry in batch.entries:
             entry.count = count
-        if not batch.recipe.has_settled(first.products) if batch.recipe.products else first.products:
-            products = batch.recipe.next_products(HOST, batch.numbers)
+        if not batch.recipe.has_settled(first.running) if batch.recipe.running else first.running:
+            running = batch.recipe.next_running(HOST, batch.numbers)
             for entry in batch.entries:
-                entry.products = products
+                entry.running = running
 
 
 def _advance_rows(state: State, batch: Cohort, first: Row, applied: Tensor) -> None:
@@ -85,9 +110,9 @@ def _advance_rows(state: State, batch: Cohort, first: Row, applied: Tensor) -> N
     source = np.full(vectors[COUNT].shape[0], -1, np.int32)
     source[places] = range(len(places))
     moves = xp.logical_and(applied, source >= 0)
-    for name, value in batch.recipe.next_products(xp, batch.numbers).items():
+    for name, value in batch.recipe.next_running(xp, batch.numbers).items():
         if name in vectors:
-            value = backend.math.take(value, np.maximum(source, 0)) if len(value.shape) else value
+            value = backend.math.take(value, np.maximum(source, 0)) if len(getattr(value, "shape", ())) else value
             vectors[name] = backend.write(vectors[name], xp.where(moves, value, backend.read(vectors[name])))
     vectors[COUNT] = backend.write(vectors[COUNT], incremented(state, backend.read(vectors[COUNT]), moves))
 

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 from unifiedopt.adapters.math import HOST, Tensor
 from unifiedopt.errors import UnifiedOptError, UnsupportedError
 from unifiedopt.program import stages
+from unifiedopt.program.nodes import Level, Node
 from unifiedopt.program.task import Live, Task
-from unifiedopt.program.tracing import Level, Node, Tracer, trace
+from unifiedopt.program.tracer import Tracer
+from unifiedopt.program.tracing import trace
 from unifiedopt.rates import Rate, TensorRate
 from unifiedopt.schedules import Constant, Schedule
 from unifiedopt.step.counting import incremented, numbers_of
@@ -23,7 +25,7 @@ from unifiedopt.step.recipes import Recipe, Recipes
 from unifiedopt.step.state import COUNT, Progress, State
 
 NORM, SCALE, OVERFLOW = "norm", "scale", "overflow"
-FUNCTIONS = ("sqrt", "abs", "sign", "floor", "maximum", "minimum", "power", "exp", "expm1", "log", "cos")
+FUNCTIONS = ("sqrt", "abs", "sign", "floor", "maximum", "minimum", "exp", "expm1", "log", "cos")
 
 
 class Symbols(Tracer):
@@ -65,7 +67,7 @@ class OfBatch(NamedTuple):
     task: Task
     scalars: list[Node]
     rows: dict[str, Node]
-    """The weight's count and products after the step."""
+    """The weight's count and running numbers after the step."""
 
 
 class Formulas:
@@ -122,15 +124,21 @@ class Formulas:
 
         for batch in plan.batches:
             recipe, rate = symbolic[batch.recipe]
-            count, products = xp.input("row", COUNT), {name: xp.input("row", name) for name in recipe.products}
+            if recipe.shared or batch.task.total_names:
+                raise UnsupportedError(
+                    f"{recipe.rule.__name__} reads its sums over all weights on the host, so it cannot be captured"
+                )
+            count, running = xp.input("row", COUNT), {name: xp.input("row", name) for name in recipe.running}
             if recipe.values["step_counting"] == "shared":
-                numbers = numbers_of(xp, recipe, rate, before.step, count, products)
-            else:  # no update is missed, so the long steady formula is of no use. Only a new product is unknown
-                first = batch.recipe.steady_products(HOST, 1.0)
-                known = recipe.values | {n: xp.where(xp.isfinite(x), x, first[n]) for n, x in products.items()}
-                plain = dataclasses.replace(recipe, values=known, products={})
+                numbers = numbers_of(xp, recipe, rate, before.step, count, running)
+            else:  # no update is missed, so the long steady formula is of no use. Only a new number is unknown
+                first = batch.recipe.assumed_running(HOST, 1.0)
+                known = recipe.values | {n: xp.where(xp.isfinite(x), x, first[n]) for n, x in running.items()}
+                plain = dataclasses.replace(recipe, values=known, running={})
                 numbers = numbers_of(xp, plain, rate, before.step, count, {})
-            rows = {n: xp.where(applies, new, products[n]) for n, new in recipe.next_products(xp, numbers).items()}
+            rows = {
+                n: xp.lifted(xp.where(applies, new, running[n])) for n, new in recipe.next_running(xp, numbers).items()
+            }
             rows[COUNT] = incremented(state, count, applies)
             self.updating.append(of_batch(batch, batch.task, numbers, rows))
             if norm is not None and trace(task := batch.task._replace(stage=stages.measure)).scalar_nodes:

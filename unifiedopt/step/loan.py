@@ -62,7 +62,7 @@ class Loan:
         for slots in (entry.slots for entry in entries):
             slots |= {name: compiler.own(cell) for name, cell in slots.items()}
         state.count_in_cells(backend)
-        state.give_rows(entries, () if is_shared else stepper.recipes.product_names(entries))
+        state.give_rows(entries, stepper.recipes.running_names(entries, steady=not is_shared))
         self._state, self._turns, self._compiler = state, stepper.turns, compiler
         self.arrangement = Arrangement(state)
         cells = self.arrangement.take(state)
@@ -92,7 +92,13 @@ class Loan:
 def lend_to_runner(stepper: Stepper, plan: Any) -> None:
     """If one runner makes the whole of every step, let it keep the slots. That ends as a `Loan` does."""
     state, recipes, (runner, *others) = stepper.state, stepper.recipes, plan.runners
-    others += [*plan.followers, *plan.averaging, *plan.converters]
+    others += [
+        *plan.followers,
+        *plan.averaging,
+        *plan.converters,
+        *plan.totals,
+        *(b for b in plan.batches if b.recipe.shared),
+    ]
     if others or plan.varies or plan.backend.in_place or state.traced or recipes.window > 1 or stepper.bridged:
         return
     entries = state.entries

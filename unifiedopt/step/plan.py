@@ -1,6 +1,5 @@
 """A plan checks and sorts one list of weights, and chooses their engines. After that it is only replayed."""
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -25,6 +24,7 @@ from unifiedopt.step.restore import check_traceable
 from unifiedopt.step.rows import RowConverter, as_sparse
 from unifiedopt.step.state import Entry, State, as_they_are, check_same_shape, check_slot_shape, complete
 from unifiedopt.step.stepper import Stepper
+from unifiedopt.step.totals import Totals
 from unifiedopt.weights.checks import REAL_DTYPES, WORKING_DTYPES, check_gradient, check_weight
 from unifiedopt.weights.sparse import SparseRows
 from unifiedopt.weights.tree import Tree
@@ -61,7 +61,7 @@ class Plan:
     ) -> None:
         self.backend = backend = tree.backend()
         recipes, state = stepper.recipes, stepper.state
-        self._keeps_products = backend.execution.keeps_products or (stepper.is_compiling and not stepper.on_change)
+        self._keeps_steady = backend.execution.keeps_steady or (stepper.is_compiling and not stepper.on_change)
         self.entries, self.stage, self.varies = entries, stage, varies
         self.names = [entry.name for entry in entries]
         self.identity = identity(tree)
@@ -69,6 +69,7 @@ class Plan:
         self.followers: list[Runner] = []
         self.averaging: list[Runner] = []
         """Those of the moving averages that no update makes: of weights without a gradient, and of statistics."""
+        self.totals: list[Totals] = []
         self.converters: dict[int, RowConverter] = {}
         self.kinds: dict[int, str] = {}
         """For each weight that is updated, the dtype of its gradient, or `SPARSE`."""
@@ -154,15 +155,15 @@ class Plan:
         if entry.spec is None or entry.spec.shape == spec.shape:
             for name in batch.declared.keys() & entry.slots.keys():
                 check_slot_shape(entry.name, name, entry.slots[name].shape, batch.declared[name], spec.shape)
-        if traced and not (entry.row or self._keeps_products):
-            check_traceable(entry.name, entry.count, entry.products, recipe)
+        if traced and not (entry.row or self._keeps_steady):
+            check_traceable(entry.name, entry.count, entry.running, recipe)
         each = self.varies and form == "dense" and kind != SPARSE and isinstance(engine, Kernels)
         if form == "rows" or form == "masked" or (self.varies and not each):  # its count moves apart from the others'
             count: Any = position
         elif traced:
             count = entry.row and id(entry.row.vectors), None
         else:
-            count = None if each or adds else (entry.count, *entry.products.values())
+            count = None if each or adds else (entry.count, *entry.running.values())
         key = batch, engine, count, in_numpy, *self._resting(entry, batch)
         if key not in self._batches:
             self._batches[key] = replace(
@@ -222,9 +223,13 @@ class Plan:
                 numbers, declared = [values, 0.0, 1.0, 0.0, True], recipe.slots(shape, spec.dtype)
                 self._templates[key] = Cohort(task, spec.device, numbers, recipe=recipe, declared=declared)
             batch = self._templates[key]
-            needs_all_rows = recipe.rule.uses_shape or any(
-                slot.shape is not None or (slot.per_block and not rows_fill_blocks(spec.shape))
-                for slot in batch.declared.values()
+            needs_all_rows = (
+                recipe.rule.uses_shape
+                or batch.task.total_names
+                or any(
+                    slot.shape is not None or (slot.per_block and not rows_fill_blocks(spec.shape))
+                    for slot in batch.declared.values()
+                )
             )
             if form == "rows" and needs_all_rows and stage is not stages.accumulate:
                 continue
@@ -273,7 +278,7 @@ class Plan:
     def counts_agree(self) -> bool:
         """Whether each batch can still share its numbers, after other plans have moved some of its weights."""
         shared = (batch.entries for batch in self.batches if batch.each is None and self.stage is not stages.accumulate)
-        return self._traced or all(len(set(map(operator.attrgetter("count"), entries))) == 1 for entries in shared)
+        return self._traced or all(len({(e.count, *e.running.values()) for e in entries}) == 1 for entries in shared)
 
     def convert(self, weights: list[Tensor], gradients: list[Any]) -> list[Any]:
         """The gradients in the forms that the runners take."""
@@ -312,14 +317,19 @@ class Plan:
             batch.slots = [entry.slots for entry in batch.entries]
         for entry in touched if self.numbers else ():
             if not entry.row and (recipe := self._recipes.of(entry.name)):
-                entry.products = recipe.steady_products(HOST, entry.count + 1.0) | entry.products
+                entry.running = recipe.assumed_running(HOST, entry.count + 1.0) | entry.running
         if state.traced:
-            state.give_rows(touched, self._recipes.product_names(trained) if self._keeps_products else ())
+            state.give_rows(touched, self._recipes.running_names(trained, self._keeps_steady))
         if self.numbers:
             self.numbers.commit(state)
         batches: list[Batch] = list(self.batches)
         self.runners, self.followers = choose.runners(backend, batches, weights, gradients, state.xp, self.varies)
         self.averaging = choose.runners(backend, list(self.idle), weights, gradients, state.xp, False)[0]
+        summing = [batch for batch in batches if self.stage is not stages.accumulate and batch.task.total_names]
+        self.totals = [
+            Totals(backend, [b for b in summing if b.task.rule is rule], weights, gradients, state.xp, self.varies)
+            for rule in dict.fromkeys(batch.task.rule for batch in summing)
+        ]
         after = _cells(touched)
         return changed or any(after.get(key) is not cell for key, cell in before.items())
 

@@ -1,18 +1,19 @@
 """From an optimizer's options, groups and patterns to what applies to one named weight."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
-from unifiedopt.adapters.layout import Layout
+from unifiedopt.adapters.layout import Layout, Matrix
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError, warn
 from unifiedopt.groups import Group, Optimizer, first_match
 from unifiedopt.options import is_same, is_traced
 from unifiedopt.patterns import Pattern, matches
-from unifiedopt.program.slots import Product, Slot, as_stored, rule_slots, stage_slots
+from unifiedopt.program.slots import RESERVED, Running, Slot, as_stored, rule_slots, stage_slots
 from unifiedopt.program.stages import Hyper
 from unifiedopt.program.task import Live
 from unifiedopt.rates import Rate, depends_on_name
@@ -25,8 +26,8 @@ Shape: TypeAlias = tuple[int, ...] | None
 PATTERN_OPTIONS = ("include_in_weight_decay", "exclude_from_weight_decay", "exclude_from_layer_adaptation", "lazy")
 AVERAGED_BY = {None: "model", "tf1": "updated"}
 RATE = "learning_rate"
-PRODUCT_ROUNDING = 1e-13
-"""A running product this close to its steady value is taken as that, so it need not be stored."""
+STEADY_ROUNDING = 1e-13
+"""A running number this close to its steady value is taken as that, so it need not be stored."""
 RESOLVED_HERE = frozenset({*PATTERN_OPTIONS, "learning_rate", "schedule_origin", "like", "groups", "maximize"})
 
 
@@ -42,6 +43,8 @@ class Origin(NamedTuple):
     """Kept for the next checkpoint while the weight is not part of a model."""
     multiplier: float = 1.0
     """A trainer's factor on its rate, which the loaded settings hold already."""
+    matrix: Matrix | None = None
+    """What its model makes of it, for a rule that is `routed`. This is noted for any weight, loaded or not."""
 
 
 NO_ORIGIN = Origin()
@@ -56,6 +59,8 @@ class Choice(NamedTuple):
     lazy: bool
     rate_name: str | None
     axis_order: tuple[int, ...] | None = None
+    route: tuple[tuple[str, Any], ...] = ()
+    """What the rule's `route` adds to `h`."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -68,7 +73,7 @@ class Recipe:
     values: dict[str, Any]
     structure: tuple[tuple[str, Any], ...]
     """`values`, with `Live` in place of each number that the kernel does not depend on."""
-    products: dict[str, Product]
+    running: dict[str, Running]
     inputs: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     """While `opt.compile` traces: what stands for some of `values`, and for the rate, under the key `RATE`."""
 
@@ -85,26 +90,40 @@ class Recipe:
             slots[name] = dataclasses.replace(slot, initial=initial * (1 + 1j) if is_pair else initial)
         return as_stored(slots, h.state_bits) | stage_slots(h)
 
-    def steady_products(self, xp: Namespace, t: Tensor) -> dict[str, Tensor]:
+    def assumed_running(self, xp: Namespace, t: Tensor) -> dict[str, Tensor]:
+        """What stands in before update `t` for the running numbers that a weight does not have."""
         h = SimpleNamespace(**self.values | self.inputs, t=t)
-        return {name: product.steady(xp, h) for name, product in self.products.items()}
+        return {name: one.steady(xp, h) if one.steady else one.initial for name, one in self.running.items()}
 
-    def departures(self, products: Mapping[str, float], t: float, beyond: float = PRODUCT_ROUNDING) -> dict[str, float]:
-        """Those of a weight's products that are not what steady options would have given, beyond rounding."""
-        steady = self.steady_products(HOST, t) if products else {}
-        return {name: value for name, value in products.items() if abs(value - steady.get(name, value)) > beyond}
+    def departures(self, running: Mapping[str, float], t: float, beyond: float = STEADY_ROUNDING) -> dict[str, float]:
+        """Those of a weight's running numbers that must be stored, since steady options would not have given them."""
+        steady = self.assumed_running(HOST, t) if running else {}
+        return {n: x for n, x in running.items() if n in self.kept or abs(x - steady.get(n, x)) > beyond}
 
-    def has_settled(self, products: Mapping[str, Any]) -> bool:
-        for name, product in self.products.items():
-            if type(value := products.get(name)) is not float or not value < product.negligible:
+    @functools.cached_property
+    def kept(self) -> list[str]:
+        """The running numbers that do not follow from the count."""
+        return [name for name, one in self.running.items() if not one.steady]
+
+    @functools.cached_property
+    def shared(self) -> list[str]:
+        """Each weight has a copy of these, as of its last update. The last one is the step of that update."""
+        return [name for name, one in self.running.items() if one.shared]
+
+    def has_settled(self, running: Mapping[str, Any]) -> bool:
+        for name, one in self.running.items():
+            if type(value := running.get(name)) is not float or not value < one.negligible:
                 return False
         return True
 
-    def next_products(self, xp: Namespace, numbers: Sequence[Any]) -> dict[str, Tensor]:
+    def next_running(self, xp: Namespace, numbers: Sequence[Any]) -> dict[str, Tensor]:
         """After the update that these numbers were for."""
-        values, _, t, *_ = numbers
-        h = SimpleNamespace(**values, t=t)
-        return {name: values[name] * product.factor(xp, h) for name, product in self.products.items()}
+        if not self.running:
+            return {}
+        values, lr, t, step, _ = numbers
+        h = SimpleNamespace(**values, lr=lr, t=t)
+        h.lr = self.rule.rate(xp, h)
+        return self.rule.advance(xp, h) | ({self.shared[-1]: step + 1} if self.shared else {})  # type: ignore[no-any-return]
 
 
 class _Traced(float):
@@ -119,6 +138,18 @@ def _decidable(values: Mapping[str, Any]) -> dict[str, Any]:
         decidable[name] = _Traced(1.0)
         decidable[name].tensor = values[name]
     return decidable
+
+
+def _by_name(rule: type[Optimizer]) -> list[str]:
+    """The options that pick weights by their names."""
+    return [*PATTERN_OPTIONS, *(name for name, option in rule.options.items() if option.routes)]
+
+
+def _check_agreement(resolved: list[tuple[type[Optimizer], dict[str, Any]]]) -> None:
+    for rule, values in resolved:
+        first = next(own for other, own in resolved if other is rule)
+        if name := next((name for name in rule.common_options if not is_same(values[name], first[name])), None):
+            raise InvalidValueError(f"all weights share {rule.__name__}'s estimate, so all groups need the same {name}")
 
 
 def _decisive(rule: type[Optimizer], values: Mapping[str, Any]) -> list[str]:
@@ -164,6 +195,7 @@ class Recipes:
         self.groups: Sequence[Group] = (*self.overlay, *optimizer.groups)
         self._resolved = [group.resolve(optimizer) for group in self.groups]
         self._resolved.append((type(optimizer), optimizer.settings()))
+        _check_agreement(self._resolved)
         self.window: int = optimizer.accumulate_steps
         self.skips: bool = optimizer.skip_nonfinite
         self.averages: str | None = (
@@ -179,7 +211,7 @@ class Recipes:
         self.calls_functions = any(callable(r.source) and not isinstance(r.source, Schedule) for r in rates)
         selection = (
             [(group.match, group.frozen) for group in self.groups],
-            [(rule, [values.get(name) for name in PATTERN_OPTIONS]) for rule, values in self._resolved],
+            [(rule, [values.get(name) for name in _by_name(rule)]) for rule, values in self._resolved],
             [rate.by_name for rate in rates],
             self.averages,
         )
@@ -211,6 +243,7 @@ class Recipes:
             if value != settings[name]:
                 declared = rule.options[name]
                 is_live = type(settings[name]) is float and not (declared.static or declared.spans_groups)
+                is_live = is_live and name not in rule.common_options
                 if not (is_live and value and settings[name]) or name in ("learning_rate", "gradient_scale"):
                     return False
                 changes[name] = declared.check(name, value)
@@ -227,7 +260,7 @@ class Recipes:
         group = first_match(self.groups, name)
         if origin.frozen or (group < len(self.groups) and self.groups[group].frozen):
             return None
-        values = self._resolved[group][1]
+        rule, values = self._resolved[group]
         include, exclude, lazy = (
             values["include_in_weight_decay"],
             values["exclude_from_weight_decay"],
@@ -239,7 +272,8 @@ class Recipes:
             adapts=not matches(values.get("exclude_from_layer_adaptation", ()), name),
             lazy=lazy if isinstance(lazy, bool) else matches(lazy, name),
             rate_name=name if self.rates[group].by_name else None,
-            axis_order=origin.axis_order if self._resolved[group][0].uses_shape else None,
+            axis_order=origin.axis_order if rule.uses_shape else None,
+            route=tuple(rule.route(name, origin.matrix, values).items()),
         )
         return self._kept(choice)
 
@@ -263,8 +297,13 @@ class Recipes:
     def known_as(self, name: str) -> str:
         return self.origins.get(name, NO_ORIGIN).name or name
 
-    def product_names(self, entries: Sequence[Any]) -> list[str]:
-        return sorted({name for entry in entries if (recipe := self.of(entry.name)) for name in recipe.products})
+    def running_names(self, entries: Sequence[Any], steady: bool = True) -> list[str]:
+        """Without `steady`, only those that do not follow from the count."""
+        recipes = filter(None, (self.of(entry.name) for entry in entries))
+        return sorted({name for recipe in recipes for name in (recipe.running if steady else recipe.kept)})
+
+    def rules(self) -> list[type[Optimizer]]:
+        return [rule for rule, _ in self._resolved]
 
     def decisive_options(self) -> set[str]:
         """The options whose number decides the formula, so that they cannot be traced."""
@@ -294,14 +333,18 @@ class Recipes:
 
     def _patterns(self) -> Iterator[tuple[str, Pattern]]:
         yield from (("groups", pattern) for group in self.optimizer.groups for pattern in group.match)
-        for _, values in self._resolved:
-            for name in PATTERN_OPTIONS:
-                if isinstance(values.get(name), tuple):
-                    yield from ((name, pattern) for pattern in values[name])
+        for rule, values in self._resolved:
+            for name in _by_name(rule):
+                if isinstance(values.get(name), tuple):  # of patterns, or of pairs of a pattern and a value
+                    yield from ((name, item[0] if isinstance(item, tuple) else item) for item in values[name])
 
     def _make(self, choice: Choice) -> Recipe:
         rule, settings = self._resolved[choice.group]
-        values = {name: value for name, value in settings.items() if name not in RESOLVED_HERE}
+        values = {
+            name: value
+            for name, value in settings.items()
+            if name not in RESOLVED_HERE and not rule.options[name].routes
+        }
         if not choice.decays:
             values |= {name: 0.0 for name in values if name.endswith("weight_decay")}
         scale = -values["gradient_scale"] if settings["maximize"] else values["gradient_scale"]
@@ -314,13 +357,18 @@ class Recipes:
         values["adapts"] = choice.adapts and (values.get("always_adapt", True) or h.weight_decay > 0)
         if choice.axis_order:
             values["axis_order"] = choice.axis_order
+        values |= choice.route
         structure = tuple(
             (name, Live(value != 0) if isinstance(value, float) and not rule.options[name].static else value)
             for name, value in _decidable(values).items()
         )
-        products = rule.products(h)
-        structure += tuple((name, Live.NONZERO) for name in products)
-        return Recipe(choice, rule, self.rates[choice.group], values, structure, products)
+        running = rule.running(h)
+        if shared := [name for name, one in running.items() if one.shared]:
+            running = running | {f"{shared[0]}_step": Running(shared=True)}
+        if taken := [name for name in (*running, *rule.totals(h)) if name in values or name in RESERVED]:
+            raise InvalidValueError(f"{rule.__name__} cannot call a running number or a total {taken[0]!r}")
+        structure += tuple((name, Live.NONZERO) for name in (*running, *rule.totals(h)))
+        return Recipe(choice, rule, self.rates[choice.group], values, structure, running)
 
 
 def check_engine(recipes: Recipes) -> None:

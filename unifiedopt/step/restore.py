@@ -32,11 +32,11 @@ def check_saved(backend: Backend | None, name: str, saved: Saved, recipe: Recipe
         raise InvalidValueError(f"weight {name!r} has accumulated gradients, but the slot {ACCUMULATED!r} is missing")
 
 
-def check_traceable(name: str, count: int, products: Mapping[str, float], recipe: Recipe | None) -> None:
-    """Keras and optax have no place for a product, so their traces take it that no option has ever changed."""
-    for product in recipe.departures(products, count + 1.0, FLOAT32_ROUNDING) if recipe else ():
+def check_traceable(name: str, count: int, running: Mapping[str, float], recipe: Recipe | None) -> None:
+    """Keras and optax keep no number that follows from the count, so they take it that no option has changed."""
+    for number in recipe.departures(running, count + 1.0, FLOAT32_ROUNDING).keys() - recipe.kept if recipe else ():
         raise UnsupportedError(
-            f"{product} of weight {name!r} still shows that an option changed during the run, which a traced "
+            f"{number} of weight {name!r} still shows that an option changed during the run, which a traced "
             "step cannot follow; take more eager steps first"
         )
 
@@ -68,7 +68,7 @@ def _restored(
             raise InvalidValueError(f"weight {name!r} has shape {spec.shape}, but the loaded state has {saved.shape}")
         check_saved(backend, name, saved, recipe)
         new.count, new.accumulated_kind = saved.count, saved.accumulated_kind
-        new.products = (recipe.steady_products(HOST, saved.count + 1.0) if recipe else {}) | saved.products
+        new.running = (recipe.assumed_running(HOST, saved.count + 1.0) if recipe else {}) | saved.running
         declared = recipe.slots(spec.shape, spec.dtype) if recipe else {}
         for slot in list(saved.slots):
             array = saved.slots.pop(slot) if saved.disposable else saved.slots[slot]
@@ -77,8 +77,8 @@ def _restored(
             dtype = own if own and not is_widened else WORKING_DTYPES[spec.dtype]
             new.slots[slot] = _cell(backend, weight, array, dtype, saved.disposable)
         new.slots = recoded(backend, weight, spec, new.slots, declared) or new.slots
-    if entry.row and not entry.row.vectors.keys() >= new.products.keys():
-        check_traceable(name, new.count, new.products, recipe)
+    if entry.row and not entry.row.vectors.keys() >= new.running.keys():
+        check_traceable(name, new.count, new.running, recipe)
     return new
 
 
@@ -87,17 +87,17 @@ def _put(backend: Backend, entry: Entry, new: Entry, recipe: Recipe | None) -> N
         declared = recipe.slots(entry.spec.shape, entry.spec.dtype) if recipe else {}
         for slot in entry.slots.keys() - new.slots.keys():
             shape, dtype, _ = backend.describe(entry.slots[slot])
-            new.slots[slot] = backend.new_slot(entry.weight, declared.get(slot, Slot()).initial, dtype, shape)
+            new.slots[slot] = backend.new_slot(entry.weight, declared.get(slot, Slot()).start(), dtype, shape)
         vectors, place = entry.row
         for name, vector in vectors.items():
             column = backend.to_numpy(vector)
-            column[place] = new.count if name == COUNT else new.products.get(name, np.nan)
+            column[place] = new.count if name == COUNT else new.running.get(name, np.nan)
             backend.assign(vector, column)
         cells = {name: backend.write(cell, backend.read(new.slots[name])) for name, cell in entry.slots.items()}
         kind = entry.accumulated_kind or new.accumulated_kind
-        new = dataclasses.replace(new, spec=entry.spec, slots=new.slots | cells, products={}, accumulated_kind=kind)
+        new = dataclasses.replace(new, spec=entry.spec, slots=new.slots | cells, running={}, accumulated_kind=kind)
     entry.spec, entry.slots, entry.accumulated_kind = new.spec, new.slots, new.accumulated_kind
-    entry.name, entry.count, entry.products = new.name, new.count, new.products
+    entry.name, entry.count, entry.running = new.name, new.count, new.running
 
 
 def _cell(backend: Backend, weight: Tensor, array: Tensor, dtype: str, disposable: bool) -> Tensor:

@@ -33,7 +33,7 @@ class Progress(NamedTuple):
 
 
 class Row(NamedTuple):
-    """Where a traced step keeps a weight's count and products. A cell for each weight would slow every call."""
+    """Where a traced step keeps a weight's count and running numbers. A cell for each would slow every call."""
 
     vectors: dict[str, Tensor]
     place: int
@@ -51,9 +51,9 @@ class Entry:
     slots: dict[str, Tensor] = field(default_factory=dict)
     count: int = 0
     """Updates that this weight has had."""
-    products: dict[str, float] = field(default_factory=dict)
+    running: dict[str, float] = field(default_factory=dict)
     row: Row | None = None
-    """Replaces `count` and `products` once steps are traced."""
+    """Replaces `count` and `running` once steps are traced."""
     accumulated_kind: str | None = None
     """"dense" or "sparse" while gradients are accumulated and not yet applied."""
     gradient_kind: str | None = None
@@ -73,7 +73,7 @@ class Saved:
     accumulated_kind: str | None = None
     framework: str | None = None
     """Set if the arrays may be laid out for this framework's layers, and so fit no other's."""
-    products: dict[str, float] = field(default_factory=dict)
+    running: dict[str, float] = field(default_factory=dict)
     disposable: bool = False
     """Nobody else needs `slots`, so they are taken out and become cells, and the state is never held twice."""
 
@@ -155,15 +155,15 @@ class State:
     def saved(self, entry: Entry) -> Saved:
         """One weight's state as data. The slots are not copied."""
         assert entry.spec and self.backend
-        count, products, kind = entry.count, dict(entry.products), entry.accumulated_kind
+        count, running, kind = entry.count, dict(entry.running), entry.accumulated_kind
         if entry.row:
-            products = {name: float(self.backend.peek(v)[entry.row.place]) for name, v in entry.row.vectors.items()}
-            count = int(products.pop(COUNT))
-            products = {name: value for name, value in products.items() if not math.isnan(value)}
+            running = {name: float(self.backend.peek(v)[entry.row.place]) for name, v in entry.row.vectors.items()}
+            count = int(running.pop(COUNT))
+            running = {name: value for name, value in running.items() if not math.isnan(value)}
         if self.traced and ACCUMULATED in entry.slots:  # a trace cannot note which weights have had a gradient
             waits = int(self.progress.pending) and (kind or self.backend.peek(entry.slots[ACCUMULATED]).any())
             kind = (kind or "dense") if waits else None
-        return Saved(entry.spec.shape, count, _kept(entry), kind, products=products)
+        return Saved(entry.spec.shape, count, _kept(entry), kind, running=running)
 
     def to_numpy(self) -> dict[str, dict[str, Array]]:
         backend = self.backend
@@ -213,20 +213,20 @@ class State:
             for entry in self.entries.values():
                 if entry.spec:
                     saved = self.saved(entry)
-                    entry.count, entry.products = saved.count, saved.products
+                    entry.count, entry.running = saved.count, saved.running
                     entry.accumulated_kind = saved.accumulated_kind
                 entry.row = None
             self.counters, self.traced, self.xp = self.host_progress(), False, HOST
 
-    def give_rows(self, entries: Sequence[Entry], products: Iterable[str] = ()) -> None:
-        """Move these weights' counts, and the named products, into new vectors. NaN is a product not yet known."""
+    def give_rows(self, entries: Sequence[Entry], running: Iterable[str] = ()) -> None:
+        """Move these weights' counts, and the named running numbers, into new vectors. NaN is one not yet known."""
         assert self.backend
         if new := [entry for entry in entries if entry.row is None]:
-            columns: dict[str, list[Any]] = {name: [e.products.get(name, math.nan) for e in new] for name in products}
+            columns: dict[str, list[Any]] = {name: [e.running.get(name, math.nan) for e in new] for name in running}
             columns[COUNT] = [entry.count for entry in new]
             vectors = {name: self.backend.execution.counter(values) for name, values in columns.items()}
             for place, entry in enumerate(new):
-                entry.row, entry.products = Row(vectors, place), {}
+                entry.row, entry.running = Row(vectors, place), {}
 
 
 def _kept(entry: Entry) -> dict[str, Tensor]:
@@ -277,8 +277,8 @@ def complete(
         if cell is not None:
             slots[name] = backend.new_slot(weight, backend.to_numpy(cell), kind, shape) if converts else cell
         elif in_numpy:
-            slots[name] = np.full(shape, backend.peek(weight) if slot.initial is None else slot.initial, kind)
+            slots[name] = np.full(shape, backend.peek(weight) if slot.initial is None else slot.start(), kind)
         else:
-            slots[name] = backend.new_slot(weight, slot.initial, kind, shape)
+            slots[name] = backend.new_slot(weight, slot.start(), kind, shape)
     entry.slots, entry.spec = slots, spec
     return True

@@ -70,11 +70,11 @@ def update(
 
     # Decide.
     writes: list[Write] = []
-    applies, in_turn, moved = True, is_traced, []
+    applies, in_turn, moved, measured = True, is_traced, [], norm
     if on_device:
         writes.append(on_device.prepare(norm))
     else:
-        is_valid, measured = True, norm
+        is_valid = True
         if is_traced:  # XLA cannot raise an error for a row out of range, so there such a call is left out
             for converter in plan.converters.values():
                 is_valid = xp.logical_and(is_valid, converter.in_range)
@@ -100,6 +100,8 @@ def update(
         if not (is_traced or (len(runners) == 1 and type(runners[0]) is LoopRunner)):  # that one looks for itself
             gradients, in_turn = separated(backend, weights, gradients, list(plan.kinds))
         followers = followers + plan.averaging
+        for totals in plan.totals:
+            totals.add_to_numbers(weights, gradients, measured)
         for runner in runners:
             writes.append(runner.prepare(weights, gradients, norm, in_turn or bool(plan.overlapping)))
 

@@ -77,7 +77,7 @@ class Job:
     def set_scalars(self, rows: Sequence[Sequence[float] | None], norm: Tensor, shares_memory: bool) -> None:
         if self._each:
             self._held["scalars"].fill(0)
-            self._last_sums.fill(0)
+            self._partials.fill(0)
         offset = 0
         for scalars in rows:
             if scalars is not None:
@@ -98,7 +98,12 @@ class Job:
 
     def norm(self) -> float:
         """The program's last norm, over all weights."""
-        return math.sqrt(np.add.reduce(self._last_sums))
+        return math.sqrt(np.add.reduce(self._partials[:, -1]))
+
+    def totals(self) -> Array:
+        """The outputs of a program that only sums, over all weights."""
+        places = [self._source.totals.index(node.index) for node in self.program.outputs.values()]
+        return np.add.reduce(self._partials)[places]  # type: ignore[no-any-return]
 
     def _point(self, word: str, array: Array) -> Array:
         self._held[word] = array
@@ -122,4 +127,4 @@ class Job:
         self.size = sum(lengths) * values_per_unit
         self._point("items", np.array(items, np.int64).reshape(-1, len(ITEM)))
         self._words[_WORD["item_count"]] = len(items)
-        self._last_sums = self._point("partials", np.zeros((first_chunk, max(self._source.totals, 1))))[:, -1]
+        self._partials = self._point("partials", np.zeros((first_chunk, max(len(self._source.totals), 1))))

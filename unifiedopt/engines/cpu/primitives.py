@@ -57,6 +57,14 @@ def _llvm(name: str, arity: int) -> Any:
     return _primitive(lambda first, *_: first, arity)(emit)
 
 
+def _libm(name: str) -> Any:
+    def emit(context: Any, builder: Any, x: Any) -> Any:
+        signature, symbol = ir.FunctionType(x.type, [x.type]), name + "f" * (x.type == _FLOAT)
+        return builder.call(cgutils.get_or_insert_function(builder.module, signature, symbol), [x])
+
+    return _primitive(lambda x: x, 1)(emit)
+
+
 @_primitive(lambda condition, a, b: a, 3)
 def select(context: Any, builder: Any, condition: Any, a: Any, b: Any) -> Any:
     return builder.select(condition, a, b)
@@ -227,6 +235,7 @@ _SHARED = {
     "doubles": _pointers_to(types.float64),
     "power": _llvm("pow", 2),
     **{name: _llvm(name, 1) for name in ("sqrt", "fabs", "floor", "exp", "log")},
+    **{name: _libm(name) for name in ("expm1", "tanh")},
     "select": select,
     "add_atomically": add_atomically,
     "load_atomically": load_atomically,

@@ -25,8 +25,9 @@ from unifiedopt.engines.loops.passes import (
     per_block,
     split,
 )
+from unifiedopt.program.nodes import Level, Node
 from unifiedopt.program.task import Task, array_dtype, cached_by_task
-from unifiedopt.program.tracing import BLOCK_OPERATIONS, Level, Node, trace
+from unifiedopt.program.tracing import BLOCK_OPERATIONS, WHOLE_SUMS, trace
 
 JOB = (
     "next_item", "item_count", "items", "table", "weight_count", "scalars", "scalar_stride", "partials", "finished",
@@ -46,7 +47,9 @@ PREFETCH_DISTANCE = 8
 
 SHAPED = {"spread": 1, "lanes": 0}
 """Operations whose last argument only gives a shape, and how many come before it."""
-FUNCTIONS = {"where": "select", "abs": "fabs"} | {name: name for name in ("sqrt", "exp", "log", "power")}
+FUNCTIONS = {"where": "select", "abs": "fabs"} | {
+    name: name for name in ("sqrt", "exp", "expm1", "log", "power", "tanh")
+}
 
 
 @dataclass
@@ -56,8 +59,8 @@ class Source:
     """The rows of the table: inputs by name, and `<index>_sum` for the scratch space of each sum along an axis."""
     scratch: dict[str, Axes]
     passes: int
-    totals: int
-    """Sums over a whole weight. The last is the output, if the program has one that is not an array."""
+    totals: list[int]
+    """The indices of the nodes that sum over a whole weight."""
 
 
 @cached_by_task
@@ -73,7 +76,7 @@ class _Writer:
         self.task, self.program = task, trace(task)
         self.passes, self.axes = passes.passes, passes.axes
         nodes = self.program.nodes
-        self.totals = [node.index for node in nodes if node.op == "norm"]
+        self.totals = [node.index for node in nodes if node.op in WHOLE_SUMS]
         self.scratch = {f"{node.index}_sum": self.axes[node.index] for node in nodes if node.op == "sum"}
         arrays = [node.detail for node in nodes if node.op == "input" and node.level == Level.ARRAY]
         arrays += [name for one in self.passes for name in one.stores | one.numbers if name not in arrays]
@@ -106,7 +109,7 @@ class _Writer:
         head += [f"held{k} = zeroed_lanes(zero)" for k in range(self.buffers)]
         lines = ["def kernel(job):", *indented([*head, "while True:", *indented(body), "return 0"])]
         text = _renumbered("\n".join(lines) + "\n")
-        return Source(text, self.arrays, self.scratch, len(self.passes), len(self.totals))
+        return Source(text, self.arrays, self.scratch, len(self.passes), self.totals)
 
     def one_pass(self, one: Pass) -> list[str]:
         """Outer loops around a *segment*: a run of elements that is contiguous in every array."""
@@ -120,9 +123,10 @@ class _Writer:
         def statement(node: Node) -> str:
             if node.index in loads:
                 return f"n{node.index} = {self.cell(loads[node.index], inner in self.axes[node.index])}"
-            if node.op == "norm":
+            if node.op in WHOLE_SUMS:
                 start = f"doubles(partials, first_chunk * {len(self.totals)} + {self.totals.index(node.index)})"
-                return f"n{node.index} = real(sqrt(add_strided({start}, chunks, {len(self.totals)})))"
+                total = f"add_strided({start}, chunks, {len(self.totals)})"
+                return f"n{node.index} = real({f'sqrt({total})' if node.op == 'norm' else total})"
             return f"n{node.index} = {self.value(node)}"
 
         if one.numbers:

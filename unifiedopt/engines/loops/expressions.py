@@ -1,12 +1,14 @@
 """A program's elementwise operations as source text. Each kernel language gives its names for the functions."""
 
-from unifiedopt.program.tracing import OPERATORS, Node
+from unifiedopt.program.nodes import OPERATORS, Node
 
 EXPRESSIONS = {op: f"{{0}} {symbol} {{1}}" for op, symbol in OPERATORS.items()} | {
     "sqrt": "{sqrt}({0})",
     "abs": "{abs}({0})",
     "exp": "{exp}({0})",
     "log": "{log}({0})",
+    "expm1": "{expm1}({0})",
+    "tanh": "{tanh}({0})",
     "power": "{power}({0}, {1})",
     "where": "{where}({0}, {1}, {2})",
     # NaN wins, as in NumPy.

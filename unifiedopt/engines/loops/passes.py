@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass, field
 
+from unifiedopt.program.nodes import Level, Node, ancestors
 from unifiedopt.program.slots import NORMS
 from unifiedopt.program.task import Task, array_dtype, cached_by_task, slots_with_own_shape, stored_slots
-from unifiedopt.program.tracing import BY_KEYWORDS, Level, Node, ancestors, trace
+from unifiedopt.program.tracing import BY_KEYWORDS, WHOLE_SUMS, trace
 
 Axes = frozenset[str]
 """Which of a weight's last two axes a value runs along. Without sums along an axis, that is always both."""
 
 ROW, COLUMN = "row", "column"
 BOTH = frozenset({ROW, COLUMN})
-SUMS = ("sum", "norm")
+SUMS = ("sum", *WHOLE_SUMS)
 TESTS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "identical")
 
 
@@ -70,7 +71,9 @@ def per_block(task: Task) -> frozenset[int]:
 def split(task: Task) -> Passes | None:
     """None if the program does more than a loop over the weight's elements can."""
     program = trace(task)
-    found = _axes(task) if program.operations.isdisjoint({"matmul", "transpose", "reshape", *BY_KEYWORDS}) else None
+    found = (
+        _axes(task) if program.operations.isdisjoint({"matmul", "transpose", "reshape", "qr", *BY_KEYWORDS}) else None
+    )
     if found is None:
         return None
     axes, input_axes = found

@@ -18,7 +18,7 @@ from unifiedopt.engines.runner import COMPILING, Runner, Write, joint_norm
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.program import stages
 from unifiedopt.program.slots import Slot
-from unifiedopt.program.task import Task, stored_slots
+from unifiedopt.program.task import Task, measuring, stored_slots, totals_of
 from unifiedopt.program.tracing import trace
 
 NEW_WEIGHT = "new_weight"
@@ -55,6 +55,9 @@ class Kernels(ABC):
             memory is not None
             and fills_its_memory(tuple(weight.shape), memory.weight_strides(weight), row_major)
             and self.supports(task, batch.device)
+            and not (
+                task.stage is stages.update and task.total_names and not self.supports(totals_of(task), batch.device)
+            )
         )
 
     def __call__(
@@ -91,7 +94,10 @@ class LoopRunner(Runner):
         self._addresses: list[int] = []
         self._gradient_addresses: list[int] = []
         self._occupied: Occupied | None = None
-        may_measure_weights = any(("clip_after_decay", True) in batch.task.structure for batch in batches)
+        self._adds_up = batches[0].task.stage is stages.totals
+        may_measure_weights = self._adds_up or any(
+            ("clip_after_decay", True) in batch.task.structure for batch in batches
+        )
         self._reading = memory.access(self._pick(weights), False, frozenset()) if may_measure_weights else None
 
     def measure(self, weights: list[Tensor], gradients: list[Any]) -> Tensor:
@@ -99,7 +105,7 @@ class LoopRunner(Runner):
         norms = [part.measure(weights, gradients, addresses) for part in self._parts]
         if self._reading:
             self._reading.close()
-        return joint_norm(self.backend, norms)
+        return sum(norms[1:], norms[0]) if self._adds_up else joint_norm(self.backend, norms)
 
     def prepare(self, weights: list[Tensor], gradients: list[Any], norm: Tensor, in_turn: bool) -> Write:
         own, access, parts = weights if self._takes_all else self._pick(weights), self._access, self._parts
@@ -179,7 +185,7 @@ class _Part:
         self._real_shapes = [(*shape, 2) for shape in self._shapes] if batch.task.is_complex else self._shapes
         self.bytes = ITEM_BYTES[batch.task.stored_dtype] * np.array(list(map(math.prod, self._real_shapes)), np.int64)
         self.job = kernels.job(batch, _as_run(backend, batch.task), self._real_shapes, memory)
-        self._measuring: Job | None = None
+        self._measuring: Job | None = self.job if batch.task.measures else None
         self._names = [name for name in batch.slots[0] if name in self.job.arrays]
         self._slot_shapes = [tuple(slots[name].shape) for name in self._names for slots in batch.slots]
         self._take_slots(weights)
@@ -198,8 +204,7 @@ class _Part:
     def measure(self, weights: list[Tensor], gradients: list[Any], addresses: list[int]) -> Tensor:
         """`addresses` are those of the runner's weights, if any norm depends on them."""
         if self._measuring is None:
-            task = self.batch.task._replace(stage=stages.measure)
-            self._measuring = self._kernels.job(self.batch, task, self._real_shapes, self._memory)
+            self._measuring = self._kernels.job(self.batch, measuring(self.batch.task), self._real_shapes, self._memory)
             self._take_slots(weights)
         job = self._measuring
         if "weight" in job.arrays:
@@ -209,7 +214,7 @@ class _Part:
         self.load(job, weights, None, False)
         job.run()
         del copies
-        return job.norm()
+        return job.totals() if self.batch.task.stage is stages.totals else job.norm()
 
     def load(self, job: Job, weights: list[Tensor], norm: Tensor, shares_memory: bool) -> None:
         """Give `job` this step's numbers, and make sure that the slots are where it has them."""
@@ -286,7 +291,7 @@ def _scalars_of_each(scalars: Any, each: list[Any]) -> list[Any]:
 
 
 def _as_run(backend: Backend, task: Task) -> Task:
-    return task if backend.in_place else task._replace(weight_output=NEW_WEIGHT)
+    return task if backend.in_place or task.measures else task._replace(weight_output=NEW_WEIGHT)
 
 
 def _append(values: list[int], more: list[int]) -> slice:

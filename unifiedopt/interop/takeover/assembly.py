@@ -93,8 +93,8 @@ def install(optimizer: Optimizer, snapshot: Snapshot) -> None:
         if backend.describe(item.weight).dtype in REAL_DTYPES and item.native.like != "torch":
             raise cannot_carry(f"the complex weight {name!r}", "here its two parts are two values, as in torch")
         count = snapshot.step if item.count is None else item.count
-        steady = recipe.steady_products(HOST, count + 1.0)
-        products = {n: x for n, x in item.products.items() if abs(x - steady.get(n, x)) > PRODUCT_TOLERANCE}
+        steady = recipe.assumed_running(HOST, count + 1.0)
+        running = {n: x for n, x in item.running.items() if abs(x - steady.get(n, x)) > PRODUCT_TOLERANCE}
         declared = recipe.slots(shape, "float32")
         shapes = {
             slot: own.shape or shape for slot, own in declared.items() if not (slot in STAGE_SLOTS or own.per_block)
@@ -105,7 +105,7 @@ def install(optimizer: Optimizer, snapshot: Snapshot) -> None:
         arrays = {
             slot: _shaped(backend, name, cell, shapes[slot]) for slot, cell in item.slots.items() if slot in shapes
         }
-        saved[name] = Saved(shape, count, arrays, "dense" if ACCUMULATED in arrays else None, products=products)
+        saved[name] = Saved(shape, count, arrays, "dense" if ACCUMULATED in arrays else None, running=running)
     with stepper.changing(backend):
         editing.prepare_load(stepper, snapshot.tree, saved, Progress(snapshot.step, snapshot.pending))()
 

@@ -47,7 +47,7 @@ class Trained:
     """Updates that this weight has had. None: the framework does not count them."""
     slots: dict[str, Tensor] = field(default_factory=dict)
     """Under our names. Those that the rule does not read are left behind."""
-    products: dict[str, float] = field(default_factory=dict)
+    running: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
