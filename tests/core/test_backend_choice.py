@@ -60,8 +60,8 @@ def test_an_unknown_backend_says_what_to_type(monkeypatch):
 
 
 def test_a_missing_backend_says_what_to_install(tmp_path):
-    result = run("import sys, unifiedopt as uo; sys.modules['paddle'] = None; uo.set_backend('paddle')", tmp_path)
-    assert "MissingDependencyError" in result.stderr and 'pip install ".[paddle]"' in result.stderr
+    result = run("import sys, unifiedopt as uo; sys.modules['jax'] = None; uo.set_backend('jax')", tmp_path)
+    assert "MissingDependencyError" in result.stderr and 'pip install ".[jax]"' in result.stderr
 
 
 @frameworks
@@ -92,7 +92,7 @@ def test_the_backends_command(backend, capsys):
     assert [name for name, line in rows.items() if line[0] == "*"] == [backend]
     assert metadata.version("numpy") in rows["numpy"]
     for name in FRAMEWORKS:
-        assert ("installed" if importlib.util.find_spec(name) else f'pip install ".[{name}]"') in rows[name]
+        assert ("installed" if importlib.util.find_spec(name) else "missing    run pip install") in rows[name]
 
 
 def test_the_backends_command_reports_an_unknown_selection(capsys, monkeypatch):

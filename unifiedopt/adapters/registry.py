@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from unifiedopt.adapters import builds
 from unifiedopt.adapters.base import Backend
 from unifiedopt.errors import InvalidValueError, MissingDependencyError
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 VARIABLE = "UNIFIEDOPT_BACKEND"
 DEFAULT = "numpy"
 BUILT_IN = ("numpy", "torch", "tensorflow", "paddle", "jax", "mlx")
-"""Each is also the name of the framework's module, and of the extra that installs it."""
+"""Each is also the name of the framework's module, and of an extra."""
 ALIASES = {"pytorch": "torch", "tf": "tensorflow", "paddlepaddle": "paddle"}
 
 _loaded: dict[str, Backend] = {}
@@ -50,6 +51,8 @@ def canonical(name: str) -> str:
 
 
 def install_hint(name: str) -> str:
+    if name in builds.BUILDS:
+        return builds.advice(name)
     if name in BUILT_IN:
         return f'run pip install ".[{name}]" in the unifiedopt folder'
     return "reinstall the package that provides it"
@@ -119,7 +122,10 @@ def owner(value: Any) -> Backend | None:
     """The backend that `value` is a tensor of."""
     kind = type(value)
     if kind not in owners:
-        for candidate in in_use(kind.__module__.partition(".")[0]):
+        # torch.compile traces this: it needs the `str`, and an older one cannot follow the search.
+        home = str(kind.__module__).partition(".")[0]
+        is_at_home = home in _loaded and isinstance(value, _loaded[home].tensor_types)
+        for candidate in [_loaded[home]] if is_at_home else in_use(home):
             if isinstance(value, candidate.tensor_types):
                 owners[kind] = candidate
                 break
