@@ -167,7 +167,7 @@ def test_reports_keep_a_backends_words_as_text(conform, saved, tmp_path):
     assert status == 1
     assert "<script>[bold]a & b" in out and "\x1b[2J" not in out
     assert "&lt;script&gt;" in texts["html"] and "<script" not in texts["html"]
-    assert "| sgd | FAILED ops<br>" in texts["markdown"]
+    assert "| sgd | 0 FAILED ops |" in texts["markdown"]
     suite = ElementTree.fromstring(texts["junit"]).find("testsuite")
     assert (suite.get("tests"), suite.get("failures")) == ("3", "1")
     assert suite.find("testcase[@name='sgd float64 ops']/failure").get("message").startswith("<script>")

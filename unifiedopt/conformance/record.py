@@ -3,7 +3,7 @@
 import base64
 import dataclasses
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,10 @@ import numpy as np
 
 from unifiedopt.adapters.base import Array
 from unifiedopt.conformance.case import Bound
-from unifiedopt.conformance.observe import Place, Snapshot
+from unifiedopt.conformance.observe import Place, Snapshot, errors
 from unifiedopt.conformance.selection import Selection
 from unifiedopt.errors import InvalidValueError
-from unifiedopt.options import BELOW_ONE
+from unifiedopt.options import BELOW_ONE, NON_NEGATIVE
 from unifiedopt.weights.checks import WORKING_DTYPES
 from unifiedopt.weights.tree import distinct
 
@@ -40,12 +40,14 @@ class Run:
     """What ran, by the engine that it belongs to. Where a framework has no kernel, "native" runs "fused"."""
     rounded: list[str] = field(default_factory=list)
     error: float = 0.0
-    """The worst against the NumPy reference, over all weights, slots and the steps that were looked at."""
+    """Against the NumPy reference: the largest for its bound, over all weights, slots and the steps looked at."""
     failure: str | None = None
     snapshots: dict[int, Snapshot] = field(default_factory=dict)
     """By step, in order. Empty if the run raised an error."""
     bound: Bound | None = None
     """The case's own, if it has one."""
+    weight: str = ""
+    """The weight that has `error`. Empty if the run raised an error, or its record does not say."""
 
     @property
     def kind(self) -> str:
@@ -54,6 +56,19 @@ class Run:
 
     def limit(self, rounded: bool = False) -> float:
         return max(self.bound.limit if self.bound else BOUNDS[self.dtype], ROUNDING_BOUND if rounded else 0.0)
+
+    @property
+    def error_is_rounded(self) -> bool:
+        """Whether `error` comes from a kernel that rounds its hyperparameters."""
+        if self.weight:
+            return self.weight in self.rounded
+        return bool(self.rounded) and self.error > self.limit() and not self.failure
+
+    def worst(self, actual: Snapshot, expected: Snapshot, rounded: Collection[str]) -> tuple[float, float, str]:
+        """The error that is largest for its bound: its share of that bound, itself, and its weight."""
+        limits = self.limit(), self.limit(True)
+        found = errors(actual, expected).items()
+        return max((error / limits[weight in rounded], error, weight) for (weight, _), error in found)
 
     def to_data(self) -> dict[str, Any]:
         return vars(self) | {"snapshots": {step: _encoded(then) for step, then in self.snapshots.items()}}
@@ -74,10 +89,11 @@ class Run:
             engine=str(data["engine"]),
             kernels={engine: list(map(str, names)) for engine, names in data["kernels"].items()},
             rounded=list(map(str, data["rounded"])),
-            error=float(data["error"]),
+            error=float(NON_NEGATIVE("an error", data["error"])),
             failure=None if data["failure"] is None else str(data["failure"]),
             snapshots={int(step): _decoded(then) for step, then in data["snapshots"].items()},
             bound=None if bound is None else Bound(float(BELOW_ONE("a bound", bound[0])), str(bound[1])),
+            weight=str(data.get("weight", "")),
         )
 
 

@@ -4,24 +4,22 @@ import dataclasses
 import html
 import re
 import textwrap
-from collections.abc import Iterable
 from xml.etree import ElementTree
 
 from rich.console import Console
 from rich.text import Text
 
 from unifiedopt.conformance import record
-from unifiedopt.conformance.tables import summary, tables
+from unifiedopt.conformance.tables import Table, every_run, headline, summary, tables
 from unifiedopt.conformance.verdict import Failure, Verdict
 from unifiedopt.display.plain import markdown
-from unifiedopt.display.terminal import ruled_table
+from unifiedopt.display.terminal import fitted_table
 
 FAILURES_PRINTED = 20
-NARROW = {"show_edge": False, "pad_edge": False, "padding": (0, 1, 0, 0), "collapse_padding": True}
-"""So that five backends fit into 80 columns."""
 STYLE = """
 :root { color-scheme: light dark; font: 15px/1.4 system-ui, sans-serif }
 body { max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
+h1 { font-size: 1.25rem }
 table { border-collapse: collapse; display: block; overflow-x: auto; font-variant-numeric: tabular-nums }
 th, td { border: 1px solid #8886; padding: .3rem .8rem; text-align: left; white-space: nowrap }
 pre { white-space: pre-wrap; overflow-wrap: anywhere }
@@ -31,10 +29,12 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff
 
 
 def show(verdict: Verdict, console: Console) -> None:
+    console.print(Text(_printable(headline(verdict)) + "\n", "bold" if verdict.agrees else "bold red"), soft_wrap=True)
     for table in tables(verdict):
-        rows = [[Text(_printable("\n".join(lines)), "red" * failed) for lines, failed in row] for row in table.rows]
-        grid = ruled_table(map(_printable, table.header), rows, **NARROW)
-        console.print(Text(table.title, "bold"), grid, *([Text(table.note, "dim")] if table.note else []), sep="\n")
+        rows = [[Text(_printable(text), "red" * failed) for text, failed in row] for row in table.rows]
+        grid = fitted_table(list(map(_printable, table.header)), rows, console.width)
+        note = [Text(_printable(table.note), "dim")] if table.note else []
+        console.print(Text(_printable(table.title), "bold"), grid, *note, sep="\n")
         console.print()
     # A process that died explains more than any single run does.
     for failure in sorted(verdict.failures, key=lambda failure: bool(failure.where))[:FAILURES_PRINTED]:
@@ -47,35 +47,44 @@ def show(verdict: Verdict, console: Console) -> None:
 
 def as_json(verdict: Verdict) -> str:
     failures = [dataclasses.asdict(failure) for failure in verdict.failures]
-    differences = [{"between": pair, **worst} for pair, worst in verdict.differences.items()]
-    return record.to_json(verdict.records, agrees=verdict.agrees, failures=failures, differences=differences)
+    differences = [
+        {"between": pair, **{kind: found.error for kind, found in worst.items()}}
+        for pair, worst in verdict.differences.items()
+    ]
+    worst = (found := verdict.worst) and found._asdict()
+    return record.to_json(
+        verdict.records, worst=worst, agrees=verdict.agrees, failures=failures, differences=differences
+    )
 
 
 def as_html(verdict: Verdict) -> str:
-    def element(tag: str, lines: Iterable[str], failed: bool = False) -> str:
-        marked = ' class="failed"' if failed else ""
-        return f"<{tag}{marked}>{'<br>'.join(html.escape(_printable(line)) for line in lines)}</{tag}>"
+    def element(tag: str, text: str, failed: bool = False) -> str:
+        marked, lines = ' class="failed"' if failed else "", html.escape(_printable(text)).split("\n")
+        return f"<{tag}{marked}>{'<br>'.join(lines)}</{tag}>"
 
-    parts = [element("h1", ["unifiedopt conformance"]), element("p", [summary(verdict)], not verdict.agrees)]
-    for table in tables(verdict):
-        rows = ["".join(element("th", [heading]) for heading in table.header)]
+    def section(table: Table) -> list[str]:
+        rows = ["".join(element("th", heading) for heading in table.header)]
         rows += ["".join(element("td", *cell) for cell in row) for row in table.rows]
-        parts += [element("h2", [table.title]), "<table>", *(f"<tr>{row}</tr>" for row in rows), "</table>"]
-        parts += [element("p", [table.note])]
+        lines = [f"<tr>{row}</tr>" for row in rows]
+        return [element("h2", table.title), element("p", table.note), "<table>", *lines, "</table>"]
+
+    parts = [element("h1", headline(verdict), not verdict.agrees), element("p", summary(verdict))]
+    parts += [line for table in tables(verdict) for line in section(table)]
     for failure in verdict.failures:
-        parts += [element("h3", [failure.title], True), element("pre", [_details(failure)])]
+        parts += [element("h3", failure.title, True), element("pre", _details(failure))]
+    parts += section(every_run(verdict))
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>unifiedopt conform</title>'
     return "\n".join(["<!doctype html>", '<html lang="en">', head, f"<style>{STYLE}</style>", *parts, "</html>\n"])
 
 
 def as_markdown(verdict: Verdict) -> str:
     def escaped(text: str) -> str:
-        return re.sub(r"[\\*`<\[_]", r"\\\g<0>", _printable(text))
+        return re.sub(r"[\\*`<\[_]", r"\\\g<0>", _printable(text)).replace("\n", "<br>")
 
-    lines = []
+    lines = [escaped(headline(verdict)), ""]
     for table in tables(verdict):
-        rows = [["<br>".join(map(escaped, cell.lines)) for cell in row] for row in table.rows]
-        lines += [f"### {table.title}", "", markdown(list(map(escaped, table.header)), rows), ""]
+        rows = [[escaped(cell.text) for cell in row] for row in table.rows]
+        lines += [f"### {escaped(table.title)}", "", markdown(list(map(escaped, table.header)), rows), ""]
         lines += [textwrap.fill(escaped(table.note), 116), ""] if table.note else []
     for failure in verdict.failures:
         lines += [f"### {escaped(failure.title)}", "", textwrap.indent(_details(failure), "    "), ""]

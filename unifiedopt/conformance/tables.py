@@ -1,17 +1,17 @@
-"""A verdict as tables of plain text, which every report shows in its own way."""
+"""A verdict as lines and tables of plain text, which every report shows in its own way."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from unifiedopt.conformance.observe import UNBOUNDED
 from unifiedopt.conformance.record import BOUNDS, ROUNDING_BOUND, BackendRecord, Run
-from unifiedopt.conformance.verdict import Verdict
+from unifiedopt.conformance.verdict import Finding, Verdict, severity
 
 NOTHING = "-"
 
 
 class Cell(NamedTuple):
-    lines: Sequence[str]
+    text: str
     failed: bool = False
 
 
@@ -23,7 +23,24 @@ class Table(NamedTuple):
 
 
 def tables(verdict: Verdict) -> list[Table]:
-    return [_environments(verdict.records), _matrix(verdict.records), *_own_bounds(verdict.records), _pairwise(verdict)]
+    records = verdict.records
+    kinds = {run.kind: run for record in records for run in record.runs}
+    kinds = {kind: kinds[kind] for kind in (*BOUNDS, *kinds) if kind in kinds}
+    of_runs = [_kernels(records), *(_errors(records, run) for run in kinds.values()), _pairwise(verdict, kinds)]
+    return [table for table in (_environments(records), *of_runs) if table.rows]
+
+
+def headline(verdict: Verdict) -> str:
+    worst, stopped = verdict.worst, [record for record in verdict.records if record.failure]
+    place: Sequence[str]
+    if worst and (worst.failed or not stopped):
+        optimizer, case, *engines = worst.where
+        place = " against ".join(worst.labels), optimizer, case, " against ".join(engines)
+        result = f"error {_number(worst.error, 1)}, bound {worst.bound:.0e}"
+    else:
+        place, result = (stopped[0].label, *(stopped[0].stopped_at or ())), "stopped without a result"
+    named = (f"{title} {name}" for title, name in zip(("backend", "optimizer", "case", "engine"), place))
+    return f"Worst: {', '.join(named)}, {result}"
 
 
 def summary(verdict: Verdict) -> str:
@@ -34,76 +51,81 @@ def summary(verdict: Verdict) -> str:
     return f"FAILED: {count} failure{'s' * (count != 1)} in {runs} run{'s' * (runs != 1)} on {labels}"
 
 
+def every_run(verdict: Verdict) -> Table:
+    runs = [(Finding.of(record, run), run) for record in verdict.records for run in record.runs]
+    rows = []
+    for found, run in sorted(runs, key=lambda pair: severity(pair[0]), reverse=True):
+        kernels = ", ".join(kernel for names in run.kernels.values() for kernel in names)
+        facts = *found.labels, *found.where, kernels, str(run.steps), run.weight if run.error else ""
+        rows.append([*(Cell(fact or NOTHING) for fact in facts), _figure(found, 1), Cell(f"{found.bound:.0e}")])
+    header = ["backend", "optimizer", "case", "engine", "kernels", "steps", "worst weight", "error", "bound"]
+    return Table("Every run, the worst first", f"Against the NumPy reference.{_rounding(rows)}", header, rows)
+
+
 def _environments(records: Sequence[BackendRecord]) -> Table:
     keys = ["version", "device", "python", "platform"]
     rows = [
-        [Cell([record.label], bool(record.failure)), *(Cell([record.environment.get(key, NOTHING)]) for key in keys)]
+        [Cell(record.label, bool(record.failure)), *(Cell(record.environment.get(key, NOTHING)) for key in keys)]
         for record in records
     ]
     return Table("Backends", "", ["backend", *keys], rows)
 
 
-def _matrix(records: Sequence[BackendRecord]) -> Table:
+def _kernels(records: Sequence[BackendRecord]) -> Table:
+    def cell(record: BackendRecord, optimizer: str) -> Cell:
+        runs = [run for run in record.runs if run.optimizer == optimizer]
+        if record.failure and (not runs or (record.stopped_at or [""])[0] == optimizer):
+            return Cell("FAILED: stopped" if runs else "FAILED: not run", True)
+        # Cases other than the variants would add the kernels of other rules, and of sparse or half weights.
+        runs = [run for run in runs if run.case == run.dtype] or runs
+        fused = sorted({kernel for run in runs for kernel in run.kernels.get("fused", ())})
+        others = {engine for run in runs for engine in run.kernels} - {"fused"}
+        return Cell(", ".join([*fused, *(others & {"native"})] if fused else sorted(others)) or NOTHING)
+
     optimizers = dict.fromkeys(run.optimizer for record in records for run in record.runs)
-    rows = [[Cell([name]), *(_matrix_cell(record, name) for record in records)] for name in optimizers]
-    note = (
-        "What the fused engine ran on, and native if the framework has a kernel for any variant. "
-        f"Below, the worst error of any engine in float64/float32. Bounds: {BOUNDS['float64']:.0e} and "
-        f"{BOUNDS['float32']:.0e}; * {ROUNDING_BOUND:.0e} for a native kernel that rounds its hyperparameters."
-    )
-    return Table("Against the NumPy reference", note, ["optimizer", *(record.label for record in records)], rows)
+    rows = [[Cell(name), *(cell(record, name) for record in records)] for name in optimizers]
+    note = "What the fused engine ran on, and native if the framework has a kernel for any variant."
+    return Table("Kernels", note, ["optimizer", *(record.label for record in records)], rows)
 
 
-def _matrix_cell(record: BackendRecord, optimizer: str) -> Cell:
-    runs = [run for run in record.runs if run.optimizer == optimizer]
-    if record.failure and (not runs or (record.stopped_at or [""])[0] == optimizer):
-        return Cell(["FAILED", "stopped" if runs else "not run"], True)
-    if not runs:
-        return Cell([NOTHING])
-    worst = {kind: max(run.error for run in runs if run.kind == kind) for kind in {run.kind for run in runs}}
-    failed = [run.engine for run in runs if run.failure]
-    figures = _figures(worst, worst.get("float64", 0.0) > BOUNDS["float64"] and not failed)
-    return Cell([f"FAILED {', '.join(dict.fromkeys(failed))}" if failed else _engines(runs), figures], bool(failed))
+def _errors(records: Sequence[BackendRecord], example: Run) -> Table:
+    """Of the runs that are of the example's kind."""
+
+    def cell(record: BackendRecord, optimizer: str) -> Cell:
+        runs = [run for run in record.runs if (run.optimizer, run.kind) == (optimizer, example.kind)]
+        if not (worst := max((Finding.of(record, run) for run in runs), key=severity, default=None)):
+            return Cell(NOTHING)
+        return Cell(f"{_figure(worst).text} {worst.where[2]}", worst.failed)
+
+    optimizers = dict.fromkeys(run.optimizer for record in records for run in record.runs if run.kind == example.kind)
+    rows = [[Cell(name), *(cell(record, name) for record in records)] for name in optimizers]
+    title = f"{example.kind} against the NumPy reference, bound {example.limit():.0e}"
+    reason = f" The bound is wider, since {example.bound.reason}." if example.bound else ""
+    note = f"The worst error, and the engine that made it.{reason}{_rounding(rows)}"
+    return Table(title, note, ["optimizer", *(f"{record.label}\nerror engine" for record in records)], rows)
 
 
-def _own_bounds(records: Sequence[BackendRecord]) -> list[Table]:
-    bounds = {run.case: run.bound for record in records for run in record.runs if run.bound}
-
-    def cell(record: BackendRecord, case: str) -> Cell:
-        runs = [run for run in record.runs if run.case == case]
-        return Cell([_figure(max((run.error for run in runs), default=None))], any(run.failure for run in runs))
-
-    rows = [[Cell([case]), *(cell(record, case) for record in records)] for case in bounds]
-    note = " ".join(f"{case}: {limit:.0e}, since {reason}." for case, (limit, reason) in bounds.items())
-    header = ["case", *(record.label for record in records)]
-    return [Table("Cases with a bound of their own", note, header, rows)] if rows else []
+def _pairwise(verdict: Verdict, kinds: dict[str, Run]) -> Table:
+    labels, rows = [record.label for record in verdict.records], []
+    for kind, example in kinds.items():
+        for label in labels:
+            found = [verdict.differences.get((label, other), {}).get(kind) for other in labels]
+            cells = [_figure(one) if one else Cell("") for one in found]
+            rows += [[Cell(kind), Cell(f"{example.limit():.0e}"), Cell(label), *cells]] if any(found) else []
+    note = f"The worst error between any two engines after the last step.{_rounding(rows)}"
+    return Table("Against each other", note, ["arithmetic", "bound", "backend", *labels], rows)
 
 
-def _engines(runs: list[Run]) -> str:
-    """The kernels that ran the variants. Other cases would add those of other rules and of sparse or half weights."""
-    runs = [run for run in runs if run.case == run.dtype] or runs
-    fused = sorted({kernel for run in runs for kernel in run.kernels.get("fused", ())})
-    others = {engine for run in runs for engine in run.kernels} - {"fused"}
-    return ", ".join([*fused, *(others & {"native"})] if fused else sorted(others))
+def _rounding(rows: list[list[Cell]]) -> str:
+    is_used = any("*" in cell.text for row in rows for cell in row)
+    return f" * Bound {ROUNDING_BOUND:.0e}, for a native kernel that rounds its hyperparameters." * is_used
 
 
-def _pairwise(verdict: Verdict) -> Table:
-    labels = [record.label for record in verdict.records]
-    failed = {failure.labels for failure in verdict.failures}
-
-    def cell(pair: tuple[str, str]) -> Cell:
-        if pair not in verdict.differences:
-            return Cell([""])
-        return Cell([*["FAILED"] * (pair in failed), _figures(verdict.differences[pair])], pair in failed)
-
-    rows = [[Cell([row]), *(cell((row, column)) for column in labels)] for row in labels]
-    note = "The worst error between any two engines after the last step, in float64/float32."
-    return Table("Against each other", note, ["", *labels], rows)
+def _figure(found: Finding, decimals: int = 0) -> Cell:
+    """A failure gets a decimal, since one digit could make it equal its bound."""
+    number = _number(found.error, 1 if found.failed else decimals)
+    return Cell(f"{number}{'*' * found.rounded}{' FAILED' * found.failed}", found.failed)
 
 
-def _figures(worst: Mapping[str, float], rounded: bool = False) -> str:
-    return f"{_figure(worst.get('float64'))}{'*' * rounded}/{_figure(worst.get('float32'))}"
-
-
-def _figure(error: float | None) -> str:
-    return NOTHING if error is None else "inf" if error == UNBOUNDED else f"{error:.0e}" if error else "0"
+def _number(error: float, decimals: int) -> str:
+    return "inf" if error == UNBOUNDED else f"{error:.{decimals}e}" if error else "0"

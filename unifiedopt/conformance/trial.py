@@ -45,8 +45,9 @@ def first_difference(
 def _judge(run: Run, case: Case, backend: str, seen: Observation, expected: Observation) -> None:
     run.kernels = {engine: sorted(kernels) for engine, kernels in sorted(seen.kernels.items())}
     run.rounded, run.snapshots = sorted(seen.rounded), seen.snapshots
-    run.error = max(max(errors(seen.snapshots[step], then).values()) for step, then in expected.snapshots.items())
-    if run.error <= run.limit():
+    worst = (run.worst(seen.snapshots[step], then, seen.rounded) for step, then in expected.snapshots.items())
+    share, run.error, run.weight = max(worst)
+    if share <= 1:
         return
     if found := first_difference(seen.snapshots, expected.snapshots, run, seen.rounded):
         steps = range(1, found[0] + 1)  # both run again, with a look at every step

@@ -4,8 +4,8 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from unifiedopt.conformance.observe import errors
 from unifiedopt.conformance.record import BackendRecord, Run
 from unifiedopt.conformance.trial import first_difference
 from unifiedopt.errors import InvalidValueError
@@ -26,12 +26,34 @@ class Failure:
         return " ".join([" against ".join(self.labels), *self.where[:2]]) + engines
 
 
+class Finding(NamedTuple):
+    """An error beside its bound: that of a run against the reference, or against another run."""
+
+    labels: tuple[str, ...]
+    where: tuple[str, ...]
+    error: float
+    bound: float
+    rounded: bool
+    """The bound is the wider one of a kernel that rounds its hyperparameters."""
+    failed: bool
+
+    @classmethod
+    def of(cls, record: BackendRecord, run: Run) -> "Finding":
+        bound, where = run.limit(run.error_is_rounded), (run.optimizer, run.case, run.engine)
+        failed = bool(run.failure) or run.error > bound
+        return cls((record.label,), where, run.error, bound, bound > run.limit(), failed)
+
+
+def severity(found: Finding) -> tuple[bool, float]:
+    return found.failed, found.error / found.bound
+
+
 class Verdict:
     def __init__(self, records: Sequence[BackendRecord]) -> None:
         self.records = records
         self.failures = [failure for record in records for failure in _own_failures(record)]
-        self.differences: dict[tuple[str, str], dict[str, float]] = {}
-        """The worst error by `Run.kind` between any runs of two records, or between the engines of one."""
+        self.differences: dict[tuple[str, str], dict[str, Finding]] = {}
+        """The worst by `Run.kind` between any runs of two records, or between the engines of one."""
         for a, b in itertools.combinations_with_replacement(records, 2):
             self._compare(a, b)
 
@@ -39,19 +61,27 @@ class Verdict:
     def agrees(self) -> bool:
         return not self.failures
 
+    @property
+    def worst(self) -> Finding | None:
+        """The run whose error is largest for its bound or, if every run passes, two that disagree."""
+        runs = [Finding.of(record, run) for record in self.records for run in record.runs]
+        pairs = [found for kinds in self.differences.values() for found in kinds.values() if found.failed]
+        return max([found for found in runs if found.failed] or pairs or runs, key=severity, default=None)
+
     def _compare(self, a: BackendRecord, b: BackendRecord) -> None:
+        labels, reported = (a.label, b.label), set()
         worst = self.differences[a.label, b.label] = {}
-        reported = set()
         for one, other in _comparable_runs(a, b):
-            error = max(errors(other.snapshots[other.steps], one.snapshots[one.steps]).values())
-            worst[one.kind] = max(error, worst.get(one.kind, 0.0))
+            where, rounded = (one.optimizer, one.case, one.engine, other.engine), {*one.rounded, *other.rounded}
+            _, error, weight = one.worst(other.snapshots[other.steps], one.snapshots[one.steps], rounded)
+            bound = one.limit(weight in rounded)
+            message = _disagreement(one, other) if error > one.limit() else None
+            found = Finding(labels, where, error, bound, bound > one.limit(), bool(message))
+            worst[one.kind] = max(worst.get(one.kind, found), found, key=severity)
             # A run that is known to be wrong would disagree with every other.
-            if one.failure or other.failure or (one.optimizer, one.case) in reported:
-                continue
-            if error > one.limit() and (message := _disagreement(one, other)):
-                reported.add((one.optimizer, one.case))
-                where = one.optimizer, one.case, one.engine, other.engine
-                self.failures.append(Failure((a.label, b.label), where, message, _command(where, a, b)))
+            if message and not (one.failure or other.failure or where[:2] in reported):
+                reported.add(where[:2])
+                self.failures.append(Failure(labels, where, message, _command(where, a, b)))
 
 
 def _disagreement(one: Run, other: Run) -> str | None:
@@ -66,9 +96,9 @@ def _disagreement(one: Run, other: Run) -> str | None:
 
 def _own_failures(record: BackendRecord) -> Iterator[Failure]:
     for run in record.runs:
-        if run.failure:
-            where = run.optimizer, run.case, run.engine
-            yield Failure((record.label,), where, run.failure, _command(where, record))
+        if (found := Finding.of(record, run)).failed:
+            message = run.failure or f"error {found.error:.1e}, bound {found.bound:.0e}"
+            yield Failure(found.labels, found.where, message, _command(found.where, record))
     if record.failure:
         yield Failure((record.label,), (), record.failure, _command(record.stopped_at or (), record))
 

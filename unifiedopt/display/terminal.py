@@ -1,7 +1,7 @@
 """Tables that fit the terminal's width, and progress bars."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich import box
@@ -21,10 +21,25 @@ def ruled_table(header: Iterable[str], rows: Iterable[Iterable[str | Text]], **l
     return table
 
 
+def fitted_table(header: Sequence[str], rows: Sequence[Sequence[Text]], width: int) -> Table:
+    """Cells break at their spaces to fit, where rich would narrow all columns alike and break names."""
+    columns = [[name, *(cell.plain for cell in cells)] for name, *cells in zip(header, *rows)]
+    least = [max(len(word) for text in column for word in ("", *text.split())) for column in columns]
+    most = [max(len(line) for text in column for line in text.split("\n")) for column in columns]
+    gap = 2 if sum(least) + 2 * (len(least) - 1) <= width else 1
+    table = ruled_table(header, rows, show_edge=False, pad_edge=False, padding=(0, gap - 1, 0, 0))
+    if fitting := [widths for widths in (most, least) if sum(widths) + gap * (len(widths) - 1) <= width]:
+        for column, own in zip(table.columns, fitting[0]):
+            column.width = own
+    return table
+
+
 def progress_bars(*columns: ProgressColumn, wanted: bool = True) -> Progress:
     """On standard error, and gone when the work is done. They are disabled unless that is a terminal."""
     console = Console(stderr=True, force_jupyter=False)
-    return Progress(*columns, console=console, transient=True, disable=not (wanted and console.is_terminal))
+    # A notebook's kernel claims to be a terminal, but would keep the bar, on the red ground of an error.
+    shown = wanted and console.is_terminal and not Console().is_jupyter
+    return Progress(*columns, console=console, transient=True, disable=not shown)
 
 
 def plain_text(renderable: Any) -> str:
