@@ -299,8 +299,7 @@ def test_a_save_does_not_copy_the_run(path):
 
 
 def test_safetensors_reads_every_dtype_that_a_file_can_hold(path):
-    names = [name for name in DTYPES if name != "complex64"]  # which older releases of safetensors lack
-    values = {name: np.arange(3).astype(name) for name in names} | {"empty": np.ones((0, 2))}
+    values = {name: np.arange(3).astype(name) for name in DTYPES} | {"empty": np.ones((0, 2))}
     write(path, {"weights": {name: {"value": value, "slots": {}} for name, value in values.items()}})
     pairs = {"complex128": values["complex128"].view("float64").reshape(3, 2)}
     assert_identical({key.removeprefix("weights/"): value for key, value in load_file(path).items()}, values | pairs)

@@ -28,6 +28,10 @@ DTYPES |= {f"float{8 * size}": (f"F{8 * size}", size) for size in (2, 4, 8)}
 DTYPES |= {f"{kind}{8 * n}": (f"{kind[0].upper()}{8 * n}", n) for kind in ("int", "uint") for n in (1, 2, 4, 8)}
 DTYPES["complex128"] = "F64", 16  # the format has no such type, so the header shows pairs along one more axis
 METADATA = {"format", "version", "run", "run_crc32"}
+HEADER_LIMIT = 100_000_000
+"""The longest header that safetensors reads."""
+RUN = "run"
+"""The key of the run's description: in the metadata or, if it is too long for the header, among the arrays."""
 PIECE = 1 << 18
 """Bytes that are copied and checksummed together, few enough to stay in the cache."""
 WRITE_BEHIND = 1 << 23
@@ -45,14 +49,22 @@ def write(path: Path, data: dict[str, Any]) -> None:
         return key
 
     run = json.dumps(_map_arrays(data, set_aside))
-    index = _index(tensors, sorted(arrays, key=lambda key: -arrays[key].itemsize))  # widest first keeps all aligned
-    entries = json.dumps(index, separators=(",", ":"))
+    order = sorted(arrays, key=lambda key: -arrays[key].itemsize)  # widest first keeps all aligned
     # The header holds the checksums, so it is written last. Until then they have their longest value, to measure it.
-    room = (len(_header(run, tensors, entries)) + len(str(2**32))) // 8 * 8 + 8
+    longest = _described(run, tensors)
+    for apart in ({}, {RUN: {"dtype": "uint8", "shape": [len(longest)]}}):
+        entries = json.dumps(_index(tensors | apart, [*order, *apart]), separators=(",", ":"))
+        if (room := (len(_header(longest, entries, bool(apart))) + len(str(2**32))) // 8 * 8 + 8) <= HEADER_LIMIT:
+            break
+    else:
+        raise InvalidValueError(
+            f"cannot write the checkpoint {path}: its {len(arrays):,} arrays need a header of {room:,} bytes, and "
+            f"safetensors allows {HEADER_LIMIT:,}; stack small weights into larger ones, or shorten their names"
+        )
     try:
         with _replacing(path.resolve()) as file:
             sent = file.seek(8 + room)
-            for key in index:
+            for key in order:
                 crc32 = 0
                 for piece in _pieces(np.asarray(arrays[key], tensors[key]["dtype"], order="C")):
                     copy = bytes(piece)  # another thread or process may change the array between checksum and write
@@ -62,17 +74,23 @@ def write(path: Path, data: dict[str, Any]) -> None:
                         os.posix_fadvise(file.fileno(), sent, 0, os.POSIX_FADV_DONTNEED)
                         sent = file.tell()
                 tensors[key]["crc32"] = crc32
+            text = _described(run, tensors)
+            if apart:
+                file.write((text := text.ljust(len(longest))).encode())
             file.seek(0)
-            file.write(room.to_bytes(8, "little") + _header(run, tensors, entries).ljust(room))
+            file.write(room.to_bytes(8, "little") + _header(text, entries, bool(apart)).ljust(room))
     except OSError as error:
         kind = MissingFileError if isinstance(error, FileNotFoundError) else FileAccessError
         raise kind(f"cannot write the checkpoint {path}: {error.strerror or error}") from error
 
 
-def _header(run: str, tensors: dict[str, Any], entries: str) -> bytes:
-    """`run` and `entries` are JSON objects that are already encoded, which is slow if there are many arrays."""
-    text = f'{run[:-1]}, "tensors": {json.dumps(tensors)}}}'
-    metadata = {"format": FORMAT, "version": str(VERSION), "run": text, "run_crc32": _checksum(text)}
+def _described(run: str, tensors: dict[str, Any]) -> str:
+    """`run` is a JSON object that is already encoded, which is slow if there are many arrays."""
+    return f'{run[:-1]}, "tensors": {json.dumps(tensors)}}}'
+
+
+def _header(text: str, entries: str, is_apart: bool) -> bytes:
+    metadata = {"format": FORMAT, "version": str(VERSION), RUN: "" if is_apart else text, "run_crc32": _checksum(text)}
     return f'{{"__metadata__":{json.dumps(metadata, separators=(",", ":"))},{entries[1:]}'.encode()
 
 
@@ -88,7 +106,10 @@ def _index(tensors: dict[str, Any], order: list[str]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file, which takes the name `path` only once all of it is on the disk."""
+    """A new file, which takes the name `path` only once all of it is on the disk.
+
+    It is made in the same folder, and not by `tempfile`: a rename keeps the permissions that a file started with.
+    """
     if path.exists() and not path.is_file():
         raise OSError("it is a folder or a device, not a file")
     new = path.with_name(f".{path.name[:50]}.{os.urandom(8).hex()}.partial")
@@ -139,11 +160,20 @@ def _read_header(path: Path, file: BinaryIO) -> tuple[Any, dict[str, Any]]:
     metadata = index.pop("__metadata__", {})
     version = metadata.get("version", "")
     check_version(str(path), metadata.get("format"), int(version) if version.isdecimal() else version)
-    if metadata.keys() != METADATA or _checksum(metadata["run"]) != metadata["run_crc32"]:
-        raise InvalidValueError(f"{path} was altered or damaged: its settings and counters fail their checksum")
     if (end := 8 + length + max((entry["data_offsets"][1] for entry in index.values()), default=0)) != size:
         raise InvalidValueError(f"{path} is truncated or damaged: it has {size} bytes, and its header says {end}")
-    return json.loads(metadata["run"]), index
+    text, apart = metadata.get(RUN), {}
+    if text == "" and RUN in index:
+        first, last = index[RUN]["data_offsets"]
+        file.seek(8 + length + first)
+        text = file.read(last - first).decode()
+        file.seek(8 + length)
+        apart[RUN] = {"dtype": "uint8", "shape": [len(text)], "crc32": int(_checksum(text))}
+    if metadata.keys() != METADATA or _checksum(text) != metadata["run_crc32"]:
+        raise InvalidValueError(f"{path} was altered or damaged: its settings and counters fail their checksum")
+    run = json.loads(text)
+    run["tensors"] |= apart
+    return run, index
 
 
 def _read_arrays(path: Path, file: Any, index: dict[str, Any], tensors: dict[str, Any]) -> dict[str, Array]:
