@@ -247,4 +247,4 @@ def test_the_optimizer_is_read_and_set_in_the_middle_of_an_epoch():
         train(direct, expected, 1)
         change(direct, step)
     assert_same(model, expected)
-    assert FRAMEWORK != "torch" or opt.kernels_in_use == ["numba"]
+    assert FRAMEWORK != "torch" or (opt.kernels_in_use == ["numba"]) == model.weights[0].value.is_cpu

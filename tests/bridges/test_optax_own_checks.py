@@ -58,6 +58,7 @@ def check_sharding_and_mixed_dtypes():
     for optimizer in elaborate, uo.Adafactor():
         for check in "init_with_abstract_input", "state_sharding_type_init_match", "state_sharding_type_preserved":
             case = sharding_test.ShardingTest()
+            case.skipTest = lambda reason: None  # optax 0.2.8 compares versions as text, so JAX 0.10 seems too old
             unparameterized(type(case), f"test_{check}")(case, optimizer.as_optax())
 
     params = {"kernel": jax.numpy.ones((2, 2)), "bias": jax.numpy.ones(2)}

@@ -10,6 +10,7 @@ import os
 from pathlib import Path
 
 import pytest
+from default_device import on_cpu
 
 from unifiedopt.adapters.registry import BUILT_IN
 from unifiedopt.conformance import record
@@ -35,7 +36,7 @@ def recorded(backend):
 @functools.cache
 def column(backend, optimizer):
     selection = Selection(depth="full" if FOLDER and recorded(backend).selection.depth == "full" else "wide")
-    rule, engines = RULES[optimizer], selection.engines_for(optimizer, backend in COMPILERS)
+    rule, engines = RULES[optimizer], selection.engines_for(optimizer, backend in COMPILERS and on_cpu(backend))
     cases = [make_case(rule, name, selection.depth) for name in usual_cases(rule, selection.depth)]
     if FOLDER:
         runs = [run for run in recorded(backend).runs if run.optimizer == optimizer]
@@ -61,10 +62,10 @@ def test_the_engines_that_were_compared_are_different_code(backend, optimizer):
     kernels = {run.engine: run.kernels for run in column(backend, optimizer).runs if run.case == "float32"}
     assert kernels["reference"] == {"reference": ["reference"]}
     assert kernels["ops"].keys() == {"ops"}
-    assert kernels["fused"] == {"fused": ["numba"]}
+    assert (kernels["fused"] == {"fused": ["numba"]}) == on_cpu(backend)
     assert ("native" in kernels["native"]) == (backend != "numpy")
     if backend in COMPILERS and optimizer == "adam":
-        assert kernels["compiled"] == {"fused": [COMPILERS[backend]]}
+        assert kernels["compiled" if on_cpu(backend) else "fused"] == {"fused": [COMPILERS[backend]]}
 
 
 @pytest.mark.backend(*BUILT_IN)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from core_support import advance, arrays, assert_close, gradients_like, on, refused, tensors
+from default_device import assert_numba_on_a_cpu
 
 import unifiedopt as uo
 
@@ -26,7 +27,8 @@ def test_norms(backend, rule, engine):
             ratio = norm(before[name]) / norm(own["m"] / 0.19 / (np.sqrt(own["v"] / (1 - 0.999**2)) + 1e-6))
         expected = 2 * norm(GRADIENTS[1][name]), norm(after[name] - before[name]), norm(after[name]), ratio
         assert opt.norms()[name] == pytest.approx(expected, 1e-9)
-    assert engine != "auto" or opt.kernels_in_use == ["numba"]
+    if engine == "auto":
+        assert_numba_on_a_cpu(opt)
 
 
 def test_norms_can_be_turned_on_in_mid_run_and_are_not_saved(tmp_path):

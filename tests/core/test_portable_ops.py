@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from core_support import arrays, assert_close, assert_same, on, refused
+from default_device import on_cpu
 from scipy import special
 
 import unifiedopt as uo
@@ -273,9 +274,10 @@ def test_a_graph_that_does_not_know_the_rank(backend):
 
 
 @on("torch")
-def test_torch_compiles_them_as_one_graph(backend):
+def test_torch_compiles_them_as_one_graph(backend, monkeypatch):
     import torch
 
+    monkeypatch.delitem(registry.owners, torch.nn.Parameter, raising=False)  # as in a program that has met none
     compiled = torch.compile(every_layer, backend="eager", fullgraph=True)
 
     def function(kernel, x, labels):
@@ -300,18 +302,32 @@ def test_operators_work_on_weights(backend):
     assert_same(x > 1, POSITIVE > 1)
 
 
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_an_index_out_of_range_is_refused_on_a_cpu_and_gives_nan_on_a_gpu(backend, as_on_a_gpu, monkeypatch):
+    x = uo.tensor(X)
+    if as_on_a_gpu:
+        monkeypatch.setattr(type(registry.load(backend)), "is_on_host", lambda *_: False)
+    for call, message in [
+        (lambda: ops.embedding(x, [2]), r"ids must be in \[0, 2\)"),
+        (lambda: ops.embedding(x, uo.tensor([-1])), "ids must be in"),
+        (lambda: ops.cross_entropy(x, [0, 3]), "labels must be in"),
+        (lambda: ops.cross_entropy(x, [0, -100], ignore_index=-1), "labels must be in"),
+    ]:
+        if on_cpu() and not as_on_a_gpu:
+            with refused(ValueError, message):
+                call()
+        else:
+            assert np.isnan(uo.to_numpy(call())).all()
+
+
 def test_bad_arguments_of_ops(backend):
     x, images, kernel = map(uo.tensor, (X, np.ones((1, 4, 4, 2)), np.ones((5, 1, 2, 3))))
     cases = [
-        (lambda: ops.embedding(x, [2]), ValueError, r"ids must be in \[0, 2\)"),
-        (lambda: ops.embedding(x, uo.tensor([-1])), ValueError, "ids must be in"),
         (lambda: ops.embedding(x, [0.5]), TypeError, "ids must be integers"),
-        (lambda: ops.cross_entropy(x, [0, 3]), ValueError, "labels must be in"),
         (lambda: ops.cross_entropy(x, [[0], [1]]), ValueError, r"labels must have shape \(2,\)"),
         (lambda: ops.cross_entropy(x, uo.tensor(np.ones((2, 1)))), ValueError, r"labels must have shape \(2, 3\)"),
         (lambda: ops.binary_cross_entropy(x, uo.tensor(ROW)), ValueError, "targets must have shape"),
         (lambda: ops.binary_cross_entropy(x, uo.tensor(np.ones((2, 1)))), ValueError, "targets must have shape"),
-        (lambda: ops.cross_entropy(x, [0, -100], ignore_index=-1), ValueError, "labels must be in"),
         (lambda: ops.cross_entropy(x, x, ignore_index=0), ValueError, "ignore_index needs labels that are class"),
         (lambda: ops.cross_entropy(x, [0, 1], ignore_index=0.5), TypeError, "ignore_index must be an integer"),
         (lambda: ops.sum(x, 2), ValueError, "axis 2 is out of range"),

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from core_support import advance, arrays, gradients_like, on, tensors, train
+from default_device import assert_numba_on_a_cpu, on_cpu
 
 import unifiedopt as uo
 from unifiedopt.adapters.math import HOST, Math, Mixed
@@ -91,7 +92,7 @@ def test_every_backend_and_engine_rounds_alike(backend, bits, engine):
     for name, weight in train(opt, start, gradients).items():
         np.testing.assert_allclose(weight, wanted[name], rtol=1e-12)
         np.testing.assert_array_equal(opt.state()[name]["v"], state[name]["v"], strict=True)
-    assert opt.kernels_in_use == ["numba" if engine == "auto" else "ops"]
+    assert (opt.kernels_in_use == ["numba" if engine == "auto" else "ops"]) == (engine != "auto" or on_cpu())
 
 
 @BITS
@@ -112,7 +113,8 @@ def test_the_kernels_match_the_reference_on_large_half_weights(backend, bits, ha
     start = arrays(dtype=np.dtype(getattr(ml_dtypes, half, half)), w=200_003)
     gradients = gradients_like(start, 3)
     opt, (wanted, state) = make(), on_reference(make, start, gradients)
-    assert np.mean(train(opt, start, gradients)["w"] != wanted["w"]) < 1e-3 and opt.kernels_in_use == ["numba"]
+    assert np.mean(train(opt, start, gradients)["w"] != wanted["w"]) < 1e-3
+    assert_numba_on_a_cpu(opt)
     assert np.mean(opt.state()["w"]["m"] != state["w"]["m"]) < 1e-3
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 TIMEOUT = 400
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 class Results:
@@ -34,7 +35,9 @@ def start(script, folder, environments):
             with log.open("w") as output:
                 command = [sys.executable, str(Path(__file__).with_name(script)), str(folder), str(rank)]
                 processes.append(
-                    subprocess.Popen(command, env=os.environ | LOOPBACK | environment, stdout=output, stderr=output)
+                    subprocess.Popen(
+                        command, env=os.environ | LOOPBACK | ON_CPU | environment, stdout=output, stderr=output
+                    )
                 )
         codes = [process.wait(TIMEOUT) for process in processes]
     finally:

@@ -28,7 +28,8 @@ print(sum(warning.category is uo.UnifiedOptWarning for warning in caught), *opt.
 
 def outcome(backend, damage="", **variables):
     program = STEPS.format(backend=backend, damage=damage)
-    done = subprocess.run([sys.executable, "-c", program], env=os.environ | variables, capture_output=True, text=True)
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"} | variables
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
     return done.stdout.splitlines()[-1]
 

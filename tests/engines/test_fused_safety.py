@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from default_device import assert_numba_on_a_cpu
 
 import unifiedopt as uo
 from unifiedopt.adapters.memory import WEIGHTS_PER_CALL
@@ -138,7 +139,7 @@ def test_a_graph_from_before_the_step_is_refused(name):
     weight, optimizer = uo.variables(np.ones(3, np.float32)), uo.Adam()
     stale = (weight * weight).sum()
     optimizer.apply_gradients(uo.tensor(np.ones(3, np.float32)), weight)
-    assert optimizer.kernels_in_use == ["numba"]
+    assert_numba_on_a_cpu(optimizer)
     with pytest.raises(RuntimeError, match="inplace"):
         stale.backward()
 

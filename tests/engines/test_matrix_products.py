@@ -58,7 +58,19 @@ def test_float16_is_close_to_exact_for_gradients_of_any_size(backend):
     sizes = zip([(96, 32), (96, 32), (24, 24)], [1e-12, 1e12, 1.0])
     options = {"matmul_precision": "float16", "epsilon": 1e-30, "engine": "ops" if backend == "mlx" else "auto"}
     found = errors([size * matrix(shape) for shape, size in sizes], **options)
-    assert (found > 1e-4).all() and (found < HALF_ERROR).all(), found
+    assert (found < HALF_ERROR).all(), found
+    assert (found > 1e-4).all() == (backend != "tensorflow" or xla_rounds_products()), found
+
+
+def xla_rounds_products():
+    """XLA may keep float32 between float16 operations, and that of TensorFlow 2.16 does on a CPU."""
+    import tensorflow as tf
+
+    def square(x):
+        return tf.cast(tf.matmul(*[tf.cast(x, tf.float16)] * 2), tf.float32)
+
+    found = tf.function(square, jit_compile=True)(tf.constant(matrix((24, 24)))).numpy()
+    return bool((found == found.astype("float16")).all())
 
 
 class TestOnNumpy:

@@ -4,6 +4,7 @@ import threading
 
 import numpy as np
 import pytest
+from default_device import assert_numba_on_a_cpu
 
 import unifiedopt as uo
 from unifiedopt.adapters.memory import WEIGHTS_PER_CALL
@@ -31,7 +32,7 @@ class TestJax:
             gradients = list(map(ones, shapes))
             weights = optimizer.apply_gradients(gradients, weights)
             held += [(array, np.array(array)) for array in (*weights, *gradients, *optimizer.averages().values())]
-        assert optimizer.kernels_in_use == ["numba"]
+        assert_numba_on_a_cpu(optimizer)
         assert all(np.array_equal(array, copy) for array, copy in held)
 
     @pytest.mark.parametrize("lazy", [False, True])
@@ -135,7 +136,7 @@ class TestTensorFlow:
             optimizer.apply_gradients(ones(shape), weight)
             average = optimizer.averages()["weight"]
             held.append((average, average.numpy().flat[0]))
-        assert optimizer.kernels_in_use == ["numba"]
+        assert_numba_on_a_cpu(optimizer)
         assert (weight.numpy() == -3).all()
         assert all((uo.to_numpy(tensor) == value).all() for tensor, value in held)
 

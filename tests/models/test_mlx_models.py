@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from default_device import assert_numba_on_a_cpu
 
 import unifiedopt as uo
 
@@ -171,7 +172,7 @@ def test_no_array_that_the_user_holds_changes(size):
     for keep in keepers + keepers[::-1]:
         kept.append(keep(weight))
         weight = opt.apply_gradients(-mx.ones(size), weight)
-    assert opt.kernels_in_use == ["numba"]
+    assert_numba_on_a_cpu(opt)
     for step, array in enumerate([*kept, weight]):
         assert array is None or (np.array(array) == step).all()
 
@@ -216,7 +217,7 @@ def test_a_compiled_step_goes_on_while_compiling_is_off():
 
 def test_without_a_cpp_compiler_there_is_one_warning_and_the_same_result():
     program = (
-        "import mlx.core as mx, unifiedopt as uo; opt = uo.SGD(0.25)\n"
+        "import mlx.core as mx, unifiedopt as uo; mx.set_default_device(mx.cpu); opt = uo.SGD(0.25)\n"
         "step = opt.compile(lambda w: w.real.sum())  # Numba takes no complex weights\n"
         "print(step(step(mx.ones(1, mx.complex64))[0])[0].item().real, *opt.kernels_in_use)"
     )
