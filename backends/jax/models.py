@@ -18,6 +18,7 @@ from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import UnsupportedError
 from unifiedopt.weights.checks import WORKING_DTYPES
 
+from . import nnx_values
 from .example import evaluating
 from .layouts import layouts
 
@@ -84,7 +85,7 @@ class _Leaves:
         self.is_variable = [isinstance(node, variable) for node in self.nodes]
         self.variables = list(itertools.compress(self.nodes, self.is_variable))
         self.changes_in_place = bool(nnx and self.variables and not isinstance(container, nnx.State | nnx.Variable))
-        values = [node.get_raw_value() if is_own else node for node, is_own in zip(self.nodes, self.is_variable)]
+        values = [nnx_values.read(node) if is_own else node for node, is_own in zip(self.nodes, self.is_variable)]
         self.leaves, self._inner = jax.tree_util.tree_flatten(values)
         self.roles = self._roles()
         self.weights, buffers, static = ([x for x, r in zip(self.leaves, self.roles) if r == role] for role in range(3))
@@ -131,8 +132,8 @@ class _Leaves:
         for node, is_variable, value in zip(self.nodes, self.is_variable, values):
             if not is_variable:
                 has_other_news |= value is not node
-            elif value is not node.get_raw_value() and (buffers is not None or isinstance(node, nnx.Param)):
-                node.set_raw_value(value)
+            elif value is not nnx_values.read(node) and (buffers is not None or isinstance(node, nnx.Param)):
+                nnx_values.write(node, value)
         if has_other_news and not isinstance(self._container, nnx.Module):
             return self._joined([n if is_own else v for n, is_own, v in zip(self.nodes, self.is_variable, values)])
         if has_other_news:
@@ -160,7 +161,8 @@ class _Leaves:
         return self._inner.unflatten(leaves)  # type: ignore[no-any-return]
 
     def _copy(self, values: list[Any]) -> Any:
-        return self._joined([n.replace(v) if own else v for n, own, v in zip(self.nodes, self.is_variable, values)])
+        nodes = zip(self.nodes, self.is_variable, values)
+        return self._joined([nnx_values.replaced(node, value) if is_own else value for node, is_own, value in nodes])
 
     def _joined(self, nodes: list[Any]) -> Any:
         by_place = dict(zip(dict.fromkeys(self._firsts), nodes))

@@ -17,6 +17,7 @@ from unifiedopt.interop.takeover.spelling import cannot_carry
 from unifiedopt.program.slots import ACCUMULATED
 from unifiedopt.weights.tree import Tree, flatten
 
+from . import nnx_values
 from .rates import schedule_from
 from .stages import CHOICE_BY_FUNCTION, Stage, opened, unpack
 
@@ -45,7 +46,7 @@ def snapshot(handover: Handover) -> Snapshot | None:
     holder = tx if nnx and isinstance(tx, nnx.Optimizer) else None
     if nnx and holder:
         handover.takes("Flax")
-        tx, state = holder.tx, nnx.as_pure(holder.opt_state)
+        tx, state = holder.tx, nnx_values.pure(holder.opt_state)
         if tree is None and not handover.settings_only:
             raise InvalidTypeError("an nnx.Optimizer does not hold its model; pass from_native(optimizer, model)")
     if not isinstance(tx, optax.GradientTransformation | optax.MultiSteps):
@@ -117,7 +118,7 @@ def _nnx_positions(nnx: Any, optimizer: Any, tree: Tree) -> Iterator[Any]:
             raise cannot_carry(f"the training of {name!r}", "unifiedopt trains only an nnx.Param")
         return known[name]
 
-    yield jax.tree_util.tree_map_with_path(position, nnx.as_pure(nnx.state(tree.source, optimizer.wrt)))
+    yield jax.tree_util.tree_map_with_path(position, nnx_values.pure(nnx.state(tree.source, optimizer.wrt)))
 
 
 def _trial_state(tx: Any, tree: Tree) -> Any:

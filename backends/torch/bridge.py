@@ -213,10 +213,19 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             more[PRECISION] = PRECISION in self._groups.base(link.sections[place].place).values
             group[COUNTERS] = link.counters() + ((more,) if any(more.values()) else ())
         try:
-            return super().state_dict()  # type: ignore[no-any-return]
+            with self.register_state_dict_post_hook(lambda _, saved: self._list_frozen(saved), prepend=True):
+                return super().state_dict()  # type: ignore[no-any-return]
         finally:
             for group in groups:
                 group[COUNTERS] = link.counters()
+
+    def _list_frozen(self, saved: dict[str, Any]) -> None:
+        """A distributed checkpoint wants state for every weight that has a gradient, even one that a group freezes."""
+        for group, keys in zip(self.param_groups, saved["param_groups"]) if saved["state"] else ():
+            for weight, key in zip(group["params"], keys["params"]):
+                entry = None if key in saved["state"] or not weight.requires_grad else self._link.entry(weight)
+                if entry and self._link.stepper.recipes.of(entry.name) is None:
+                    saved["state"][key] = {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """It may be one of torch's own optimizers'. Float32 state stays float32, and a refused call changes nothing."""

@@ -28,8 +28,8 @@ class TorchMath(Math):
     def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
         """torch would copy a CPU scalar to the device of the others, and wait for that."""
         parts = condition, a, b
-        device = next((x.device for x in parts if isinstance(x, torch.Tensor) and not x.is_cpu), None)
-        return torch.where(*(parts if device is None else (_made_on(device, x) for x in parts)))
+        devices = [x.device for x in parts if isinstance(x, torch.Tensor) and not x.is_cpu]
+        return torch.where(*([_made_on(devices[0], x) for x in parts] if devices else parts))
 
     def without_fraction(self, x: Tensor) -> Tensor:
         return (x.float().view(torch.int32) & EXPONENT_BITS).view(torch.float32).to(x.dtype)

@@ -39,9 +39,8 @@ def test_resuming_is_exact(way, dtype, tmp_path):
     elif way == "distributed checkpoint":
         from torch.distributed.checkpoint import state_dict as checkpoint
 
-        options = checkpoint.StateDictOptions(strict=False)  # the frozen weight has no state
         saved = through_a_file(checkpoint.get_optimizer_state_dict(model, bridge))
-        checkpoint.set_optimizer_state_dict(twin, twin_bridge, saved, options=options)
+        checkpoint.set_optimizer_state_dict(twin, twin_bridge, saved)
     elif way == "uo.save":
         uo.save(tmp_path / "run", bridge.unified, model)
         twin_bridge = uo.load(tmp_path / "run", into=twin)[0].as_torch(twin)

@@ -18,14 +18,16 @@ DTYPES = ("bool", *INTEGERS, *INEXACT)
 
 _COMPUTED_IN = dict.fromkeys(DTYPES[:5], "int32") | dict.fromkeys(FLOATS[:2], "float32")
 """Frameworks lack kernels for the narrow dtypes, or round every partial result."""
+NUMBERS = tuple(NUMBER_TYPES)
+"""This package keeps to lists and tuples, since the compiler of torch 2.7 cannot trace sets of objects, or `map`."""
 
 
 def backend_of(*values: Any) -> Backend:
-    found = {registry.owner(value) for value in values if type(value) not in NUMBER_TYPES}
-    if len(found) != 1 or None in found:
+    found = [registry.owner(value) for value in values if type(value) not in NUMBERS]
+    if not found or found[0] is None or [one for one in found if one is not found[0]]:
         kinds = " and ".join(f"{type(v).__module__.partition('.')[0]}.{type(v).__name__}" for v in values)
         raise InvalidTypeError(f"uo.ops takes tensors of one backend, got {kinds or 'none'}; make them with uo.tensor")
-    return found.pop()  # type: ignore[return-value]
+    return found[0]
 
 
 def dtype_of(x: Tensor) -> str:
@@ -65,15 +67,15 @@ def call(
     backend = backend_of(*[value for value in values if value is not None])
     xp = backend.math
     dtypes = {i: backend.describe(x).dtype for i, x in enumerate(values) if isinstance(x, backend.tensor_types)}
-    first = next(iter(dtypes))
+    first, kinds = next(iter(dtypes)), [type(value) for value in values]
     dtype = promote(dtypes.values())
-    if dtype not in INEXACT and (floating or float in map(type, values)):
+    if dtype not in INEXACT and (floating or float in kinds):
         dtype = "float32"
-    elif dtype == "bool" and int in map(type, values):
+    elif dtype == "bool" and int in kinds:
         dtype = xp.held_as("int64")
     is_taken = dtype in FLOATS[:2] and isinstance(function, str) and xp.takes_half(function, values[first])
     wide = dtype if is_taken else _COMPUTED_IN.get(dtype, dtype)
     given = [x if dtypes.get(i, wide) == wide else xp.cast(x, wide) for i, x in enumerate(values)]
-    given = [xp.constant(x + 0, given[first]) if type(x) in NUMBER_TYPES else x for x in given]  # + 0: True is 1
+    given = [xp.constant(x + 0, given[first]) if type(x) in NUMBERS else x for x in given]  # + 0: True is 1
     result = getattr(xp, function)(*given, **options) if isinstance(function, str) else function(xp, *given, **options)
     return xp.cast(result, dtype) if rounds and wide != dtype else result

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from unifiedopt.adapters.math import NUMBER_TYPES, Math, Tensor
+from unifiedopt.adapters.math import Math, Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, unknown
 from unifiedopt.ops.arguments import as_tensor
-from unifiedopt.ops.dispatch import DTYPES, FLOATS, INEXACT, backend_of, call, dtype_of
+from unifiedopt.ops.dispatch import DTYPES, FLOATS, INEXACT, NUMBERS, backend_of, call, dtype_of
 
 
 def _floating(name: str) -> Callable[[Tensor], Tensor]:
@@ -46,7 +46,7 @@ def equal(a: Tensor | float, b: Tensor | float) -> Tensor:
 
 def where(condition: Tensor, a: Tensor | float, b: Tensor | float) -> Tensor:
     """At least one of `a` and `b` is a tensor."""
-    condition = cast(as_tensor(condition, b if type(a) in NUMBER_TYPES else a), "bool")
+    condition = cast(as_tensor(condition, b if type(a) in NUMBERS else a), "bool")
     return call(lambda xp, a, b: xp.where(condition, a, b), a, b)
 
 
@@ -62,7 +62,7 @@ def minimum(a: Tensor | float, b: Tensor | float) -> Tensor:
 
 def _tied(xp: Math, a: Tensor, b: Tensor) -> Tensor:
     """Also what a NaN selects, so it must depend on both."""
-    like = b if type(a) in NUMBER_TYPES else a
+    like = b if type(a) in NUMBERS else a
     if dtype_of(like) not in INEXACT:
         return a
     half = xp.constant(0.5, like)
@@ -91,11 +91,11 @@ def power(x: Tensor | float, exponent: Tensor | float) -> Tensor:
 
     def at_zeros(xp: Math, x: Tensor, y: Tensor) -> Tensor:
         """1 to the power 0 has the same value, and no NaN in its gradients."""
-        like = y if type(x) in NUMBER_TYPES else x
+        like = y if type(x) in NUMBERS else x
         zero = xp.constant(0.0, like)
         return xp.power(x + cast(xp.logical_and(xp.equal(x, zero), xp.equal(y, zero)), dtype_of(like)), y)
 
-    never_zeros = any(type(value) in NUMBER_TYPES and value != 0 for value in (x, exponent))
+    never_zeros = any(type(value) in NUMBERS and value != 0 for value in (x, exponent))
     return call((lambda xp, x, y: xp.power(x, y)) if never_zeros else at_zeros, x, exponent, floating=True)
 
 
