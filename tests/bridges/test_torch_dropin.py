@@ -197,3 +197,12 @@ def test_both_calls_run_under_torch_compile():
         assert step(computed).item() == pytest.approx(2 * loss.item())
     assert torch._dynamo.utils.counters["frames"]["total"] < 30  # none of them inside the step
     assert_same(model, expected)
+
+
+def test_from_native_says_that_there_is_nothing_to_convert():
+    model = network()
+    for optimizer in optim.AdamW(model.parameters()), uo.Lamb().as_torch(model):
+        with pytest.raises(uo.InvalidTypeError, match=r"already runs on unifiedopt.*use optimizer\.unified"):
+            uo.from_native(optimizer, model)
+        with pytest.raises(uo.InvalidTypeError, match="is a unifiedopt optimizer already"):
+            uo.from_native(optimizer.unified, model)

@@ -71,6 +71,11 @@ def _read(handover: Handover) -> Snapshot:
 
 def _candidates(optimizer: Any) -> Iterator[tuple[str, Interop]]:
     """The backends that the optimizer may run on, each with what reads it."""
+    if isinstance(getattr(optimizer, "unified", None), Optimizer):
+        raise InvalidTypeError(
+            f"this {type(optimizer).__name__} already runs on unifiedopt, so there is nothing to convert: "
+            "use optimizer.unified, which has its settings and state"
+        )
     if isinstance(optimizer, getattr(sys.modules.get("keras"), "Optimizer", ())):
         yield sys.modules["keras"].backend.backend(), keras.interop()
     for backend in registry.in_use(type(optimizer).__module__.partition(".")[0]):
@@ -80,6 +85,8 @@ def _candidates(optimizer: Any) -> Iterator[tuple[str, Interop]]:
 
 
 def _not_an_optimizer(value: Any) -> InvalidTypeError:
+    if isinstance(value, Optimizer):
+        return InvalidTypeError(f"this {type(value).__name__} is a unifiedopt optimizer already: use it as it is")
     hint = "; an optax state holds no settings, so pass from_native(transformation, weights, state=state)"
     return InvalidTypeError(
         "optimizer must be a torch, Keras, Paddle or MLX optimizer or an optax transformation, "
