@@ -92,6 +92,10 @@ class Optimizer(SharedOptions):
         """What a weight's name, and its place in a model, add to its `h`. No value may be a float."""
         return {}
 
+    @classmethod
+    def reads_models(cls) -> bool:
+        return cls.route is not Optimizer.route
+
     @staticmethod
     def rate(xp: Namespace, h: Any) -> Tensor:
         """From the schedule's `h.lr`, the one that the decay and the rule get."""

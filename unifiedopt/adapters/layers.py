@@ -75,7 +75,7 @@ class Layers:
             if node.is_repeat:
                 return node
             seen[id(layer)] = layer
-            node.layouts = {name: self._layout(node, name, rank) for name, rank in self.ranks(layer).items()}
+            node.layouts = {name: self._layout(node, name, rank, len(seen)) for name, rank in self.ranks(layer).items()}
             flow = node.kind.flow
             is_ordered = flow in (Flow.CHAIN, Flow.ORDERED) or (flow is Flow.LIST and is_ordered)
             for index, (name, child) in enumerate(self.children(layer)):
@@ -89,9 +89,9 @@ class Layers:
         _Trail().follow(root)
         return root
 
-    def _layout(self, node: Node, name: str, rank: int) -> Layout:
+    def _layout(self, node: Node, name: str, rank: int, place: int) -> Layout:
         kind, role = node.kind, node.kind.roles.get(name)
-        layout = Layout(self.framework, node.path, kind.name, name, sequence=node.sequence)
+        layout = Layout(self.framework, node.path, kind.name, name, sequence=node.sequence, place=place)
         if role is None:
             return layout
         spare = max(rank - len(role.axes) + 1, 0)

@@ -63,6 +63,8 @@ class Layout(NamedTuple):
     settings: Settings = ()
     """Those that change the layer's output."""
     composite: Composite | None = None
+    place: int = 0
+    """Its layer's, in the order in which the model lists them. A checkpoint does not keep it."""
 
     def within(self, path: Iterable[str]) -> "Layout":
         """For a model at this path in a list or dict of models."""

@@ -12,6 +12,7 @@ from unifiedopt.adapters.layout import KERAS, LOOSE, REVERSED, Layout
 from unifiedopt.checkpoint.sides import Assignment, Described, Gather, Shape, lengths
 from unifiedopt.checkpoint.snapshot import WeightRecord
 from unifiedopt.errors import InvalidValueError, UnsupportedError
+from unifiedopt.program.slots import Slot
 from unifiedopt.step.recipes import Recipe
 from unifiedopt.step.recoding import without_codes
 
@@ -67,13 +68,38 @@ def rearranged(record: WeightRecord, change: Rearrangement, shape: Shape, recipe
     if change.apply is None:
         return WeightRecord(record.value, state, origin)
     record = decoded(record)
-    _check_same_arithmetic(record, change, recipe)
+    first_shape = tuple(record.state.shape[axis] for axis in origin.axis_order or range(len(record.state.shape)))
+    declared = recipe.slots(first_shape, "float32") if recipe and recipe.rule.follows_axis_order else {}
+    _check_same_arithmetic(record, change, recipe, declared)
     order = None
     if change.axes:
         order = tuple(change.axes.index(axis) for axis in origin.axis_order or range(len(shape)))
-    state.slots = {name: change.apply(slot) for name, slot in record.state.slots.items()}
+    state.slots = {
+        name: _moved(array, declared.get(name, Slot()), change, record.state.shape, order or ())
+        for name, array in record.state.slots.items()
+    }
     origin = origin._replace(axis_order=None if order == tuple(range(len(shape))) else order, layout=None)
     return WeightRecord(None if record.value is None else change.apply(record.value), state, origin)
+
+
+def _moved(array: Array, slot: Slot, change: Rearrangement, old: Shape, order: Shape) -> Array:
+    """`slot` is declared for the weight's first layout, and `order` says where each axis of that goes."""
+    assert change.apply
+
+    def along(first_axis: int) -> Array:
+        """Where each value along that axis comes from."""
+        assert change.apply and change.axes
+        axis = change.axes[order[first_axis]]
+        return change.apply(np.arange(old[axis]).reshape([-1 if a == axis else 1 for a in range(len(old))])).ravel()
+
+    if slot.over_axis is not None:
+        for axis in {0, 1}.difference(slot.rotated):
+            array = array.take(along(slot.over_axis), axis)
+        return array
+    array = change.apply(array)
+    for axis in slot.rotated:  # a basis keeps its own order
+        array = array.take(np.argsort(along(axis)), order[axis])
+    return array
 
 
 def decoded(record: WeightRecord) -> WeightRecord:
@@ -158,8 +184,11 @@ def _from_layouts(
     return Rearrangement(what, lambda array: array.reshape(tuple(before.values())).transpose(order).reshape(shape))
 
 
-def _check_same_arithmetic(record: WeightRecord, change: Rearrangement, recipe: Recipe | None) -> None:
-    shape, slots = record.state.shape, record.state.slots.values()
+def _check_same_arithmetic(
+    record: WeightRecord, change: Rearrangement, recipe: Recipe | None, declared: dict[str, Slot]
+) -> None:
+    shape = record.state.shape
+    slots = [array for name, array in record.state.slots.items() if declared.get(name, Slot()).over_axis is None]
     fits = all(slot.ndim == len(shape) if change.axes else slot.shape == shape for slot in slots)
     trained = recipe if not record.origin.frozen else None
     if not fits or (trained and trained.rule.uses_shape and not (change.axes and trained.rule.follows_axis_order)):

@@ -57,7 +57,9 @@ def regrouped(
         notes += _changes(recipe, is_reshaped, starts_anew)
         if not is_sum(gather.terms) and len({(r.origin.frozen, r.state.count, id(one)) for r, one in trained}) > 1:
             notes.append("are merged from arrays that had different settings or counts, and go on as one of them did")
-    origin = first.origin._replace(axis_order=None, layout=None)
+    matrix = first.origin.matrix  # a model that receives the weight knows its axes better
+    matrix = matrix and matrix._replace(axes=matrix.axes and "o".ljust(len(shape), "i") * (len(shape) > 1))
+    origin = first.origin._replace(axis_order=None, layout=None, matrix=matrix)
     return WeightRecord(value_of(name, gather, shape, records), state, origin), notes
 
 

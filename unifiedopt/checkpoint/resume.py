@@ -19,6 +19,7 @@ from unifiedopt.rates import Override
 from unifiedopt.step import editing
 from unifiedopt.step.recipes import NO_ORIGIN, Origin, Recipes
 from unifiedopt.weights.checks import WORKING_DTYPES
+from unifiedopt.weights.matrices import matrices_of
 from unifiedopt.weights.tree import Tree, distinct, flat_tree, flatten
 
 UNCHECKED = (
@@ -70,7 +71,11 @@ class Resumption:
         problems = [] if check else list(crossing.unchecked(pairing, sources))
         for problem in filter(None, [*problems, changes, UNCHECKED * (checks and not check)]):
             warn(problem)
+        matrices = matrices_of(tree) if any(record.origin.matrix for record in records.values()) else {}
         for item, record in records.items():
+            if record.origin.matrix and not record.origin.axis_order and item.position in matrices:
+                matrix = record.origin.matrix._replace(axes=matrices[item.position].axes)
+                record.origin = record.origin._replace(matrix=matrix)
             if item.layout or backend.is_frozen(item.tensor):  # the receiver decides what is trained
                 record.origin = record.origin._replace(frozen=False)
 

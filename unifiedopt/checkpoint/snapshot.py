@@ -7,7 +7,7 @@ from typing import Any
 
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Array
-from unifiedopt.adapters.layout import FIRST, KERAS, LAST, VECTOR, Composite, Layout, Settings
+from unifiedopt.adapters.layout import FIRST, KERAS, LAST, VECTOR, Composite, Layout, Matrix, Settings
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.options import COUNT, FINITE, NON_NEGATIVE, flag, one_of, optional
 from unifiedopt.step.recipes import Origin
@@ -79,13 +79,14 @@ def _record_data(record: WeightRecord) -> dict[str, Any]:
         "frozen": origin.frozen,
         "trainer_multiplier": origin.multiplier,
         "layout": layout and _layout_data(layout),
-    }
+    } | ({"matrix": list(origin.matrix)} if origin.matrix else {})
 
 
 def _layout_data(layout: Layout | Composite) -> dict[str, Any]:
     data: dict[str, Any] = {
         key: list(value) if type(value) is tuple else value for key, value in layout._asdict().items()
     }
+    data.pop("place", None)
     if composite := data.get("composite"):
         data["composite"] = _layout_data(composite)
     return data | {"settings": dict(layout.settings)}
@@ -153,10 +154,13 @@ def _record(name: str, data: Mapping[str, Any]) -> WeightRecord:
     kind = field("accumulated_kind", optional(one_of("dense", "sparse")))
     running = {key: FINITE(f"{key} of {name!r}", one) for key, one in data.get("products", {}).items()}
     multiplier = NON_NEGATIVE(f"the multiplier of {name!r}", data.get("trainer_multiplier", 1.0))
+    matrix = data.get("matrix") and Matrix(*data["matrix"])
+    if matrix and not re.fullmatch(f"|[ois]{{{len(shape)}}}", matrix.axes):
+        raise ValueError(f"the matrix of {name!r} must have a letter for each of its axes, got {matrix.axes!r}")
     return WeightRecord(
         value,
         Saved(shape, field("count", COUNT), slots, kind, field("framework", optional(_text)), running),
-        Origin(field("known_as", optional(_text)), order, field("frozen", flag), layout, multiplier),
+        Origin(field("known_as", optional(_text)), order, field("frozen", flag), layout, multiplier, matrix),
         field("step_name", _text),
     )
 

@@ -42,8 +42,8 @@ class Slot:
     """`state_bits` leaves it as it is, as it does a slot that starts from the weight or has a shape of its own."""
     over_axis: int | None = None
     """Set for a square matrix over that axis of the weight. It stays as it is when the weight is transposed."""
-    rotated: bool = False
-    """It has the weight's shape, but its values are in another basis, so none belongs to one row of the weight."""
+    rotated: tuple[int, ...] = ()
+    """Those of its axes that index a basis of the rule's own, and not the weight's values along that axis."""
     dtype: str | None = None
     """Set by `state_bits`. None: that of the arithmetic."""
     per_block: bool = False
@@ -57,7 +57,7 @@ class Slot:
         return np.eye(*self.shape or ()) if self.initial is IDENTITY else self.initial
 
     def has_rows_of(self, weight: tuple[int, ...] | None) -> bool:
-        if self.rotated or self.over_axis is not None:
+        if 0 in self.rotated or self.over_axis is not None:
             return False
         return self.shape is None or bool(weight and self.shape[:1] == weight[:1])
 

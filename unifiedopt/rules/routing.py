@@ -56,6 +56,7 @@ def view_of(h: Any) -> View | None:
     axes, rank = getattr(h, "axes", None), len(h.shape)
     if axes == "" or rank < 2 or 0 in h.shape or (axes is None and rank > 2 and h.other_ranks == "adam"):
         return None
-    if axes in (None, FIRST_BY_REST):
-        axes = "".join("o" if axis == axis_order(h)[0] else "i" for axis in range(rank))
+    axes = "o".ljust(rank, "i") if axes in (None, FIRST_BY_REST) else axes
+    if len(axes) == rank:  # the letters go by the order that the axes had before any checkpoint moved them
+        axes = "".join(axes[axis_order(h).index(axis)] for axis in range(rank))
     return View(tuple(h.shape), axes, getattr(h, "parts", 1))

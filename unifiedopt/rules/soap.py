@@ -82,11 +82,11 @@ class SOAP(TwoMoments):
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:
         axes = preconditioned(h)
-        slots = {"m": Slot(rotated=0 in axes), "v": Slot(nonnegative=True, rotated=0 in axes)}
+        slots = {"m": Slot(rotated=tuple(axes)), "v": Slot(nonnegative=True, rotated=tuple(axes))}
         for axis, number in axes.items():
             square = h.shape[axis], h.shape[axis]
             slots[f"statistics_{number}"] = Slot(0.0, square, over_axis=axis)
-            slots[f"basis_{number}"] = Slot(IDENTITY, square, over_axis=axis)
+            slots[f"basis_{number}"] = Slot(IDENTITY, square, over_axis=axis, rotated=(1,))
         return slots
 
     @staticmethod

@@ -44,7 +44,7 @@ class Origin(NamedTuple):
     multiplier: float = 1.0
     """A trainer's factor on its rate, which the loaded settings hold already."""
     matrix: Matrix | None = None
-    """What its model makes of it, for a rule that is `routed`. This is noted for any weight, loaded or not."""
+    """What its model made of it when its state began, loaded or not. Its axes are in their former order too."""
 
 
 NO_ORIGIN = Origin()

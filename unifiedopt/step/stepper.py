@@ -13,7 +13,7 @@ from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from unifiedopt.groups import Group
 from unifiedopt.program import stages
-from unifiedopt.step import interrupts, replacement, restore
+from unifiedopt.step import interrupts, replacement, restore, routing
 from unifiedopt.step.recipes import Recipes
 from unifiedopt.step.state import Entry, State, key_of
 from unifiedopt.step.statistics import with_statistics
@@ -168,6 +168,16 @@ class Stepper:
 
         Other new entries are not remembered until they are passed to `State.keep`.
         """
+        entries = self._entries(tree, follows, by_discarding)
+        if routing.learn(self.recipes, self.state, tree, entries):
+            self.forget_plans()
+        return entries
+
+    def learn(self, tree: Tree) -> None:
+        """For a bridge whose steps get a model's weights without the model."""
+        self.find(tree, follows=False)
+
+    def _entries(self, tree: Tree, follows: bool, by_discarding: bool) -> list[Entry]:
         backend, state = tree.backend(), self.state
         self.check_backend(backend)
         if state.waiting:

@@ -1,0 +1,120 @@
+"""Which of a model's weights are hidden matrices, and what their axes mean. Layers tell most, and names the rest."""
+
+import math
+import re
+from typing import NamedTuple
+
+from unifiedopt.adapters.layout import Layout, Matrix
+from unifiedopt.weights.tree import Tree, places
+
+OUTPUTS_FIRST = "torch", "mlx", "equinox"
+"""The frameworks whose linear layers hold (outputs, inputs)."""
+HEAD = re.compile(r"(?i)(\w+_)?(head|classifier|logits?|predictions?|unembed\w*|readout)|embed_out|score")
+NO_MATRIX = re.compile(r"(?i)emb|pos|token|wte|wpe|table|codebook|quer(y|ies)$|latents|bias|scale|gain|gamma|_log$")
+"""Among arrays that belong to no known layer."""
+STACKED = re.compile(r"(?i)expert|moe|dense")
+
+
+class _Weight(NamedTuple):
+    position: int
+    shape: tuple[int, ...]
+    layout: Layout
+    axes: str = ""
+
+    def length(self, kind: str) -> int:
+        return math.prod(n for axis, n in zip(self.axes, self.shape) if axis == kind)
+
+    @property
+    def path(self) -> list[str]:
+        """That of its layer or, if it is a bare array, its own."""
+        own = [] if self.layout.axes or self.layout.role in ("weight", "kernel") else [self.layout.role]
+        return [*filter(None, re.split(r"[./]", self.layout.layer)), *own]
+
+
+def matrices_of(tree: Tree) -> dict[int, Matrix]:
+    """For each weight that is part of a model, by its position."""
+    found = _in_order(tree)
+    biases = {(one.layout.layer, one.shape) for one in found if len(one.shape) == 1 and "bias" in one.layout.role}
+    weights = [one._replace(axes=_axes(one, biases)) for one in found]
+    matrices = [one for one in weights if one.axes and not _is_table(one)]
+    hidden = set(matrices) - set(_output_layers(matrices, [one for one in weights if one.layout.kind == "embedding"]))
+    return {one.position: Matrix(one.axes, one in hidden) for one in weights}
+
+
+def _in_order(tree: Tree) -> list[_Weight]:
+    """The models in turn, and in each the layers as it lists them."""
+    backend, found = tree.backend(), []
+    owners = tree.models()
+    for prefix, model in tree.owners:
+        own = [position for position, owner in enumerate(owners) if owner is model]
+        parts = [part for part in backend.models.parts(model) or () if part.trained or backend.in_place]
+        weights = []
+        for part, place in zip(parts, places((part.tensor for part in parts), (tree.leaves[p] for p in own))):
+            if place is not None:
+                layer, _, role = part.name.replace("/", ".").rpartition(".")
+                layout = part.layout or Layout(backend.name, layer, "other", role)
+                weights.append(
+                    _Weight(own[place], tuple(part.tensor.shape), layout._replace(layer=prefix + layout.layer))
+                )
+        found += sorted(weights, key=lambda one: one.layout.place)
+    return found
+
+
+def _axes(weight: _Weight, biases: set[tuple[str, tuple[int, ...]]]) -> str:
+    layout, shape, rank = weight.layout, weight.shape, len(weight.shape)
+    if layout.kind == "embedding":
+        return "io" if rank == 2 else ""
+    # Linen shows no types, so a stack of dense layers looks like a convolution.
+    is_stack = rank == 3 and layout.framework == "linen" and layout.kind == "conv" and STACKED.search(layout.layer)
+    if layout.axes and not is_stack:
+        axes = "".join("o" if axis in ("out", "gate") else "i" for axis in layout.axes)
+        return axes if {"o", "i"} <= set(axes) else ""
+    if sum(length > 1 for length in shape) < 2:
+        return ""
+    pair = "oi" if layout.framework in OUTPUTS_FIRST else "io"
+    with_bias = [(layout.layer, (length,)) in biases for length in shape[-2:]]
+    if rank == 2 and sum(with_bias) == 1:  # a bias has one value for each output
+        return "oi" if with_bias[0] else "io"
+    if rank <= 3 or layout.kind == "linear" or STACKED.search(f"{layout.layer}.{layout.role}"):
+        return "s" * (rank - 2) + pair
+    return pair.replace("i", "i" * (rank - 1))
+
+
+def _is_table(weight: _Weight) -> bool:
+    """An embedding, or an array that is added or multiplied value by value."""
+    layout = weight.layout
+    if layout.axes or layout.role == "kernel":
+        return layout.kind == "embedding"
+    return bool(NO_MATRIX.search(weight.path[-1] if weight.path else "")) or weight.shape[0] == 1
+
+
+def _output_layers(matrices: list[_Weight], embeddings: list[_Weight]) -> list[_Weight]:
+    """By their names; or the layer that scores an embedding's rows; or the last, unless that is inside a block."""
+    layers = [one for one in matrices if not one.layout.composite and "s" not in one.axes]
+    named: dict[tuple[str, ...], _Weight] = {}
+    for one in (one for one in matrices if not one.layout.composite):
+        for depth, name in enumerate(one.path):
+            if HEAD.fullmatch(name) and not (depth + 1 < len(one.path) and _is_numbered(one.path[:depth])):
+                named[tuple(one.path[: depth + 1])] = one  # a head of several layers ends in its last
+                break
+    if named or not layers:
+        return list(named.values())
+    rows, widths = ({table.length(kind) for table in embeddings} for kind in "io")
+    outside = [one for one in layers if not _is_numbered(one.path[:-1])]
+    scoring = [one for one in outside if one.layout.kind == "linear" and one.length("o") in rows - widths]
+    if layers[0].layout.framework == "linen" and outside:  # its variables keep no order
+        layers = sorted(outside, key=lambda one: (-len(one.path), one.layout.kind == "linear"))
+    last = layers[-1]
+    if scoring and last.length("o") not in rows and (last.length("o") in widths or last not in outside):
+        return scoring[-1:]
+    repeats = any(one is not last and _pattern(one) == _pattern(last) for one in layers)
+    return [] if last not in outside and (repeats or last.length("o") in widths - rows) else [last]
+
+
+def _is_numbered(names: list[str]) -> bool:
+    return any(name[-1].isdigit() for name in names)
+
+
+def _pattern(weight: _Weight) -> tuple[str, list[str], tuple[int, ...]]:
+    """Equal for the same layer of two blocks."""
+    return re.sub(r"\d+", "", ".".join(weight.path[:-1])), weight.path[-1:], weight.shape
