@@ -10,9 +10,8 @@ from unifiedopt.rules.adam import TwoMoments
 from unifiedopt.rules.parts import average, bias_correction
 
 
-def unless_resting(xp: Namespace, beta: Tensor, h: Any) -> Tensor:
-    """At a rate of 0 an average stays as it is, as in the authors' code."""
-    return xp.where(h.lr > 0, beta, 1.0)
+def unless_resting(xp: Namespace, usual: Tensor, resting: float, h: Any) -> Tensor:
+    return xp.where(h.lr > 0, usual, resting) if h.special_cases else usual
 
 
 def beta_3(xp: Namespace, h: Any) -> Tensor:
@@ -20,8 +19,8 @@ def beta_3(xp: Namespace, h: Any) -> Tensor:
 
 
 def next_s(xp: Namespace, g: Tensor, s: Any, h: Any) -> Tensor:
-    size = xp.where(h.lr > 0, h.d, 0.0) if h.safeguard_warmup else h.lr
-    return unless_resting(xp, beta_3(xp, h), h) * s.s + h.d / h.d0 * size * g
+    size = unless_resting(xp, h.d, 0.0, h) if h.safeguard_warmup else h.lr
+    return unless_resting(xp, beta_3(xp, h), 1.0, h) * s.s + h.d / h.d0 * size * g
 
 
 def estimate(xp: Namespace, h: Any) -> dict[str, Tensor]:
@@ -54,6 +53,10 @@ class Prodigy(TwoMoments):
     safeguard_warmup: bool = option(
         flag, "Leave η out of s, so that a warm-up does not inflate d.", default=False, kw_only=True
     )
+    special_cases: bool = option(
+        flag, "As in the authors' code: no state moves at a rate of 0, and with β₁ = 0 the step has d′g for m.",
+        default=True, kw_only=True,
+    )  # fmt: skip
 
     equation = (
         "m ← β₁m + (1 − β₁)dg,  v ← β₂v + (1 − β₂)d²g²\n"
@@ -61,6 +64,7 @@ class Prodigy(TwoMoments):
         "w ← (1 − ηdλ)w − ηd·m / (√v + d′ε),  d ← d′"
     )
     paper = "Mishchenko and Defazio (2024), Prodigy: An Expeditiously Adaptive Parameter-Free Learner"
+    conventions = {"optax": {"bias_correction": True, "special_cases": False}}
     common_options = "beta_2", "beta_3", "d0", "d_coef", "growth_rate"
     advance = staticmethod(estimate)
 
@@ -85,14 +89,16 @@ class Prodigy(TwoMoments):
         """r and s are held divided by d₀, so that float32 does not lose them."""
         return {
             "alignment": lambda xp, w, g, s, h: h.d / h.d0 * h.lr * g * (s.w0 - w),
-            "s_size": lambda xp, w, g, s, h: xp.where(h.lr > 0, 1.0, 0.0) * xp.abs(next_s(xp, g, s, h)),
+            "s_size": lambda xp, w, g, s, h: unless_resting(xp, 1.0, 0.0, h) * xp.abs(next_s(xp, g, s, h)),
         }
 
     @staticmethod
     def update(xp: Namespace, w: Tensor, g: Tensor, s: Any, h: Any) -> Tensor:
         scaled = h.d * g
-        s.m = average(s.m, scaled, unless_resting(xp, h.beta_1, h))
-        s.v = average(s.v, scaled * scaled, unless_resting(xp, h.beta_2, h))
+        s.m = average(s.m, scaled, unless_resting(xp, h.beta_1, 1.0, h))
+        s.v = average(s.v, scaled * scaled, unless_resting(xp, h.beta_2, 1.0, h))
         s.s = next_s(xp, g, s, h)
-        step = h.lr * s.m / (xp.sqrt(s.v) + estimate(xp, h)["d"] * h.epsilon)
+        new_d = estimate(xp, h)["d"]
+        momentum = new_d * g if h.special_cases and not h.beta_1 else s.m
+        step = h.lr * momentum / (xp.sqrt(s.v) + new_d * h.epsilon)
         return w - xp.where(h.s_size > 0, step, -h.decay)

@@ -8,7 +8,7 @@ from typing import Any
 
 from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.optimizer import Optimizer, Running, Slot
-from unifiedopt.options import COUNT, NON_NEGATIVE, Number, option, same_as
+from unifiedopt.options import COUNT, NON_NEGATIVE, Number, flag, option, same_as
 from unifiedopt.rules.adam import TwoMoments
 from unifiedopt.rules.parts import DecoupledDecay, average, bias_correction
 
@@ -20,20 +20,27 @@ AVERAGING = (
 )  # fmt: skip
 
 
+def warmed(xp: Namespace, t: Tensor, h: Any) -> Tensor:
+    return xp.minimum(t / h.warmup_steps, 1.0) if h.warmup_steps else 1.0
+
+
 def averaging_numbers(xp: Namespace, h: Any) -> dict[str, Tensor]:
     """`points` is 1/c. Unlike the sum of the aₜ it moves by whole numbers, which float32 adds exactly."""
-    peak = xp.maximum(h.peak_rate, h.lr)
-    share = xp.where(h.lr > h.peak_rate, h.peak_rate / xp.maximum(peak, LEAST_RATE), 1.0)
+    rate = h.lr * warmed(xp, h.t, h)
+    peak = xp.maximum(h.peak_rate, rate)
+    share = xp.where(rate > h.peak_rate, h.peak_rate / xp.maximum(peak, LEAST_RATE), 1.0)
     earlier = share**h.weight_lr_power * ((h.t - 1) / h.t) ** h.r
     return {"peak_rate": peak, "points": h.points * earlier + 1}
 
 
 def interpolated(xp: Namespace, w: Tensor, direction: Tensor, beta: Tensor, s: Any, h: Any) -> Tensor:
-    """The new y after z has gone along `direction`. The decay is taken at y, and is a part of z's step."""
-    c, y, step = 1 / averaging_numbers(xp, h)["points"], h.weight_before_decay, h.lr * direction + h.decay
+    """The new y after z has gone along `direction`. The decay is taken at y."""
+    c = 1 / averaging_numbers(xp, h)["points"]
+    y, decay = (h.weight_before_decay, h.decay) if h.decays_z else (w, 0.0)
+    step = warmed(xp, h.t - 1 if h.warmup_from_zero else h.t, h) * (h.lr * direction + decay)
     change = c * (s.z - y) - (1 - beta * (1 - c)) * step
     s.z = s.z - step
-    return w + (change + h.decay)
+    return w + (change + decay)
 
 
 class ScheduleFree(DecoupledDecay, enrol=False):
@@ -42,6 +49,13 @@ class ScheduleFree(DecoupledDecay, enrol=False):
     weight_lr_power: float = option(
         NON_NEGATIVE, "p, by which steps at a higher rate weigh more.", default=2.0, kw_only=True
     )
+    warmup_from_zero: bool = option(
+        flag, "The warm-up of z's steps is one update late. That of aₜ is not.", default=False, kw_only=True
+    )
+    decays_z: bool = option(
+        flag, "The decay is a part of z's step. Otherwise it shrinks w alone, with no warm-up.",
+        default=True, kw_only=True,
+    )  # fmt: skip
 
     paper = "Defazio et al. (2024), The Road Less Scheduled"
     advance = staticmethod(averaging_numbers)
@@ -49,10 +63,6 @@ class ScheduleFree(DecoupledDecay, enrol=False):
     @staticmethod
     def running(h: Any) -> dict[str, Running]:
         return {"peak_rate": Running(), "points": Running()}
-
-    @staticmethod
-    def rate(xp: Namespace, h: Any) -> Tensor:
-        return h.lr * xp.minimum(h.t / h.warmup_steps, 1.0) if h.warmup_steps else h.lr
 
 
 class ScheduleFreeSGD(ScheduleFree):
@@ -62,6 +72,7 @@ class ScheduleFreeSGD(ScheduleFree):
     momentum: float = option(BETWEEN, "β, how near to the average the gradient is taken.", default=0.9)
 
     equation = "z ← z − η(g + λw)\n" + AVERAGING
+    conventions = {"optax": {"warmup_from_zero": True}}
 
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:
@@ -85,6 +96,7 @@ class ScheduleFreeAdamW(ScheduleFree):
     epsilon: float = same_as(TwoMoments, "epsilon", default=1e-8)
 
     equation = "v ← β₂v + (1 − β₂)g²,  v̂ = v / (1 − β₂ᵗ)\nz ← z − η[g / (√v̂ + ε) + λw]\n" + AVERAGING
+    conventions = {"keras": {"weight_lr_power": 0.0, "decays_z": False}, "optax": {"warmup_from_zero": True}}
 
     @staticmethod
     def slots(h: Any) -> dict[str, Slot]:
