@@ -5,6 +5,7 @@ It begins the share START of the way through the cases, and comes round to the f
 """
 
 import faulthandler
+import gc
 import json
 import os
 import platform
@@ -50,6 +51,7 @@ def messages(name: str, selection: Selection, start: float) -> Iterator[dict[str
 
 def main(name: str, selection: str, start: str) -> None:
     faulthandler.enable()
+    gc.set_threshold(50_000)  # compiling makes many objects, and each collection walks a whole framework
     # Frameworks print, from C++ too, so the messages get standard output to themselves.
     with os.fdopen(os.dup(sys.stdout.fileno()), "w") as channel:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
