@@ -1,5 +1,7 @@
 """Feature maps that are flattened, or made from a vector."""
 
+import functools
+
 import numpy as np
 import pytest
 from crossing_nets import Net, as_without_newer_fields, assert_relay_matches, suggested
@@ -33,6 +35,13 @@ def flattening(framework, seed=0, hidden=False):
 def test_a_flattened_feature_map_is_reordered_where_both_models_show_it(path, rule):
     route = ("torch", "tensorflow", "paddle", "torch")
     assert_relay_matches(path, lambda: rule(0.05, engine="ops"), flattening, route)
+
+
+@pytest.mark.parametrize("rule", [uo.SOAP, functools.partial(uo.Muon, normuon=True, adam_epsilon=1e-3)])
+def test_bases_and_matrices_follow_their_axes(path, rule):
+    assert_relay_matches(
+        path, lambda: rule(0.02, epsilon=1e-3, engine="ops"), flattening, ("torch", "tensorflow", "paddle")
+    )
 
 
 def test_so_is_a_feature_map_that_is_made_from_a_vector(path):

@@ -40,7 +40,7 @@ class TestTorch:
         opt = uo.Muon(0.02, weight_decay=0.1)
         matrices = {"conv.weight": lambda x: x.reshape(1, 80, -1), "moe.experts": lambda x: x}
         others = [p for name, p in twin.named_parameters() if name not in matrices]
-        adam = torch.optim.AdamW(others, 0.02 * 0.25, weight_decay=0.1)
+        adam = torch.optim.AdamW(others, 0.02, weight_decay=0.1)
         momenta = dict.fromkeys(matrices, 0.0)
         for seed in range(3):
             step(opt, model, seed)
@@ -69,6 +69,17 @@ class TestTorch:
         assert uo.from_config(config).routing == "model"
         del config["options"]["routing"]
         assert uo.from_config(config).routing == "rank"
+
+    @pytest.mark.parametrize(
+        ("options", "rate"), [({}, 0.01), ({"adam_rate_multiplier": 0.1}, 0.002), ({"step_scale": "match_adamw"}, 0.02)]
+    )
+    def test_a_wide_model_gives_adamw_a_lower_rate(self, options, rate):
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(256, 300), nn.Linear(300, 2))
+        before = model[1].bias.detach().clone()
+        step(uo.Muon(0.02, weight_decay=0.0, **options), model)
+        np.testing.assert_allclose((model[1].bias.detach() - before).abs(), rate, rtol=1e-4)
 
     def test_patterns_override_the_model(self):
         opt = uo.Muon(adam_weights="conv", matrix_weights="embed")

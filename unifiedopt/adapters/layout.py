@@ -80,6 +80,8 @@ class Matrix(NamedTuple):
     """A letter for each axis: "o" indexes outputs, "i" inputs, and "s" a stack of separate matrices. "": no matrix."""
     hidden: bool = False
     """It is neither an embedding nor the output layer."""
+    width: int = 0
+    """The model's: the median of the shorter sides of its hidden matrices."""
 
 
 class Part(NamedTuple):

@@ -154,7 +154,9 @@ def _record(name: str, data: Mapping[str, Any]) -> WeightRecord:
     kind = field("accumulated_kind", optional(one_of("dense", "sparse")))
     running = {key: FINITE(f"{key} of {name!r}", one) for key, one in data.get("products", {}).items()}
     multiplier = NON_NEGATIVE(f"the multiplier of {name!r}", data.get("trainer_multiplier", 1.0))
-    matrix = data.get("matrix") and Matrix(*data["matrix"])
+    matrix = data.get("matrix") and Matrix(
+        *(check("matrix", x) for check, x in zip((_text, flag, COUNT), data["matrix"]))
+    )
     if matrix and not re.fullmatch(f"|[ois]{{{len(shape)}}}", matrix.axes):
         raise ValueError(f"the matrix of {name!r} must have a letter for each of its axes, got {matrix.axes!r}")
     return WeightRecord(

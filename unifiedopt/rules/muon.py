@@ -14,8 +14,9 @@ from unifiedopt.rules.newton_schulz import NEWTON_SCHULZ, check_coefficients, ma
 from unifiedopt.rules.parts import DecoupledDecay, average, axis_order, bias_correction, product_dtype
 from unifiedopt.rules.routing import by_pattern, check_axes, route, view_of
 
-ADAM_SHARE = 0.25
-"""Of Muon's rate, for a model's other weights. AdamW moves each value by about its rate, and Muon by far less."""
+SMALL_WIDTH = 64
+"""Up to this width, a model's other weights do best at Muon's own rate. AdamW moves each value by about its rate, and
+Muon by that over √width, so a wider model gives AdamW a smaller share."""
 ROW_EPSILON = 1e-10
 STEP_SCALES = {
     "rows_over_columns": lambda rows, columns: math.sqrt(max(1, rows / columns)),
@@ -114,8 +115,8 @@ class Muon(DecoupledDecay):
     )  # fmt: skip
     adam_rate_multiplier: float | None = option(
         optional(NON_NEGATIVE),
-        f"The factor on the rate of AdamW's weights. None: {ADAM_SHARE} in a model, and 1 without one or under "
-        "`step_scale='match_adamw'`.",
+        f"The factor on the rate of AdamW's weights. None: √({SMALL_WIDTH}/width) in a wider model; "
+        "otherwise, and under `step_scale='match_adamw'`, 1.",
         default=None, kw_only=True, native=False,
     )  # fmt: skip
     adam_beta_1: float = option(BELOW_ONE, "β₁ for AdamW's weights.", default=0.9, kw_only=True)
@@ -199,7 +200,8 @@ class Muon(DecoupledDecay):
             return h.lr
         if h.adam_rate_multiplier is not None:
             return h.adam_rate_multiplier * h.lr
-        return ADAM_SHARE * h.lr if getattr(h, "in_model", False) and h.step_scale != "match_adamw" else h.lr
+        is_wide = getattr(h, "width", 0) > SMALL_WIDTH and h.step_scale != "match_adamw"
+        return math.sqrt(SMALL_WIDTH / h.width) * h.lr if is_wide else h.lr
 
     @staticmethod
     def decay_strength(h: Any) -> Any:

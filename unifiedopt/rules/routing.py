@@ -42,7 +42,7 @@ def route(name: str, matrix: Matrix | None, options: Mapping[str, Any]) -> dict[
         return next((value for pattern, value in options[option] if matches([pattern], name)), None)
 
     matrix = matrix if options["routing"] == "model" else None
-    found: dict[str, Any] = {"in_model": True, "axes": matrix.axes if matrix.hidden else ""} if matrix else {}
+    found: dict[str, Any] = {"width": matrix.width, "axes": matrix.axes if matrix.hidden else ""} if matrix else {}
     if matches(options["adam_weights"], name):
         return found | {"axes": ""}
     axes, parts = picked("matrix_axes"), picked("split")

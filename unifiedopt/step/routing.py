@@ -8,7 +8,7 @@ from unifiedopt.weights.tree import Tree, distinct
 
 def learn(recipes: Recipes, state: State, tree: Tree, entries: list[Entry]) -> bool:
     """True if anything is new. A weight that has state goes on as it began."""
-    if not (tree.members and any(rule.reads_models() for rule in recipes.rules())):
+    if not any(rule.reads_models() for rule in recipes.rules()):
         return False
     origins = dict(recipes.origins)
     new = [

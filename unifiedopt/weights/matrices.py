@@ -2,8 +2,10 @@
 
 import math
 import re
+import statistics
 from typing import NamedTuple
 
+from unifiedopt.adapters import linen
 from unifiedopt.adapters.layout import Layout, Matrix
 from unifiedopt.weights.tree import Tree, places
 
@@ -12,6 +14,8 @@ OUTPUTS_FIRST = "torch", "mlx", "equinox"
 HEAD = re.compile(r"(?i)(\w+_)?(head|classifier|logits?|predictions?|unembed\w*|readout)|embed_out|score")
 NO_MATRIX = re.compile(r"(?i)emb|pos|token|wte|wpe|table|codebook|quer(y|ies)$|latents|bias|scale|gain|gamma|_log$")
 """Among arrays that belong to no known layer."""
+OF_LINEN = re.compile(r"^params/.*(kernel|embedding)$|(^|/)[A-Z]\w*_\d+/(kernel|embedding)$")
+"""Its variables are plain dicts, so only such a name shows that they are a model."""
 STACKED = re.compile(r"(?i)expert|moe|dense")
 
 
@@ -38,7 +42,8 @@ def matrices_of(tree: Tree) -> dict[int, Matrix]:
     weights = [one._replace(axes=_axes(one, biases)) for one in found]
     matrices = [one for one in weights if one.axes and not _is_table(one)]
     hidden = set(matrices) - set(_output_layers(matrices, [one for one in weights if one.layout.kind == "embedding"]))
-    return {one.position: Matrix(one.axes, one in hidden) for one in weights}
+    width = statistics.median_low([min(map(one.length, "io")) for one in hidden] or [0])
+    return {one.position: Matrix(one.axes, one in hidden, width) for one in weights}
 
 
 def _in_order(tree: Tree) -> list[_Weight]:
@@ -56,6 +61,11 @@ def _in_order(tree: Tree) -> list[_Weight]:
                 weights.append(
                     _Weight(own[place], tuple(part.tensor.shape), layout._replace(layer=prefix + layout.layer))
                 )
+        found += sorted(weights, key=lambda one: one.layout.place)
+    plain = {name: place for place, name in enumerate(tree.names[: tree.weight_count]) if owners[place] is None}
+    if any(map(OF_LINEN.search, plain)):
+        shapes = {name: tuple(tree.leaves[place].shape) for name, place in plain.items()}
+        weights = [_Weight(plain[name], shapes[name], layout) for name, layout in linen.layouts(shapes).items()]
         found += sorted(weights, key=lambda one: one.layout.place)
     return found
 
