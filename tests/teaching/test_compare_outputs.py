@@ -115,6 +115,12 @@ def test_the_labels_of_a_short_logarithmic_axis_stay_apart(rates):
         assert all(box.count_overlaps(boxes) == 1 for box in boxes)
 
 
+def test_prodigy_is_a_level_among_the_rates_of_others():
+    comparison = uo.compare("prodigy", "sgd", steps=3, rates=[1e-4, 1e-3])
+    level = comparison.figure().axes[2].lines[0]
+    assert list(level.get_ydata()) == [comparison.results["Prodigy"].chosen.final_loss] * 2
+
+
 def test_the_film_draws_the_paths_step_by_step(comparison, tmp_path):
     from PIL import Image, ImageSequence
 

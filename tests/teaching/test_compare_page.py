@@ -285,13 +285,23 @@ def test_markers_and_labels_tell_the_truth_at_the_edges(visit, screen):
         assert overlap(beyond["at"] * 2, boxes(page, f"#{panel}")[0])
 
 
-def test_a_noisy_scheduled_run_names_its_seed_and_its_rate(visit):
-    page = visit(uo.compare("sgd:lr=0.2,schedule=cosine", problem="noisy", steps=10, rates=[]).html())
+def test_the_cards_name_the_seed_and_the_rate_in_force(visit):
+    comparison = uo.compare("sgd:lr=0.2,schedule=cosine", "prodigy", problem="noisy", steps=10, rates=[0.01, 1])
+    page = visit(comparison.html())
     assert "A path is the first seed's" in page.inner_text("#method")
     assert "first seed" in page.text_content("#left .xtitle")
     for step in (1, 6, 10):
         slide(page, "#step", step)
         assert float(card(page, 0)["rate"]) == pytest.approx(0.1 * (1 + np.cos(np.pi * (step - 1) / 10)), 1e-3)
+
+    slide(page, "#rate", 0)
+    prodigy = comparison.results["Prodigy"].chosen
+    assert [text.split(", ")[-1] for text in page.locator("#legend button").all_inner_texts()] == [
+        "here at rate 0.01",
+        "factor 1",
+    ]
+    assert float(card(page, 1)["d"]) == pytest.approx(prodigy.states[-1]["d"][0], 1e-2)
+    np.testing.assert_allclose(drawn(page, "sweep", "Prodigy")[:, 1], prodigy.final_loss, rtol=1e-5)
 
 
 @on_both_screens

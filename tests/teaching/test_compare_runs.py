@@ -49,11 +49,12 @@ def test_each_backend_lies_on_the_same_path(backend):
 
 
 @pytest.mark.parametrize(
-    ("problem", "start"), [("reddi", None), ("sparse", None), ("digits", None), ("maximum(x, 1)*exp(2) + y^2", (2, 1))]
+    ("problem", "start"),
+    [("reddi", None), ("sparse", None), ("digits", None), ("matrix", None), ("maximum(x, 1)*exp(2) + y^2", (2, 1))],
 )
 def test_the_other_problems_agree_between_backends(backend, problem, start):
     entries = ["sgd:backend=numpy,engine=reference", "sgd:engine=reference"]
-    seeds = 1 if problem in ("sparse", "digits") else None
+    seeds = 1 if problem in ("sparse", "digits", "matrix") else None
     comparison = uo.compare(entries, problem=problem, start=start, steps=2, seeds=seeds, learning_rate=0.5, rates=[])
     first, second = chosen(comparison)
     assert first.curve[-1] != first.curve[0]
@@ -159,6 +160,42 @@ def test_state_is_recorded_at_each_step():
     assert run.states == [{}, {"b": [1, 100]}, {"b": pytest.approx([0.9 + 0.999, 90 + 90])}]
 
 
+def test_averaging_entries_are_judged_at_their_averages(backend):
+    entries = "schedulefreesgd:engine=reference", "sgd:ema_decay=0.5,engine=reference"
+    comparison = uo.compare(*entries, problem="x + 0*y", start=(0, 0), steps=4, learning_rate=1, rates=[])
+    schedule_free, averaged = chosen(comparison)
+    # On a slope of 1 the steps go to -1, -2, -3 and -4, and schedule-free's average is their plain mean.
+    np.testing.assert_allclose(schedule_free.tracked[0, :, 0], [0, -1, -1.5, -2, -2.5], atol=1e-12)
+    np.testing.assert_allclose(averaged.tracked[0, :, 0], [0, -0.5, -1.25, -2.125, -3.0625])
+    np.testing.assert_array_equal(schedule_free.curve, schedule_free.tracked[0, :, 0])
+    assert "at the averaged weights: ScheduleFreeSGD" in comparison.method
+
+
+def test_a_schedule_free_rule_is_spared_the_schedule_of_the_problem():
+    entries = "adam", "schedulefreeadamw", "schedulefreeadamw:schedule=cosine"
+    runs = chosen(uo.compare(*entries, problem="matrix", steps=2, seeds=1, learning_rate=0.1, rates=[]))
+    assert [run.rates[-1] for run in runs] == pytest.approx([0.05, 0.1, 0.05])
+
+
+def test_prodigy_keeps_its_factor_beside_the_rates_of_others():
+    def rates(*entries, **arguments):
+        results = uo.compare(*entries, steps=2, **arguments).results.values()
+        return [[run.rate for run in result.runs] for result in results]
+
+    assert rates("prodigy", "prodigy:lr=0.5", "sgd", learning_rate=0.01, rates=[0.1]) == [[1], [0.5], [0.01, 0.1]]
+    assert rates("prodigy") == rates("prodigy:accumulate_steps=2", rates=[]) == [[1]]
+    assert rates("prodigy", rates=[0.5, 2]) == rates("prodigy", learning_rate=0.5, rates=[2]) == [[0.5, 2]]
+
+
+def test_prodigy_finds_a_step_size_in_proportion_to_the_distance():
+    near, far = (uo.compare("prodigy", problem="x^2 + y^2", start=(size, size)) for size in (0.01, 100))
+    for comparison, size in [(near, 0.01), (far, 100)]:
+        (run,) = chosen(comparison)
+        assert run.final_loss < 1e-4 * run.curve[0]
+        assert 0.05 * size < run.states[-1]["d"][0] < size
+        assert comparison.ranking[0].notes == (f"found the step size {run.states[-1]['d'][0]:.2g}",)
+
+
 def test_a_long_run_records_a_thousand_steps():
     (run,) = chosen(uo.compare("sgd:lr=0.001", problem="x^2/2", start=(1, 0), steps=1500, rates=[]))
     assert (len(run.steps), run.steps[-1]) == (1001, 1500)
@@ -255,6 +292,7 @@ def test_an_origin_shifts_a_rate_under_a_schedule_once():
         ("sgd", {"problem": "rosenbrok"}, "one of bowl, rosenbrock"),
         ("sgd", {"problem": "rosenbrok", "start": (1, 1)}, "one of bowl, rosenbrock"),
         ("sgd", {"problem": 3}, "problem must be"),
+        ("schedulefreesgd", {"problem": "reddi"}, "could not clip"),
         ("sgd", {"steps": 0}, "steps must be"),
         ("sgd", {"steps": 10**9}, "steps must be"),
         ("sgd", {"seeds": 3}, "no noise"),

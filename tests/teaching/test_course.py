@@ -3,6 +3,7 @@
 import argparse
 import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -34,9 +35,16 @@ def factor(run, first, last):
     return np.exp(np.polyfit(steps, np.log(run.curve[steps]), 1)[0] / 2)
 
 
+def table(heading):
+    """The numbers in each row of the table that has this in its header, by rule."""
+    rows = COURSE[COURSE.index(heading) :].split("\n\n")[0].splitlines()[2:]
+    cells = [[cell.split()[0].replace(",", "") for cell in row.strip("|").split("|")] for row in rows]
+    return {name: [float(number) for number in numbers] for name, *numbers in cells}
+
+
 def test_each_lesson_has_its_picture():
     assert re.findall(r"\(images/(.*)\)", COURSE) == list(COMMANDS)
-    assert len(COMMANDS) == 6
+    assert len(COMMANDS) == 9
     assert all((DOCS / "images" / picture).is_file() for picture in COMMANDS)
 
 
@@ -97,3 +105,49 @@ def test_lamb_leads_with_a_large_batch():
     assert lamb.final_loss < adam.final_loss < momentum.final_loss
     assert lars.final_loss == pytest.approx(momentum.final_loss, rel=0.1)
     assert all(lamb.tracked[:, -1].mean() > run.tracked[:, -1].mean() for run in (momentum, lars, adam))
+
+
+def test_a_rotation_costs_adam_its_lead_and_muon_nothing():
+    """At the rates that the full search chose. Muon magnifies rounding, so its loss differs between machines."""
+    quoted, runs = table("Best rate, aligned"), {}
+    for picture, column in [("aligned.png", 0), ("matrix.png", 2)]:
+        runs[picture] = lesson(picture, entries=[f"{name}:lr={row[column]}" for name, row in quoted.items()])
+        for run, (name, row) in zip(runs[picture], quoted.items(), strict=True):
+            assert run.final_loss == pytest.approx(row[column + 1], rel=0.35 if name == "Muon" else 0.1)
+    (momentum, adam, muon, _), (turned_momentum, turned_adam, turned_muon, turned_soap) = runs.values()
+    assert (momentum.tracked[:, -1] == 12).all()
+    assert (adam.tracked[:, -1] == 16).all()
+    np.testing.assert_allclose(turned_momentum.losses, momentum.losses, rtol=1e-8)
+    np.testing.assert_allclose(turned_muon.losses[:, :3], muon.losses[:, :3], rtol=1e-8)
+    assert turned_adam.final_loss > turned_momentum.final_loss
+    assert turned_adam.final_loss / turned_soap.final_loss == pytest.approx(50, rel=0.1)
+
+
+def test_the_layer_has_the_stated_curvatures_and_reports_its_expected_loss():
+    problem = replace(PROBLEMS["matrix"], batch_size=20_000)
+    inputs, targets = problem.batch(np.random.default_rng(0), 0)
+    np.testing.assert_allclose(np.linalg.eigvalsh(np.cov(inputs.T)), np.geomspace(1e-4, 1, 16), rtol=0.05)
+    best = np.linalg.lstsq(inputs, targets, rcond=None)[0]
+    weights = [{"w": share * best} for share in (0.89, 0.91)]
+    losses, learnt = problem.observe(weights).T
+    np.testing.assert_allclose(losses, [problem.loss(own, inputs, targets) for own in weights], rtol=0.03)
+    assert learnt.tolist() == [0, 16]
+
+
+def test_muon_evens_out_the_singular_values():
+    left, right = np.linalg.qr(np.random.default_rng(0).normal(size=(2, 16, 16)))[0]
+    gradient = left * np.geomspace(1, 0.01, 16) @ right
+    step = -uo.Muon(1.0, engine="reference").apply_gradients(gradient, np.zeros((16, 16)))
+    sizes = left.T @ step @ right.T
+    np.testing.assert_allclose(sizes, np.diag(sizes.diagonal()), atol=1e-9)
+    assert 0.68 < sizes.diagonal().min() < sizes.diagonal().max() < 1.21
+
+
+def test_the_gain_on_a_network_and_its_price_in_state():
+    quoted = table("State for a 32 × 32 matrix")
+    runs = lesson("network.png", entries=[f"{name}:lr={rate}" for name, (rate, *_) in quoted.items()])
+    for run, (name, (rate, loss, values)) in zip(runs, quoted.items(), strict=True):
+        assert run.final_loss == pytest.approx(loss, abs=0.005)
+        optimizer = getattr(uo, name)(rate, engine="reference")
+        optimizer.apply_gradients({"w": np.eye(32)}, {"w": np.zeros((32, 32))})
+        assert sum(slot.size for slot in optimizer.state()["w"].values()) == values

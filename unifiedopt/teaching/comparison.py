@@ -16,7 +16,7 @@ from unifiedopt.options import NON_NEGATIVE, POSITIVE, Number, flag
 from unifiedopt.teaching.outcome import Comparison, check_destination
 from unifiedopt.teaching.problems.base import Problem, Surface
 from unifiedopt.teaching.problems.custom import check_start, find_problem
-from unifiedopt.teaching.race.entries import Competitor, Entry, resolve
+from unifiedopt.teaching.race.entries import Competitor, Entry, resolve_all
 from unifiedopt.teaching.race.tuning import RateBudget, tune
 
 MAX_ENTRIES, MAX_RATES, MAX_SEEDS, MAX_STEPS = 24, 50, 50, 100_000
@@ -64,9 +64,9 @@ def compare(
         check_destination(destination)
     calm = flag("calm", calm)
     task = _adjust(find_problem(problem, start), steps, seeds, noise, title)
-    budget = RateBudget.of(task, _check_rates(rates))
-    competitors = [resolve(entry, task, learning_rate, backend) for entry in _collect(entries, task)]
-    competitors = _number_repeats(competitors)
+    rates = _check_rates(rates)
+    competitors = _number_repeats(resolve_all(_collect(entries, task), task, learning_rate, backend, bool(rates)))
+    budget = RateBudget.of(task, rates if any(each.shares_rates for each in competitors) else ())
     for competitor in competitors:
         if competitor.fixed_rate is None and not budget.rates:
             raise InvalidValueError(f"there are no rates to try, so {competitor.label} needs a learning_rate")

@@ -41,6 +41,7 @@ function fillCard(card, entry) {
     element("label", { hidden: options.length === 0 }, "State of ", select),
     element("table"),
     element("p", { hidden: data.seeds === 1 }, "The loss is the mean of the seeds, and the state is the first seed's."),
+    element("p", { hidden: !entry.averaged }, "The loss and the path are those of the averaged weights."),
     element("pre", {}, ...words(entry.equation.replaceAll(",  ", "\n"))),
     element("p", {}, ...words(entry.settings)),
     element("p", {}, entry.paper),
@@ -48,8 +49,8 @@ function fillCard(card, entry) {
   return card;
 }
 
-function stateRows({ run, best }, frame, weightName) {
-  const rates = [["rate", run.scheduled ? number(run.scheduled[lastFrame(run, frame)]) : run.rate]];
+function stateRows({ entry, run, best }, frame, weightName) {
+  const rates = [[entry.rateName, run.scheduled ? number(run.scheduled[lastFrame(run, frame)]) : run.rate]];
   if (best) rates.push(["ranked at rate", best.rate]);
   if (hasDiverged(run, frame)) return [...rates, ["diverged", `at step ${run.divergedAt}`]];
   const ofAll = data.seeds > 1 ? ", mean" : "";
@@ -70,7 +71,7 @@ function showState(card, shown, frame, weight) {
 
 function showLegendButton(button, { entry, run, best }, pressed) {
   const named = entry.label.match(/lr=([^,)]+)/)?.[1];
-  const rate = named === run.rate ? "" : `, ${named ? "here at " : best ? "calm " : ""}rate ${run.rate}`;
+  const rate = named === run.rate ? "" : `, ${named ? "here at " : best ? "calm " : ""}${entry.rateName} ${run.rate}`;
   const fate = run.divergedAt === null ? "" : `: diverged at step ${run.divergedAt}`;
   button.replaceChildren(swatch(entry), ...words(entry.label + rate + fate));
   button.setAttribute("aria-pressed", pressed);

@@ -104,8 +104,10 @@ class Picture:
         bar.ax.set_title(problem.loss_label, size=11, loc="left")
         for result, style in zip(self.scene.results, self.scene.styles):
             paths = result.chosen.tracked
-            self._draw_line(axes, *visible_path(paths[0], contours.window).T, style, dotted=len(self.steps) <= 101)
-            self._draw_head(axes, *np.where(np.isfinite(result.chosen.curve), paths[0].T, np.nan), style)
+            x, y = visible_path(paths[0], contours.window).T
+            self._draw_line(axes, x, y, style, dotted=len(self.steps) <= 101)
+            x, y = np.where(np.isfinite(result.chosen.curve), paths[0].T, np.nan)  # it ends when any seed diverges
+            self._draw_head(axes, x, y, style)
             if len(paths) > 1:
                 (others,) = axes.plot([], [], ls="", **_marker(style, 0.3), alpha=0.7, zorder=4)
                 self.moving.append((others, _setter(others, lambda frame, paths=paths: paths[1:, frame].T)))
@@ -157,6 +159,10 @@ class Picture:
         self._scale_loss(axes, scene.sweep_range)
         axes.set_xscale("log")
         for index, (result, style) in enumerate(zip(scene.results, scene.styles)):
+            if not result.competitor.shares_rates:  # a level for the others to reach
+                axes.axhline(np.clip(result.chosen.final_loss, *scene.sweep_range), **_line(style) | {"ls": "-."})
+            if not result.sweep:
+                continue
             rates = np.array([run.rate for run in result.sweep])
             finals = np.array([run.final_losses for run in result.sweep]).clip(scene.sweep_range[0])
             axes.fill_between(rates, finals.min(axis=1), finals.max(axis=1), color=style.colour, alpha=0.18, lw=0)

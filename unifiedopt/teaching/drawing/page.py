@@ -47,7 +47,7 @@ def render_page(problem: Problem, budget: RateBudget, results: Sequence[Result],
         "sweepRange": scene.sweep_range,
         "surface": _surface(scene),
         "entries": [_entry(problem, result, style) for result, style in zip(results, scene.styles)],
-        "tuned": all(result.tuned for result in results),
+        "tuned": all(result.tuned or not result.competitor.shares_rates for result in results) and bool(budget.rates),
         "calm": calm,
         "views": {"best": _view(best), "calm": _view(calmer) if calmer.is_calmed else None, "shared": shared},
     }
@@ -116,6 +116,9 @@ def _entry(problem: Problem, result: Result, style: Style) -> dict[str, Any]:
     finals = np.array([run.final_losses for run in result.sweep]).reshape(-1, problem.seeds)
     return {
         "label": result.label,
+        "rateName": "factor" if competitor.finds_step_size else "rate",
+        "sharesRates": competitor.shares_rates,
+        "averaged": competitor.is_averaged,
         "style": asdict(style),
         "equation": equation,
         "paper": paper,

@@ -142,7 +142,15 @@ function sweepPanel(shown) {
   const names = ["rate", "final loss"];
   const point = (run) => [[run.numericRate], [clamp(run.finalLoss, range)]];
   const label = (run) => readout(names, [[run.numericRate, run.finalLoss]]);
+  const tried = data.entries.flatMap((entry) => entry.sweep.rates);
+  const [low, high] = [Math.min(...tried), Math.max(...tried)];
   const traces = shown.flatMap(({ entry, run, best }, row) => {
+    if (!entry.sharesRates) {
+      // A level for the others to reach.
+      const look = { line: { color: entry.style.colour, dash: "dashdot" } };
+      const label = readout(["final loss"], [[run.finalLoss], [run.finalLoss]]);
+      return [line(entry, [low, high], lift([run.finalLoss, run.finalLoss], range), { ...look, ...label })];
+    }
     const { rates, mean } = entry.sweep;
     const lost = rates.filter((_, i) => mean[i] === null);
     const cross = { color: entry.style.colour, symbol: "x-thin-open", size: 7, line: { width: 2 } };
@@ -158,8 +166,6 @@ function sweepPanel(shown) {
       ...(best ? [head(entry, ...point(best), { marker: ring, ...label(best) })] : []),
     ];
   });
-  const tried = data.entries.flatMap((entry) => entry.sweep.rates);
-  const [low, high] = [Math.min(...tried), Math.max(...tried)];
   const margin = (high / low) ** 0.04;
   const keys = [
     ...(shown.some(({ best }) => best) ? ["○ best"] : []),

@@ -60,7 +60,8 @@ class Scene:
     def caption(self, result: Result) -> str:
         """The label, with the rate and the fate of the drawn run, and its rank if the picture does not show that."""
         run, rate, standing = result.chosen, show_value(result.chosen.rate), self.standing(result)
-        text = result.label if f"lr={rate}" in result.label else f"{result.label}, rate {rate}"
+        noun = "factor" if result.competitor.finds_step_size else "rate"
+        text = result.label if f"lr={rate}" in result.label else f"{result.label}, {noun} {rate}"
         if run.diverged_at is not None:
             return f"{text}: diverged at step {run.diverged_at}"
         if standing.learning_rate != run.rate:

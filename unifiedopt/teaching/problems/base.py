@@ -48,6 +48,7 @@ class Problem:
     loss_label: str = "loss"
     log_loss: bool = True  # draw the loss on a logarithmic axis, unless it is ever negative
     tracked: tuple[str, ...] = ()  # what `track` returns: x and y, one other quantity, or nothing
+    clips_weights: bool = False
     dtype: str = "float64"
 
     def initial(self, random: np.random.Generator) -> Any:

@@ -1,11 +1,28 @@
 """The built-in problems. Every surface has the lowest value 0."""
 
+from dataclasses import replace
+
 from unifiedopt import ops
 from unifiedopt.teaching.problems.base import Problem, Surface
-from unifiedopt.teaching.problems.tasks import Counterexample, DigitsNetwork, SparseRegression
+from unifiedopt.teaching.problems.tasks import Counterexample, DigitsNetwork, LinearLayer, SparseRegression
 
 SOLVED = 1e-6
 
+_MATRIX = LinearLayer(
+    name="matrix",
+    title="A linear layer with correlated inputs",
+    lesson="Each coordinate mixes steep and shallow directions; Muon and SOAP still even them out.",
+    rotated=True,
+    decades=(-2, 1),
+    schedule="cosine",
+    suggested=("momentum", "adam", "muon", "soap"),
+    # The same memories and no decay, so that only the preconditioners differ.
+    presets={
+        "adam": {"beta_2": 0.95},
+        "muon": {"momentum": 0.9, "weight_decay": 0.0},
+        "soap": {"beta_1": 0.9, "weight_decay": 0.0},
+    },
+)
 _PROBLEMS = (
     Surface(
         name="bowl",
@@ -104,10 +121,18 @@ _PROBLEMS = (
         suggested=("adagrad", "ftrl"),
         presets={"ftrl": {"l1": 0.5}},
     ),
+    _MATRIX,
+    replace(
+        _MATRIX,
+        name="matrix-aligned",
+        title="A linear layer with uncorrelated inputs",
+        lesson="The steep and the shallow directions are the axes, so a rate for each coordinate evens them out.",
+        rotated=False,
+    ),
     DigitsNetwork(
         name="digits",
         title="A small network on handwritten digits",
-        lesson="Once each rate is tuned, the rules reach nearly the same accuracy.",
+        lesson="Once each rate is tuned, the rules reach nearly the same accuracy, though not the same loss.",
         batch_size=64,
         steps=100,
         frames=20,

@@ -1,8 +1,8 @@
-"""The problems that are not a surface: Reddi's counterexample, and two models fitted to data."""
+"""The problems that are not a surface: Reddi's counterexample, and models fitted to data."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ class Counterexample(Problem):
 
     slopes: tuple[float, ...] = (3.0, -1.0, -1.0)
     tracked: tuple[str, ...] = ("x (the best is −1)",)
+    clips_weights: bool = True
 
     def initial(self, random: np.random.Generator) -> Any:
         return {"x": np.zeros(1, self.dtype)}
@@ -46,6 +47,46 @@ class Counterexample(Problem):
         # The weight is clipped in place, or it would lose its state. An SGD step at rate 1 does so on any backend.
         excess = {"x": self.tensor(x - x.clip(-1, 1))}
         return SGD(1.0, engine="reference").apply_gradients(excess, weights)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearLayer(Problem):
+    """Least squares for one square matrix, on inputs whose variance differs from direction to direction."""
+
+    rotated: bool  # else those directions are the axes; nothing else differs, not even the random numbers
+    size: int = 16
+    least_variance: float = 1e-4  # and the greatest is 1
+    batch_size: int = 64
+    seeds: int = 3
+    frames: int = 50
+    tracked: tuple[str, ...] = ("directions learnt (of 16)",)
+
+    @cached_property
+    def _truth(self) -> tuple[Array, Array, Array]:
+        """The directions as rows, the inputs' deviation along each, and the best matrix."""
+        random = np.random.default_rng(100)  # apart from the seeds of the runs
+        best, mixing = random.normal(size=(2, self.size, self.size))
+        directions = np.linalg.qr(mixing)[0] if self.rotated else np.eye(self.size)
+        return directions, np.geomspace(1, self.least_variance, self.size) ** 0.5, directions.T @ best / self.size**0.5
+
+    def initial(self, random: np.random.Generator) -> Any:
+        return {"w": np.zeros((self.size, self.size), self.dtype)}
+
+    def batch(self, random: np.random.Generator, step: int) -> Batch:
+        directions, deviations, best = self._truth
+        inputs = random.normal(0, deviations, (self.batch_size, self.size)) @ directions
+        return inputs, inputs @ best
+
+    def loss(self, weights: Any, *batch: Any) -> Any:
+        inputs, targets = batch
+        return ops.sum((ops.matmul(inputs, weights["w"]) - targets) ** 2) / (2 * self.batch_size)
+
+    def observe(self, weights: Sequence[Any]) -> Array:
+        """The expected loss, and the directions in which less than a tenth of the first error is left."""
+        directions, deviations, best = self._truth
+        errors = np.linalg.norm(directions @ np.stack([to_numpy(own["w"]) - best for own in weights]), axis=2)
+        learnt = errors < np.linalg.norm(directions @ best, axis=1) / 10
+        return np.column_stack([np.square(errors * deviations).sum(axis=1) / 2, learnt.sum(axis=1)])
 
 
 class Data(NamedTuple):
@@ -106,6 +147,8 @@ class DigitsNetwork(Model):
     widths: tuple[int, ...] = (64, 32, 32, 10)
     loss_label: str = "training loss"
     tracked: tuple[str, ...] = ("test accuracy (%)",)
+    # Muon's authors leave the output layer to AdamW, and in a plain dict it cannot tell which that is.
+    presets: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: {"muon": {"adam_weights": "layer3"}})
 
     @staticmethod
     @cache

@@ -1,8 +1,8 @@
 """One competitor in a comparison: an optimizer with its settings, convention and backend."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from unifiedopt import rules
@@ -84,6 +84,17 @@ class Competitor:
     backend: str
     schedule: str
     fixed_rate: Any  # None when the rate is to be tuned
+    shares_rates: bool = True  # else the comparison's rates are step sizes, and its own is not
+
+    @property
+    def finds_step_size(self) -> bool:
+        """Its rate is a factor near 1 on a step size that it estimates."""
+        return issubclass(self.kind, rules.Prodigy)
+
+    @property
+    def is_averaged(self) -> bool:
+        """It trains at one point, and is evaluated at an average."""
+        return self.kind.evaluation is not None or self.settings.get("ema_decay") is not None
 
     def build(self, rate: Any, steps: int) -> Any:
         factor = SCHEDULES[self.schedule](steps)
@@ -95,10 +106,30 @@ class Competitor:
         return self.kind(lambda step: unscheduled(step) * factor(step), **settings)
 
 
-def resolve(entry: Entry, problem: Problem, learning_rate: Any, backend: str | None) -> Competitor:
+def resolve_all(
+    entries: Sequence[Entry], problem: Problem, learning_rate: Any, backend: str | None, rates_given: bool
+) -> list[Competitor]:
+    """Prodigy is not tuned. Rates that are given for all entries reach it only if no other rule takes part."""
+    competitors = [_resolve(entry, problem, learning_rate, backend) for entry in entries]
+    if (rates_given or learning_rate is not None) and all(each.finds_step_size for each in competitors):
+        return competitors
+    return [
+        replace(each, fixed_rate=entry.settings.get("learning_rate", 1.0), shares_rates=False)
+        if each.finds_step_size
+        else each
+        for entry, each in zip(entries, competitors)
+    ]
+
+
+def _resolve(entry: Entry, problem: Problem, learning_rate: Any, backend: str | None) -> Competitor:
     title, kind, implied = find_optimizer(entry.optimizer)
     settings = {**implied, **entry.settings}
     fixed_rate = settings.pop("learning_rate", learning_rate)
+    schedule_free = kind.evaluation is not None
+    if schedule_free and problem.clips_weights:
+        raise InvalidValueError(
+            f"{problem.name} clips the weight, but could not clip the other point that {title} keeps"
+        )
     presets = problem.presets.get(kind.__name__.lower(), {})
     presets = {name: value for name, value in presets.items() if name not in settings}
     backend = registry.load(entry.backend or backend or registry.backend()).name
@@ -110,7 +141,7 @@ def resolve(entry: Entry, problem: Problem, learning_rate: Any, backend: str | N
         settings={**presets, **settings},
         presets=presets,
         backend=backend,
-        schedule=entry.schedule or problem.schedule,
+        schedule=entry.schedule or ("constant" if schedule_free else problem.schedule),
         fixed_rate=fixed_rate,
     )
     competitor.build(1.0 if fixed_rate is None else fixed_rate, problem.steps)  # a bad setting fails before any run

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from unifiedopt.teaching.problems.base import Problem, Surface
+from unifiedopt.teaching.race.entries import Competitor
 from unifiedopt.teaching.race.tuning import RateBudget, Result
 from unifiedopt.teaching.variants import show_value
 
@@ -76,6 +77,8 @@ def _notes(problem: Problem, result: Result, twin: Result) -> list[str]:
         notes.append(f"solved at step {solved_at}")
     elif run.final_loss > run.curve[0]:
         notes.append("ended above its start")
+    if result.competitor.finds_step_size and run.diverged_at is None:
+        notes += [f"found the step size {d:.2g}" for d in run.states[-1].get("d", ())]
     if twin is not result:
         notes.append(f"same path as {twin.label}, within {_gap(problem, result, twin):.0e}".replace("0e+00", "0"))
     if result.tuned and len(result.sweep) > 1 and run.diverged_at is None:
@@ -114,7 +117,7 @@ def describe_method(problem: Problem, budget: RateBudget, results: Sequence[Resu
     """How the comparison was made, for the foot of every table and picture."""
     tuned = [result for result in results if result.tuned]
     if tuned:
-        who = "Each optimizer's rate" if len(tuned) == len(results) else "Each rate not marked as fixed"
+        who = "Each optimizer's rate" if len(tuned) == len(results) else "Each rate that was not fixed"
         sentences = [
             f"{who} was tuned on the same budget: {budget.runs_for(tuned[0].competitor)} rates "
             f"from {budget.rates[0]:g} to {budget.rates[-1]:g}, {problem.steps} steps each."
@@ -128,14 +131,30 @@ def describe_method(problem: Problem, budget: RateBudget, results: Sequence[Resu
         sentences.append(f"All share {problem.seeds} seeds: curves show the mean and bands the range.")
         if isinstance(problem, Surface):
             sentences.append("A path is the first seed's, and the small marks are where the others are.")
-    if problem.schedule != "constant":
-        sentences.append(f"Rates follow the {problem.schedule} schedule unless a label says otherwise.")
-    presets: dict[str, dict[str, Any]] = {}
-    for result in results:
-        presets.setdefault(result.competitor.kind.__name__, {}).update(result.competitor.presets)
-    for name, settings in presets.items():
-        listed = ", ".join(f"{setting}={show_value(value)}" for setting, value in settings.items())
-        sentences += [f"On this problem, {name} defaults to {listed}."] if settings else []
+    sentences += _treatments(problem, [result.competitor for result in results])
     if problem.dtype != "float64":
         sentences.append(f"All runs are in {problem.dtype}.")
     return " ".join(sentences)
+
+
+def _treatments(problem: Problem, competitors: Sequence[Competitor]) -> list[str]:
+    """Sentences on what some entries get and others do not."""
+    sentences = []
+    if problem.schedule != "constant":
+        exempt = " or the rule is schedule-free" * any(each.kind.evaluation for each in competitors)
+        sentences.append(f"Rates follow the {problem.schedule} schedule unless a label says otherwise{exempt}.")
+    if averaged := [each.label for each in competitors if each.is_averaged]:
+        sentences.append(f"Judged and drawn at the averaged weights: {', '.join(averaged)}.")
+    if not all(each.shares_rates for each in competitors):
+        sentences.append(
+            "Prodigy finds its own step size. Its rate is a factor on that, and is neither tuned nor shared."
+        )
+    presets: dict[str, dict[str, Any]] = {}
+    for each in competitors:
+        presets.setdefault(each.kind.__name__, {}).update(each.presets)
+    defaults = [
+        f"{name} defaults to {', '.join(f'{setting}={show_value(value)}' for setting, value in settings.items())}"
+        for name, settings in presets.items()
+        if settings
+    ]
+    return sentences + [f"On this problem, {'; '.join(defaults)}."] * bool(defaults)

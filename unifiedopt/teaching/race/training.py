@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Array
 from unifiedopt.data import variables
+from unifiedopt.optimizer import stepper_of
 from unifiedopt.step.recoding import without_codes
 from unifiedopt.teaching.problems.base import Problem, tolerant
 from unifiedopt.teaching.race.entries import Competitor
@@ -66,6 +68,7 @@ class Run:
 
 @dataclass
 class _Learner:
+    competitor: Competitor
     run: Run
     seed: int
     optimizer: Any
@@ -93,7 +96,7 @@ def _fill(
     randoms = [np.random.default_rng(seed) for seed in range(problem.seeds)]
     starts = [problem.initial(random) for random in randoms]
     learners = [
-        _Learner(run, seed, competitor.build(run.rate, problem.steps), variables(start))
+        _Learner(competitor, run, seed, competitor.build(run.rate, problem.steps), variables(start))
         for competitor, run in members
         for seed, start in enumerate(starts)
     ]
@@ -118,7 +121,8 @@ def _step(problem: Problem, learners: list[_Learner], batches: list[Any]) -> Non
 
 def _record(problem: Problem, learners: list[_Learner], frame: int) -> list[_Learner]:
     """Write down one frame; gives the learners that have not diverged."""
-    rows = problem.observe([learner.weights for learner in learners])
+    with ExitStack() as averages:
+        rows = problem.observe([_judged_weights(learner, averages) for learner in learners])
     alive = []
     for learner, row in zip(learners, rows.tolist()):
         run, finite = learner.run, all(map(math.isfinite, row))
@@ -128,10 +132,24 @@ def _record(problem: Problem, learners: list[_Learner], frame: int) -> list[_Lea
             continue
         run.losses[learner.seed, frame], run.tracked[learner.seed, frame] = row[0], row[1:]
         if learner.seed == 0:
-            run.states.append(_summarise(learner.optimizer.state()))
+            run.states.append(_summarise(learner.optimizer.state()) | _step_size(learner))
             run.rates.append(learner.optimizer.learning_rate_at(max(learner.optimizer.step_count - 1, 0)))
         alive.append(learner)
     return alive
+
+
+def _judged_weights(learner: _Learner, averages: ExitStack) -> Any:
+    if not learner.competitor.is_averaged:
+        return learner.weights
+    return averages.enter_context(learner.optimizer.averaged(learner.weights))
+
+
+def _step_size(learner: _Learner) -> dict[str, list[float]]:
+    """Prodigy's estimate, of which each weight has a copy."""
+    if not (learner.competitor.finds_step_size and learner.optimizer.step_count):
+        return {}
+    state = stepper_of(learner.optimizer).state
+    return {"d": [max(state.saved(entry).running.get("d", 0.0) for entry in state.entries.values() if entry.spec)]}
 
 
 def _summarise(state: dict[str, dict[str, Array]]) -> dict[str, list[float]]:

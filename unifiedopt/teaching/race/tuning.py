@@ -31,7 +31,7 @@ class RateBudget:
     def first_round(self, competitor: Competitor) -> list[Any]:
         """A fixed rate comes first. The others are still run, for the plot of loss against rate."""
         fixed = [] if competitor.fixed_rate is None else [competitor.fixed_rate]
-        return [*fixed, *(rate for rate in self.rates if rate not in fixed)]
+        return [*fixed, *(rate for rate in self.rates if competitor.shares_rates and rate not in fixed)]
 
     def refines(self, competitor: Competitor) -> bool:
         return self.refined and competitor.fixed_rate is None
@@ -65,7 +65,9 @@ class Result:
 
     @property
     def sweep(self) -> list[Run]:
-        """The runs whose rate is a positive number, lowest first."""
+        """The runs whose rate is a positive number, lowest first. Empty if it has no place among the others' rates."""
+        if not self.competitor.shares_rates:
+            return []
         numeric = [run for run in self.runs if isinstance(run.rate, numbers.Real) and float(run.rate) > 0]
         return sorted(numeric, key=lambda run: run.rate)
 
@@ -77,6 +79,8 @@ class Result:
 
     def fixed_at(self, rate: float) -> "Result":
         """What this would be if the entry had asked for that rate."""
+        if not self.competitor.shares_rates:
+            return self
         return Result(replace(self.competitor, fixed_rate=rate), self.runs, self.at(rate))
 
 
