@@ -4,14 +4,13 @@ import functools
 import math
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Spec
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
@@ -19,39 +18,40 @@ from unifiedopt.interop.link import override_all
 from unifiedopt.optimizer import Optimizer, stepper_of
 from unifiedopt.program.slots import MASTER
 from unifiedopt.program.stages import weight_change
+from unifiedopt.program.task import totals_of
 from unifiedopt.program.tracing import trace
 from unifiedopt.rates import check_rate_value
 from unifiedopt.schedules import Schedule
 from unifiedopt.step import interrupts
+from unifiedopt.step.averaging import average_of, has_average
+from unifiedopt.step.counting import kept_numbers
 from unifiedopt.step.recipes import Recipes, check_engine
-from unifiedopt.step.recoding import recoded, stored_as
+from unifiedopt.step.recoding import recoded
 from unifiedopt.step.restore import check_saved, check_traceable
-from unifiedopt.step.state import COUNT, Entry, Progress, Row, State
+from unifiedopt.step.state import Progress
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.checks import WORKING_DTYPES, check_weight
-from unifiedopt.weights.tree import distinct, flat_tree, listed
+from unifiedopt.weights.tree import flat_tree, listed
 
-BACKEND = registry.load("jax")
-ABSENT = optax.MaskedNode()
+from .optax_state import (
+    BACKEND,
+    RunningState,
+    UnifiedState,
+    as_pure,
+    as_state,
+    entries_of,
+    flatten,
+    is_array,
+    is_routed,
+    keeps_numbers,
+    like,
+    parts_of,
+    routed,
+    sharing,
+)
 
 _supplied: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
 """The `learning_rate` with which each optimizer's pure form last made an update, for `uo.save`."""
-
-
-class UnifiedState(NamedTuple):
-    """What an option does not need is None, which costs a jitted step nothing."""
-
-    count: Tensor
-    """Updates applied."""
-    slots: dict[str, Any]
-    """By slot name, a tree like the parameters, with `optax.MaskedNode()` where a weight has no such slot."""
-    masters: dict[str, Tensor] | Tensor
-    """By weight name, the float32 values of half-precision weights."""
-    lazy_counts: dict[str, Tensor] | Tensor
-    """By weight name, the updates of the weights that do not go by `count`."""
-    pending: Tensor
-    skipped: Tensor
-    global_norm: Tensor
 
 
 class _Pure:
@@ -73,18 +73,20 @@ class _Pure:
 
     @functools.cached_property
     def _recipes(self) -> Recipes:
-        recipes = stepper_of(self._rule(**self._given)).recipes
-        recipes.origins = self._loaded[0]
+        return stepper_of(self._rule(**self._given)).recipes
+
+    def _recipes_for(self, params: Any, by_model: bool) -> Recipes:
+        recipes = self._recipes
+        recipes.origins = routed(recipes, self._loaded[0], params) if by_model else self._loaded[0]
         return recipes
 
-    def init(self, source: Stepper, params: Any) -> UnifiedState:
+    def init(self, source: Stepper, params: Any) -> UnifiedState | RunningState:
         """The state that `source` has, and first values for the rest."""
-        recipes, (names, weights, layout) = self._recipes, _flatten(params)
-        check_engine(recipes)
+        names, weights, layout = flatten(params)
+        check_engine(self._recipes)
         known, progress = dict(source.state.waiting), Progress()
         if weights:  # optax calls `init` without any to learn which parts of the state mirror the parameters
             source.check_backend(BACKEND)
-            recipes.check_patterns(names)
             known |= {name: source.state.saved(e) for name, e in source.state.by_name().items() if e.spec}
             progress = source.state.host_progress()
             if lost := sorted(known.keys() - set(names)):
@@ -92,8 +94,12 @@ class _Pure:
                     f"this optimizer has state for {listed(lost)}, but the parameters are {listed(names)}; nest them "
                     "as they were, or start afresh with type(opt)(**opt.given).as_optax()"
                 )
-        columns: dict[str, list[Any]] = {slot: [ABSENT] * len(weights) for slot in recipes.slot_names()}
-        masters, counts = {}, {}
+        recipes = self._recipes_for(params, by_model=not known)  # a weight that has state goes on as it began
+        if weights:
+            recipes.check_patterns(names)
+        absent = None if any(origin.matrix for origin in recipes.origins.values()) else optax.MaskedNode()
+        columns: dict[str, list[Any]] = {slot: [absent] * len(weights) for slot in recipes.slot_names()}
+        masters, counts, running, usual = {}, {}, {}, {}
         for position, (name, weight) in enumerate(zip(names, weights)):
             if (recipe := recipes.of(name)) is None:
                 continue
@@ -112,10 +118,12 @@ class _Pure:
                 if slot == MASTER:
                     masters[name] = cell
                 else:
-                    columns.setdefault(slot, [ABSENT] * len(weights))[position] = cell
-            if (count := saved.count if saved else 0) != progress.step or recipe.choice.lazy:
+                    columns.setdefault(slot, [absent] * len(weights))[position] = cell
+            count = saved.count if saved else 0
+            numbers = running[name] = kept_numbers(recipe, saved.running if saved else {})
+            if count != progress.step or recipe.choice.lazy or usual.setdefault(recipe, numbers) != numbers:
                 counts[name] = _counter(count)
-        return UnifiedState(
+        state = UnifiedState(
             count=_counter(progress.step),
             slots={slot: layout.unflatten(cells) for slot, cells in columns.items()},
             # Without parameters, empty dicts would look to optax like parts that mirror them. An array does not.
@@ -125,17 +133,24 @@ class _Pure:
             skipped=_counter(progress.skipped) if recipes.skips else None,
             global_norm=_counter(math.nan if progress[3] is None else progress[3]) if recipes.measures else None,
         )
+        if not keeps_numbers(recipes):
+            return state
+        holders = dict.fromkeys(sharing(recipes, names, counts).values())
+        kept = {name: {key: _counter(float(x)) for key, x in running[name].items()} for name in holders}
+        return RunningState(*state, kept if weights else _counter(0))
 
     @functools.partial(jax.jit, static_argnums=0, inline=True)
-    def update(self, gradients: Any, state: UnifiedState, params: Any, rate: Tensor) -> tuple[Any, UnifiedState]:
-        names, weights, layout = _flatten(gradients if params is None else params)
+    def update(self, gradients: Any, state: Any, params: Any, rate: Tensor) -> tuple[Any, Any]:
+        model = gradients if params is None else params
+        names, weights, layout = flatten(model)
         if not weights:
             return gradients, state
-        given, recipes, schedule = _like(layout, "the gradients", gradients), self._recipes, self._schedule
+        given, schedule = like(layout, "the gradients", gradients), self._schedule
+        recipes = self._recipes_for(model, is_routed(state, layout))
         if params is None:
             weights = [jnp.zeros_like(g, WORKING_DTYPES.get(g.dtype.name, g.dtype)) for g in given]
         stepper = Stepper(recipes)
-        stepper.state, stepper.stage = _as_state(recipes, state, names, weights, layout), weight_change
+        stepper.state, stepper.stage = as_state(recipes, state, names, weights, layout), weight_change
         for own, override in zip(recipes.rates, self._loaded[1]):
             own.override = override
         if schedule or rate is not None:  # in the default float, since float32 would narrow all that it meets
@@ -145,50 +160,35 @@ class _Pure:
         for own in recipes.rates:
             own.override = None
         for batch in stepper.plan.batches if params is None and stepper.plan else ():
-            if "weight" in trace(batch.task).inputs:
+            tasks = [batch.task, *([totals_of(batch.task)] if batch.task.total_names else [])]
+            if any("weight" in trace(task).inputs for task in tasks):
                 raise InvalidValueError(
                     f"with these options {batch.task.rule.__name__} reads the weights; "
                     "call update(gradients, state, params)"
                 )
 
         updates = list(map(_as_update, results, weights, given, [params is not None] * len(weights)))
-        entries, (count, *others) = stepper.state.by_name(), stepper.state.counters
-        return layout.unflatten(updates), UnifiedState(
-            count,
-            {slot: layout.unflatten([entries[n].slots.get(slot, ABSENT) for n in names]) for slot in state.slots},
-            {name: entries[name].slots.get(MASTER, old) for name, old in state.masters.items()},
-            {name: entries[name].row.vectors[COUNT][0] for name in state.lazy_counts},  # type: ignore[union-attr]
-            *others,
-        )
+        return layout.unflatten(updates), as_pure(stepper.state, state, names, layout)
+
+    def eval_params(self, state: Any, params: Any) -> Any:
+        (names, weights, layout), parts = flatten(params), parts_of(state)
+        if not parts:
+            raise InvalidTypeError("eval_params takes the state first, and this holds none of as_optax")
+        stepper = Stepper(self._recipes_for(params, by_model=False))
+        own = [part for part in parts if part.slots.keys() >= set(stepper.recipes.slot_names())]
+        if len(own) != 1:
+            raise InvalidValueError(f"{len(own)} parts of the state fit this transformation; pass just its own")
+        stepper.state.backend, entries = BACKEND, entries_of(own[0], names, layout)
+        if not any(has_average(stepper, entry) for entry in entries):
+            raise UnsupportedError("this optimizer keeps no averages, so evaluate with the parameters as they are")
+        pairs = zip(entries, map(jnp.asarray, weights))
+        return layout.unflatten(average_of(stepper, e, w) if has_average(stepper, e) else w for e, w in pairs)
 
 
-def _as_state(recipes: Recipes, pure: UnifiedState, names: list[str], weights: list[Tensor], layout: Any) -> State:
-    if not isinstance(pure, UnifiedState):
-        raise InvalidTypeError(f"state must be what init or update returned, got {type(pure).__name__}")
-    columns = {slot: _like(layout, "the state", cells) for slot, cells in pure.slots.items()}
-    state, shared = State(), {COUNT: pure.count.reshape(1)}
-    state.backend, state.traced, state.xp = BACKEND, True, BACKEND.execution.xp
-    state.counters = Progress(pure.count, pure.pending, pure.skipped, pure.global_norm)
-    for position, (name, weight) in enumerate(zip(names, weights)):
-        entry = state.entries[name] = Entry(name)
-        entry.slots = {slot: cells[position] for slot, cells in columns.items() if _is_array(cells[position])}
-        entry.slots |= {MASTER: pure.masters[name]} if name in pure.masters else {}
-        entry.row = Row({COUNT: pure.lazy_counts[name].reshape(1)} if name in pure.lazy_counts else shared, 0)
-        if recipe := recipes.of(name):  # the step would make a missing slot anew in every call
-            shape, dtype, _ = check_weight(BACKEND, name, weight)
-            entry.spec = Spec(shape, dtype, None)
-            for slot, declared in recipe.slots(shape, dtype).items():
-                cell = entry.slots.get(slot)
-                if (
-                    cell is None
-                    or cell.shape != declared.shape_beside(shape)
-                    or stored_as(BACKEND, cell) != declared.dtype
-                ):
-                    raise InvalidValueError(
-                        f"the state has no {slot!r} that fits weight {name!r} ({dtype}, shape {shape}); "
-                        "make it with this transformation's init, from these parameters"
-                    )
-    return state
+class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
+    def eval_params(self, state: Any, params: Any) -> Any:
+        """The parameters to evaluate with, as `opt.averaged` gives them. `state` may be a whole chain's."""
+        return self.init.func.__self__.eval_params(state, params)
 
 
 def bridge(optimizer: Optimizer, learning_rate: Any = None) -> Any:
@@ -201,15 +201,18 @@ def bridge(optimizer: Optimizer, learning_rate: Any = None) -> Any:
         rate = check_rate_value("learning_rate", learning_rate)
     pure, source = _Pure(optimizer, schedule), stepper_of(optimizer)
 
-    def update(updates: Any, state: UnifiedState, params: Any = None, **extra_args: Any) -> Any:
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
         # A chain hands every member the extra arguments of all members.
         source.forget_plans()
-        source.continues_elsewhere = "as_optax has made the steps; pass their state, as uo.save(..., state=state)"
+        source.continues_elsewhere = (
+            "as_optax has made the steps; pass their state, as in uo.save(..., state=state) and "
+            "tx.eval_params(state, params)"
+        )
         # A checkpoint takes a traced rate for a function, which it asks for when it is loaded.
         _supplied[optimizer] = _traced_rate if isinstance(rate, jax.Array) else schedule or rate
         return pure.update(updates, state, params, rate)
 
-    return optax.GradientTransformationExtraArgs(functools.partial(pure.init, source), update)
+    return Transformation(functools.partial(pure.init, source), update)
 
 
 def _traced_rate(step: int) -> float:
@@ -218,8 +221,8 @@ def _traced_rate(step: int) -> float:
 
 def holding(optimizer: Optimizer, params: Any, state: Any) -> Optimizer:
     """A new optimizer with these settings and the state of their pure form, which may be part of a chain's."""
-    parts = jax.tree.leaves(state, lambda node: isinstance(node, UnifiedState))
-    if len(parts) != 1 or not isinstance(parts[0], UnifiedState):
+    parts = parts_of(state)
+    if len(parts) != 1 or len(jax.tree.leaves(state)) != len(jax.tree.leaves(parts)):
         raise InvalidTypeError(
             "state must be that of as_optax, and a checkpoint cannot hold the state of other transformations; "
             "pass just our part of it, and save the rest by other means"
@@ -227,28 +230,12 @@ def holding(optimizer: Optimizer, params: Any, state: Any) -> Optimizer:
     rate, own = _supplied.get(optimizer), stepper_of(optimizer).recipes
     holder = type(optimizer)(**optimizer.given | ({} if rate is None else {"learning_rate": rate}))
     stepper = stepper_of(holder)
-    stepper.recipes.origins = own.origins
+    names, weights, layout = flatten(params)
+    stepper.recipes.origins = routed(own, own.origins, params) if is_routed(parts[0], layout) else own.origins
     for new, old in zip(stepper.recipes.rates, own.rates if rate is None else ()):
         new.override = old.override
-    stepper.state = _as_state(stepper.recipes, parts[0], *_flatten(params))
+    stepper.state = as_state(stepper.recipes, parts[0], names, weights, layout)
     return holder
-
-
-def _flatten(tree: Any) -> tuple[list[str], list[Tensor], Any]:
-    pairs, layout = jax.tree_util.tree_flatten_with_path(tree)
-    names = distinct(jax.tree_util.keystr(path, simple=True, separator="/") or "weight" for path, _ in pairs)
-    return names, [leaf for _, leaf in pairs], layout
-
-
-def _like(layout: Any, what: str, tree: Any) -> list[Any]:
-    try:
-        return layout.flatten_up_to(tree)  # type: ignore[no-any-return]
-    except ValueError as error:
-        raise InvalidValueError(f"{what} must match the parameters: {error}") from None
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, jax.Array | np.ndarray) and value.dtype != jax.dtypes.float0
 
 
 def _counter(value: float) -> Tensor:
@@ -267,7 +254,7 @@ def _filled(weight: Tensor, initial: Any, dtype: str, shape: tuple[int, ...] | N
 
 def _accepted(gradient: Any, weight: Tensor) -> Any:
     """Mixed-precision training, and other members of a chain, hand over gradients of any floating dtype."""
-    if not _is_array(gradient):
+    if not is_array(gradient):
         return None if isinstance(gradient, jax.Array) else gradient
     converts = gradient.dtype != weight.dtype and {gradient.dtype.name, weight.dtype.name} <= WORKING_DTYPES.keys()
     return gradient.astype(WORKING_DTYPES[weight.dtype.name]) if converts else gradient

@@ -1,5 +1,6 @@
 """A batch's numbers, read from its weights' counts, and those counts moving on: on the host or under a trace."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,11 @@ def read_numbers(
             numbers[0] = numbers[0] | {"unscale": unscale}
 
 
+def kept_numbers(recipe: Recipe, running: dict[str, float]) -> dict[str, float]:
+    """What a trainer's state must hold beside a weight's count, from what is known of its running numbers."""
+    return {name: running.get(name, recipe.running[name].initial) for name in recipe.kept}
+
+
 def _latest(state: State, names: list[str]) -> dict[str, Tensor]:
     """The shared running numbers of the weight that was updated last, since others may have sat steps out."""
     stamp, backend, entries = names[-1], state.backend, state.entries.values()
@@ -76,7 +82,7 @@ def numbers_of(
         for name in running.keys() & recipe.running.keys():
             own = running[name]  # NaN if it is not known yet
             if name in recipe.kept:
-                holds = xp.abs(own) >= 0
+                holds = own > -math.inf  # XLA would take abs(own) >= 0 to be true
             else:  # it is of no use if the weight has missed an update that t counts
                 holds = xp.logical_and(xp.abs(own - values[name]) > STEADY_ROUNDING, count + 1.0 == t)
             values[name] = xp.where(holds, own, values[name])
