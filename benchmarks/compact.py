@@ -5,17 +5,16 @@ python benchmarks/compact.py loss     # fails if a loss is more than 1% from flo
 """
 
 import argparse
-import pydoc_data.topics
 import sys
 
 import torch
 from harness import SIZES, duration, header, race, random_arrays, row
-from torch import nn
+from tasks import transformer
 
 import unifiedopt as uo
 
 FORMS = [(dtype, bits) for dtype in (torch.float32, torch.bfloat16) for bits in (32, 16, 8)]
-WIDTH, LENGTH, BATCH, STEPS, SEEDS = 64, 32, 64, 400, (0, 1)
+STEPS, SEEDS = 400, (0, 1)
 
 
 def name(dtype):
@@ -41,32 +40,15 @@ def speed():
         row([name(dtype), bits, f"{stored / sum(weight.numel() for weight in weights):.2f}", *cells])
 
 
-class Characters(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.tokens, self.positions = nn.Embedding(256, WIDTH), nn.Parameter(torch.zeros(LENGTH, WIDTH))
-        block = {"dim_feedforward": 4 * WIDTH, "dropout": 0.0, "batch_first": True, "norm_first": True}
-        self.blocks = nn.ModuleList(nn.TransformerEncoderLayer(WIDTH, 4, **block) for _ in range(2))
-        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
-
-    def forward(self, windows):
-        x = self.tokens(windows[:, :-1]) + self.positions
-        for block in self.blocks:
-            x = block(x, nn.Transformer.generate_square_subsequent_mask(LENGTH, dtype=x.dtype), is_causal=True)
-        return nn.functional.cross_entropy(self.head(x).float().flatten(0, 1), windows[:, 1:].flatten())
-
-
 def held_out_loss(dtype, bits, seed):
-    """On the text of Python's own `help()`."""
-    text = torch.tensor(list("\n".join(dict.fromkeys(pydoc_data.topics.topics.values())).encode()))
-    train, held_out = (part.unfold(0, LENGTH + 1, 1) for part in text.split(len(text) * 9 // 10))
+    task = transformer()
     torch.manual_seed(seed)
-    model = Characters().to(dtype)
+    model = task.model().to(dtype)
     opt = uo.AdamW(uo.schedules.Cosine(0.01, STEPS, warmup_steps=STEPS // 10), state_bits=bits)
-    for rows in torch.randint(len(train), (STEPS, BATCH)):
-        opt.apply_gradients(opt.gradient(model(train[rows]), model))
+    for _ in range(STEPS):
+        opt.apply_gradients(opt.gradient(model(task.batch()), model))
     with torch.no_grad():
-        return float(model(held_out[::LENGTH]))
+        return float(model(torch.cat([task.validation, task.test])))
 
 
 def loss():

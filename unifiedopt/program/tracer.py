@@ -1,6 +1,5 @@
 """The `xp` that records. What it can spell in simpler operations it does, so that no engine needs to know those."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -58,7 +57,15 @@ class Tracer:
         if name not in FUNCTIONS:
             close = nearest(name, self.OFFERED, 0.8)
             raise RuleError(f"rules have no xp.{name}; {f'did you mean xp.{close}?' if close else GUIDE}")
-        return functools.partial(self.apply, name)
+        arity = 1 if name in (*ON_ONE_VALUE, "qr", "block_max") else 2
+
+        def function(*values: Any) -> Any:
+            if len(values) != arity:
+                raise RuleError(f"xp.{name} takes {arity} argument{'s' * (arity > 1)}, got {len(values)}")
+            return self.apply(name, *values)
+
+        function.__qualname__ = f"xp.{name}"
+        return function
 
     def _scalar(self, node: Node) -> Node:
         return self.node("scalar", (node,), None, Level.TENSOR) if node.level == Level.HOST else node

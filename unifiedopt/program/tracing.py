@@ -7,12 +7,13 @@ enters the array operations as run-time *scalars*, so no change of a number ever
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
-from unifiedopt.errors import RuleError, UnifiedOptError, UnsupportedError
+from unifiedopt.errors import InvalidValueError, RuleError, UnifiedOptError, UnsupportedError
 from unifiedopt.program.nodes import GUIDE, OPERATORS, Level, Node, ancestors
 from unifiedopt.program.slots import NORMS, Slot
-from unifiedopt.program.stages import filled_like
+from unifiedopt.program.stages import Hyper, filled_like
 from unifiedopt.program.task import Live, Task, cached_by_task, stored_slots
 from unifiedopt.program.tracer import Tracer
 
@@ -89,13 +90,18 @@ def _trace(task: Task) -> Program:
     inputs = _Inputs(tracer, task)
     try:
         outputs = task.stage(tracer, inputs, task.hyper(values, *numbers))
-    except TypeError as error:
-        if isinstance(error, UnifiedOptError):
-            raise
-        raise RuleError(f"{task.rule.__name__} cannot be compiled: {error}; {GUIDE}") from error
+    except UnifiedOptError:
+        raise
+    except (TypeError, AttributeError) as error:
+        owner = {Hyper: "h", SimpleNamespace: "s"}.get(type(getattr(error, "obj", None)))  # type: ignore[arg-type]
+        problem = f"there is no {owner}.{getattr(error, 'name', '')}" if owner else error
+        raise RuleError(f"{task.rule.__name__} cannot be compiled: {problem}; {GUIDE}") from error
     for name, value in {} if task.measures else outputs.items():
         if name not in NORMS and not (isinstance(value, Node) and value.is_array):  # a slot that is set to one number
             outputs[name] = filled_like(tracer, inputs[name], value)
+        elif task.shape is not None and name not in NORMS and value.lengths not in (None, inputs[name].lengths):
+            what = "the weight" if name == "weight" else f"its slot {name!r}"
+            raise InvalidValueError(f"{task.rule.__name__} gives {what} the shape {value.lengths}")
     outputs = {task.weight_output if name == "weight" else name: node for name, node in outputs.items()}
     outputs = task.section.cut(outputs) if task.section else outputs
     nodes = ancestors(outputs.values(), stop=lambda node: node.op == "scalar")
