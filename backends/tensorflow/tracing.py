@@ -10,6 +10,7 @@ from unifiedopt.adapters.capabilities import Execution
 from unifiedopt.adapters.math import Mixed, Tensor
 from unifiedopt.interop.fixed_settings import TracedSettings
 from unifiedopt.step import interrupts
+from unifiedopt.step.counting import spread_all
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.tree import Tree
 
@@ -82,6 +83,7 @@ def start_tracing(stepper: Stepper, tree: Tree) -> None:
         with tf.init_scope():
             _settle(stepper)
             stepper.find(tree)  # the values of a replaced weight can be read only outside the trace
+            spread_all(stepper.state, stepper.recipes)
             stepper.state.count_in_cells(tree.backend())
             whose = "the steps that tf.function has traced"
             stepper.on_change = stepper.traced_settings = _Settings(stepper.recipes, whose, tree.backend())

@@ -4,6 +4,7 @@ from typing import Any
 
 from unifiedopt.errors import UnsupportedError
 from unifiedopt.step import interrupts
+from unifiedopt.step.counting import spread_all
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.tree import Tree
 
@@ -37,6 +38,8 @@ def captured_step(stepper: Stepper, tree: Tree, gradients: list[Any]) -> None:
     if not isinstance(graphs, Graphs):
         raise UnsupportedError("this trainer keeps its counts on the host, so its step cannot be in a CUDA graph")
     with stepper.turns.taken(), interrupts.held(), streams.relaxed():
+        if not stepper.state.traced:
+            spread_all(stepper.state, stepper.recipes)
         count_on_device(stepper, tree)
         stepper.on_change = graphs
         try:

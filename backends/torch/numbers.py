@@ -13,10 +13,12 @@ from unifiedopt.adapters.fallback import attempt
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import UnsupportedError
 from unifiedopt.program.nodes import Node, ancestors
-from unifiedopt.step.formulas import NORM, OVERFLOW, SCALE, Formulas, OfBatch
+from unifiedopt.step.counting import spread, tell_earlier_traces
+from unifiedopt.step.formulas import NORM, OVERFLOW, SCALE, Formulas, OfBatch, total_key
 from unifiedopt.step.plan import Plan
 from unifiedopt.step.state import State
 from unifiedopt.step.stepper import Stepper
+from unifiedopt.step.totals import RESULT
 
 from . import streams
 from .math import MATH
@@ -47,6 +49,7 @@ class DeviceNumbers:
         self._formulas = Formulas(plan, stepper.recipes, stepper.scaled)
         if any(tensor.device != self._device for tensor in self._formulas.tensors.values()):
             raise UnsupportedError("a CUDA graph can follow a tensor learning_rate only on the device of the weights")
+        self._shared = list(map(list, {tuple(batch.recipe.shared) for batch in plan.batches if batch.recipe.shared}))
         self._sent: list[float] | None = None
 
     def commit(self, state: State) -> None:
@@ -57,6 +60,13 @@ class DeviceNumbers:
         shared = formulas.tensors | state.counters._asdict() | {"settings": self._settings}
         shared[NORM] = self._settings
         shared[SCALE] = shared[OVERFLOW] = torch.ones((), dtype=torch.float32, device=device)
+        for batch, task, *_ in formulas.summing:
+            keys = [total_key(batch, name) for name in task.total_names]
+            with torch.inference_mode(False):
+                vector = shared.setdefault(task.rule, self._settings.new_zeros(len(keys)))
+            shared |= zip(keys, vector)
+            batch.scalars = batch.scalars | {RESULT: vector}
+        self._summing = Evaluation(formulas.summing, {}, shared) if formulas.summing else None
         self._measuring = Evaluation(formulas.measuring, {}, shared) if formulas.measuring else None
         moved = {
             name: new for name, new in formulas.progress._asdict().items() if new.op != "tensor" or name != new.detail
@@ -75,6 +85,8 @@ class DeviceNumbers:
         return settings is not None
 
     def before_measuring(self) -> None:
+        for names in self._shared:  # a formula reads only its own weight's row
+            spread(self._stepper.state, names)
         if self._measuring:
             self._measuring.prepare(self._scaling())()
 
@@ -82,7 +94,16 @@ class DeviceNumbers:
         given = self._scaling()
         if norm is not None:
             given[NORM] = torch.as_tensor(norm, dtype=torch.float64, device=self._device)
-        return self._updating.prepare(given)
+        if self._summing:
+            self._summing.prepare(given)()
+        evaluate = self._updating.prepare(given)
+
+        def write() -> None:
+            evaluate()
+            for names in self._shared:
+                tell_earlier_traces(self._stepper.state, names)
+
+        return write if self._shared else evaluate
 
     def _scaling(self) -> dict[str, Tensor]:
         pairs = zip((SCALE, OVERFLOW), self._stepper.scaling or ())

@@ -1,15 +1,19 @@
 """A batch's numbers, read from its weights' counts, and those counts moving on: on the host or under a trace."""
 
+from __future__ import annotations
+
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from unifiedopt.adapters.math import HOST, Tensor
-from unifiedopt.engines.batch import Numbers
-from unifiedopt.step.plan import Cohort
-from unifiedopt.step.recipes import STEADY_ROUNDING, Recipe
+from unifiedopt.step.recipes import STEADY_ROUNDING, Recipe, Recipes
 from unifiedopt.step.state import COUNT, Row, State
+
+if TYPE_CHECKING:  # the engines are slow to import, and adapters need some of this
+    from unifiedopt.engines.batch import Numbers
+    from unifiedopt.step.plan import Cohort
 
 
 def incremented(state: State, count: Tensor, condition: Tensor) -> Tensor:
@@ -53,15 +57,42 @@ def kept_numbers(recipe: Recipe, running: dict[str, float]) -> dict[str, float]:
 
 def _latest(state: State, names: list[str]) -> dict[str, Tensor]:
     """The shared running numbers of the weight that was updated last, since others may have sat steps out."""
-    stamp, backend, entries = names[-1], state.backend, state.entries.values()
-    vectors = {id(e.row.vectors): e.row.vectors for e in entries if e.row and stamp in e.row.vectors}.values()
+    stamp, backend, entries, vectors = names[-1], state.backend, state.entries.values(), _holding(state, names)
     if not (vectors and backend):
         newest = max((entry.running for entry in entries), key=lambda own: own.get(stamp, -1.0), default={})
         return {name: newest[name] for name in names if name in newest}
     xp = backend.math
     columns = {name: xp.concatenate([backend.read(own[name]) for own in vectors], 0) for name in names}
     place = xp.argmax(state.xp.where(columns[stamp] >= 0, columns[stamp], -1.0), 0)
-    return {name: xp.take(column, place) for name, column in columns.items()}
+    return {name: xp.take(column, place[None])[0] for name, column in columns.items()}  # torch would read a scalar
+
+
+def _holding(state: State, names: list[str]) -> list[dict[str, Tensor]]:
+    rows = (entry.row for entry in state.entries.values() if entry.row and names[-1] in entry.row.vectors)
+    return list({id(row.vectors): row.vectors for row in rows}.values())
+
+
+def spread(state: State, names: list[str]) -> None:
+    """Give every weight the latest of these shared running numbers."""
+    latest, backend = _latest(state, names), state.backend
+    if not (vectors := _holding(state, names)):
+        for entry in (entry for entry in state.entries.values() if names[-1] in entry.running):
+            entry.running = entry.running | latest
+    for own in vectors:
+        assert backend
+        own |= {n: backend.write(own[n], backend.math.zeros_like(backend.read(own[n])) + x) for n, x in latest.items()}
+
+
+def tell_earlier_traces(state: State, names: list[str]) -> None:
+    """A trace reads only the cells that there were when it was made, so a later one must write to those too."""
+    if names and state.backend and state.backend.in_place and len(_holding(state, names)) > 1:
+        spread(state, names)
+
+
+def spread_all(state: State, recipes: Recipes) -> None:
+    """Before the counts move into cells, as those of the weights that a trace leaves out stay behind."""
+    for names in {tuple(recipe.shared) for recipe in recipes.made.values() if recipe.shared}:
+        spread(state, list(names))
 
 
 def numbers_of(
@@ -100,6 +131,7 @@ def advance(state: State, batch: Cohort, applied: Tensor) -> None:
                     entry.running = batch.recipe.next_running(HOST, numbers)
     elif first.row is not None:
         _advance_rows(state, batch, first.row, applied)
+        tell_earlier_traces(state, batch.recipe.shared)
     elif applied:
         count = first.count + 1
         for entry in batch.entries:

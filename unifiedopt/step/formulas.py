@@ -13,7 +13,7 @@ from unifiedopt.adapters.math import HOST, Tensor
 from unifiedopt.errors import UnifiedOptError, UnsupportedError
 from unifiedopt.program import stages
 from unifiedopt.program.nodes import Level, Node
-from unifiedopt.program.task import Live, Task
+from unifiedopt.program.task import Live, Task, totals_of
 from unifiedopt.program.tracer import Tracer
 from unifiedopt.program.tracing import trace
 from unifiedopt.rates import Rate, TensorRate
@@ -77,6 +77,8 @@ class Formulas:
         """The rates that are tensors, by their keys."""
         self.measuring: list[OfBatch] = []
         """What is needed before the global norm."""
+        self.summing: list[OfBatch] = []
+        """What is needed before the rules' totals."""
         self.updating: list[OfBatch] = []
         self._xp, self._all, self._made = Symbols(), recipes, recipes.made
         self._names: dict[Recipe, list[str]] = {}
@@ -124,10 +126,10 @@ class Formulas:
 
         for batch in plan.batches:
             recipe, rate = symbolic[batch.recipe]
-            if recipe.shared or batch.task.total_names:
-                raise UnsupportedError(
-                    f"{recipe.rule.__name__} reads its sums over all weights on the host, so it cannot be captured"
-                )
+            totals = {name: xp.input("tensor", total_key(batch, name)) for name in batch.task.total_names}
+            for total in totals.values():
+                total.truth = True
+            recipe = dataclasses.replace(recipe, values=recipe.values | totals)
             count, running = xp.input("row", COUNT), {name: xp.input("row", name) for name in recipe.running}
             if recipe.values["step_counting"] == "shared":
                 numbers = numbers_of(xp, recipe, rate, before.step, count, running)
@@ -143,6 +145,9 @@ class Formulas:
             self.updating.append(of_batch(batch, batch.task, numbers, rows))
             if norm is not None and trace(task := batch.task._replace(stage=stages.measure)).scalar_nodes:
                 self.measuring.append(of_batch(batch, task, numbers, {}))
+            if totals:  # the rows are read, and stay as they are
+                numbers = [numbers[0] | {"global_norm": norm}, *numbers[1:]]
+                self.summing.append(of_batch(batch, totals_of(batch.task), numbers, running | {COUNT: count}))
         for batch in plan.idle:
             self.updating.append(of_batch(batch, batch.task, [symbolic[batch.recipe][0].values, 0, 1, before.step], {}))
         return after
@@ -192,6 +197,10 @@ class Formulas:
                 settings += math.nan, rate.multiplier * rate.overriding(0)
             settings += (recipe.values[name] for name in _live_options(recipe))
         return settings
+
+
+def total_key(batch: Cohort, name: str) -> str:
+    return f"total_{batch.task.rule.__name__}_{name}"
 
 
 def function_rate() -> UnsupportedError:

@@ -9,7 +9,11 @@ from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.engines import choose
 from unifiedopt.engines.batch import Batch, Numbers
+from unifiedopt.program import stages
 from unifiedopt.program.task import totals_of
+
+RESULT = "totals"
+"""In `Batch.scalars`: the vector from which a device's formulas read the totals."""
 
 
 class Totals:
@@ -26,6 +30,9 @@ class Totals:
     ) -> None:
         self._backend, self._batches, self._xp = backend, batches, xp
         summing = [dataclasses.replace(batch, task=totals_of(batch.task)) for batch in batches]
+        self._on_device = batches[0].scalars.get(RESULT)
+        for batch in summing if self._on_device is not None else ():  # to a runner, this is its measuring
+            batch.scalars = batch.scalars | {stages.measure: batch.scalars[stages.totals]}
         self._names, self._apart = summing[0].task.total_names, apart
         self._runners = choose.runners(backend, summing, weights, gradients, xp, apart)[0]
 
@@ -36,12 +43,15 @@ class Totals:
             runners = [runner for runner in runners if any(gradients[place] is not None for place in runner.positions)]
         if not runners:
             return
-        if norm is not None:
+        if norm is not None and self._on_device is None:
             self._tell({"global_norm": norm if is_traced else float(norm)})
         parts = [runner.measure(weights, gradients) for runner in runners]
         if is_traced:
             dtype = backend.math.widest(parts[0])
             vector = functools.reduce(operator.add, (backend.math.cast(part, dtype) for part in parts))
+            if self._on_device is not None:
+                backend.write(self._on_device, vector)
+                return
             totals = [vector[place] for place in range(len(self._names))]
         else:
             on_host = (backend.peek(part) if isinstance(part, backend.tensor_types) else part for part in parts)
