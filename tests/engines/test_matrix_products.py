@@ -116,7 +116,7 @@ class TestOnNumpy:
         xp, sizes = registry.current().math, collections.Counter()
         monkeypatch.setattr(stacking, "VALUES_ON_HOST", 3 * 24)
         monkeypatch.setattr(xp, "matmul", lambda a, b: sizes.update([a.shape[:-2]]) or a @ b)
-        train(uo.Muon, [(6, 4)] * 7)
+        train(uo.Muon, [(6, 4)] * 7, engine="ops")
         assert sizes == {(3,): 2 * 3 * 15, (): 3 * 15}
 
     def test_weights_that_share_memory_are_updated_in_turn(self):
@@ -245,7 +245,7 @@ class TestOnTorch:
         import torch
 
         def dtypes():
-            kernels, _ = watched_step(uo.Muon(), [torch.ones(4, 4)], [torch.ones(4, 4)])
+            kernels, _ = watched_step(uo.Muon(engine="ops"), [torch.ones(4, 4)], [torch.ones(4, 4)])
             return {dtype for name, dtype in kernels if "mm" in name}
 
         with torch.autocast("cpu"):

@@ -64,7 +64,10 @@ def newton_schulz(xp: Namespace, x: Tensor, shape: tuple[int, ...], h: Any) -> T
     """
     dtype, (short, long), polynomials = product_dtype(h), sorted(shape[-2:]), iter(coefficients(h))
     gemm, is_tall = functools.partial(xp.gemm, dtype=dtype), shape[-2] > shape[-1]
-    on_gram = dtype == "float16" and long >= 2 * short >= 2 * GRAM_LEAST_SIDE and h.ns_coefficients == NEWTON_SCHULZ
+    if dtype == "float16":
+        on_gram = long >= 2 * short >= 2 * GRAM_LEAST_SIDE and h.ns_coefficients == NEWTON_SCHULZ
+    else:  # other coefficients may magnify the rounding more
+        on_gram = 2 * long >= 3 * short >= 3 * GRAM_LEAST_SIDE and h.ns_coefficients in (NEWTON_SCHULZ, "polar_express")
     swap = (1, 0) if len(shape) == 2 else (0, 2, 1)
 
     def oriented(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:

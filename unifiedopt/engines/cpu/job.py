@@ -27,28 +27,50 @@ VALUES_PER_TEAM_THREAD = 1 << 15
 _WORD = {name: place for place, name in enumerate(JOB)}
 
 
-class Job:
+class Tables:
+    """The words of a job, with the addresses of its weights' arrays and the step's numbers."""
+
+    def __init__(self, task: Task, arrays: list[str], count: int, names: Sequence[str], each: bool) -> None:
+        self.program, self.arrays, self._names = trace(task), arrays, names
+        self._held: dict[str, Array] = {}
+        words, width = np.zeros(len(names), np.int64), 2 + len(self.program.scalar_nodes)
+        self._words, self._address = words.data, words.ctypes.data
+        self._words[names.index("weight_count")], self._words[names.index("scalar_stride")] = count, width * each
+        self._table = self._point("table", np.zeros((len(arrays), count), np.int64)).data
+        self._scalars = self._point("scalars", np.zeros((count if each else 1, width))).data
+        self._each, self._row_bytes = each, 8 * width
+        self._pack_addresses = struct.Struct(f"{count}q").pack_into
+        self._pack_scalars = struct.Struct(f"{width}d").pack_into
+        self._offsets = {name: 8 * count * row for row, name in enumerate(arrays)}
+
+    def set_addresses(self, array: str, addresses: Sequence[int]) -> None:
+        self._pack_addresses(self._table, self._offsets[array], *addresses)
+
+    def _fill_scalars(self, rows: Sequence[Sequence[float] | None], norm: Tensor) -> None:
+        if self._each:
+            self._held["scalars"].fill(0)
+        offset = 0
+        for scalars in rows:
+            if scalars is not None:
+                self._pack_scalars(self._scalars, offset, 1.0, 0.0 if norm is None else norm, *scalars)
+            offset += self._row_bytes
+
+    def _point(self, word: str, array: Array) -> Array:
+        self._held[word] = array
+        self._words[self._names.index(word)] = array.ctypes.data
+        return array
+
+
+class Job(Tables):
     """One kernel, set up for the weights of one batch."""
 
     def __init__(self, task: Task, shapes: Sequence[tuple[int, ...]], memory: Memory, each: bool) -> None:
         source = source_of(task)
         assert source is not None
-        self.program, self.arrays, self._source = trace(task), source.arrays, source
-        self._kernel = kernels.load(source.text, task.dtype)
-        self._memory = memory
+        super().__init__(task, source.arrays, len(shapes), JOB, each)
+        self._source, self._kernel, self._memory = source, kernels.load(source.text, task.dtype), memory
         self._values_per_thread = VALUES_PER_TEAM_THREAD if memory.team() else VALUES_PER_THREAD
-        self._held: dict[str, Array] = {}
-        words = np.zeros(len(JOB), np.int64)
-        self._words, self._address = words.data, words.ctypes.data
-        self._words[_WORD["weight_count"]] = len(shapes)
-        self._table = self._point("table", np.zeros((len(self.arrays), len(shapes)), np.int64)).data
-        width = 2 + len(self.program.scalar_nodes)
-        self._scalars = self._point("scalars", np.zeros((len(shapes) if each else 1, width))).data
-        self._words[_WORD["scalar_stride"]], self._each, self._row_bytes = width * each, each, 8 * width
         self._finished = self._point("finished", np.zeros(len(shapes), np.int64))
-        self._pack_addresses = struct.Struct(f"{len(shapes)}q").pack_into
-        self._pack_scalars = struct.Struct(f"{width}d").pack_into
-        self._offsets = {name: 8 * len(shapes) * row for row, name in enumerate(self.arrays)}
 
         shape = shapes[0]
         if source.scratch:
@@ -65,9 +87,6 @@ class Job:
         else:
             self._divide([math.prod(shape) for shape in shapes], 1)
 
-    def set_addresses(self, array: str, addresses: Sequence[int]) -> None:
-        self._pack_addresses(self._table, self._offsets[array], *addresses)
-
     def set_rows(self, indices: Array) -> None:
         self._point("indices", np.ascontiguousarray(indices, np.int64))
         if len(indices) != self._rows:
@@ -75,14 +94,9 @@ class Job:
             self._divide([self._rows], self._words[_WORD["width"]])
 
     def set_scalars(self, rows: Sequence[Sequence[float] | None], norm: Tensor, shares_memory: bool) -> None:
+        self._fill_scalars(rows, norm)
         if self._each:
-            self._held["scalars"].fill(0)
             self._partials.fill(0)
-        offset = 0
-        for scalars in rows:
-            if scalars is not None:
-                self._pack_scalars(self._scalars, offset, 1.0, 0.0 if norm is None else norm, *scalars)
-            offset += self._row_bytes
         # Weights that share memory are updated one after the other, as the other engines do it.
         wanted = 1 if shares_memory else self.size // self._values_per_thread
         self._threads = min(wanted, self._memory.threads()) if wanted > 1 else 1
@@ -104,11 +118,6 @@ class Job:
         """The outputs of a program that only sums, over all weights."""
         places = [self._source.totals.index(node.index) for node in self.program.outputs.values()]
         return np.add.reduce(self._partials)[places]  # type: ignore[no-any-return]
-
-    def _point(self, word: str, array: Array) -> Array:
-        self._held[word] = array
-        self._words[_WORD[word]] = array.ctypes.data
-        return array
 
     def _divide(self, lengths: Sequence[int], values_per_unit: int) -> None:
         """Cut each weight's elements, rows or matrices into chunks, and list the items."""

@@ -71,15 +71,22 @@ def converts_float16() -> bool:
     return "-f16c" not in _processor()[1].split(",")
 
 
+def tile_shape(dtype: str) -> tuple[int, int]:
+    """The rows and columns of a product that the processor's vector registers can sum at once."""
+    features = _processor()[1].split(",")
+    rows, row_bytes = (8, 128) if "+avx512f" in features else (6, 64 if {"+avx", "+neon"} & {*features} else 32)
+    return rows, row_bytes // (4 if dtype == "float32" else 8)
+
+
 @functools.cache
 def _toolchain() -> str:
     """Everything but its source that decides a kernel's code."""
     import llvmlite
 
-    primitives = Path(__file__).with_name("primitives.py").read_text("utf-8")
+    primitives = [Path(__file__).with_name(name).read_text("utf-8") for name in ("primitives.py", "vectors.py")]
     settings = [f"{name}={value}" for name, value in sorted(os.environ.items()) if _NUMBA_SETTING.match(name)]
     settings += [path.read_text("utf-8") for path in [Path(".numba_config.yaml")] if path.is_file()]
-    return "\n".join([llvmlite.__version__, *_processor(), primitives, *settings])
+    return "\n".join([llvmlite.__version__, *_processor(), *primitives, *settings])
 
 
 def _target_machine() -> Any:

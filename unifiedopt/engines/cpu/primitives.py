@@ -4,6 +4,8 @@ Numba has no atomics, stack arrays or address casts of its own, so these are int
 imported only when a kernel is not in the cache.
 """
 
+import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +18,8 @@ from numba.extending import intrinsic
 
 from unifiedopt.adapters.math import BLOCK, EXPONENT_BITS, LARGEST_BINADE, NORM_SCALE
 from unifiedopt.adapters.memory import CACHE_LINE
+from unifiedopt.engines.cpu import vectors
+from unifiedopt.engines.cpu.kernels import tile_shape
 from unifiedopt.engines.cpu.source import LANES
 from unifiedopt.errors import UnsupportedError
 
@@ -78,6 +82,22 @@ def add_atomically(context: Any, builder: Any, pointer: Any) -> Any:
 @_primitive(lambda pointer: types.int64, 1)
 def load_atomically(context: Any, builder: Any, pointer: Any) -> Any:
     return builder.load_atomic(pointer, "acquire", 8)
+
+
+@_primitive(lambda pointer: types.int64, 1)
+def address_of(context: Any, builder: Any, pointer: Any) -> Any:
+    return builder.ptrtoint(pointer, cgutils.intp_t)
+
+
+@_primitive(lambda *_: types.int64, 2)
+def call_kernel(context: Any, builder: Any, address: Any, argument: Any) -> Any:
+    signature = ir.FunctionType(cgutils.intp_t, [argument.type])
+    return builder.call(builder.inttoptr(address, signature.as_pointer()), [argument])
+
+
+@_primitive(lambda total, *_: total, 3)
+def add_product(context: Any, builder: Any, total: Any, a: Any, b: Any) -> Any:
+    return builder.fadd(total, builder.fmul(a, b), flags=["reassoc"])
 
 
 @_primitive(types.CPointer, 1)
@@ -243,6 +263,12 @@ _SHARED = {
     "drain": drain,
     "add_strided": add_strided,
     "prefetch": prefetch,
+    "address_of": address_of,
+    "call_kernel": call_kernel,
+    "add_product": add_product,
+    "double": types.float64,
+    "copy_eight": _primitive(lambda *_: types.int64, 2)(vectors.copy_eight),
+    "transpose_eight": _primitive(lambda *_: types.int64, 2)(vectors.transpose_eight),
 }
 
 
@@ -252,7 +278,13 @@ def compile_kernel(text: str, dtype: str, machine: Any) -> tuple[str, bytes]:
         raise UnsupportedError("NUMBA_DISABLE_JIT is set")
     real = getattr(types, dtype)
     scope = _SHARED | {"real": real, "reals": _pointers_to(real), "__name__": "unifiedopt"}
+    scope["tile"] = _primitive(lambda *_: types.int64, 3)(functools.partial(vectors.tile, *tile_shape(dtype)))
     exec(text, scope)
+    for name, helper in scope.items():  # the other functions of the text take integers, and return one
+        if inspect.isfunction(helper) and name != "kernel":
+            scope[name] = numba.njit(types.int64(*[types.int64] * helper.__code__.co_argcount), error_model="numpy")(
+                helper
+            )
     compiled = numba.cfunc(types.int64(types.CPointer(types.int64)), error_model="numpy")(scope["kernel"])
     module = binding.parse_assembly(compiled.inspect_llvm())
     # The entry point reports exceptions through Numba's runtime. Once LLVM may assume that the kernel has

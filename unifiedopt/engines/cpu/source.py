@@ -45,6 +45,18 @@ LANES = 256
 PREFETCH_DISTANCE = 8
 """Scattered rows are requested this many rows ahead."""
 
+OPERATIONS = {
+    *EXPRESSIONS,
+    *SUMS,
+    *BLOCK_OPERATIONS,
+    "input",
+    "scalar",
+    "cast",
+    "identical",
+    "floor",
+    "binade",
+    "lanes",
+}
 SHAPED = {"spread": 1, "lanes": 0}
 """Operations whose last argument only gives a shape, and how many come before it."""
 FUNCTIONS = {"where": "select", "abs": "fabs"} | {
@@ -66,8 +78,7 @@ class Source:
 @cached_by_task
 def source_of(task: Task) -> Source | None:
     passes = split(task)
-    known = {*EXPRESSIONS, *SUMS, *BLOCK_OPERATIONS, "input", "scalar", "cast", "identical", "floor", "binade", "lanes"}
-    takes = passes and trace(task).operations <= known and None not in dtypes(task).values()
+    takes = passes and trace(task).operations <= OPERATIONS and None not in dtypes(task).values()
     return _Writer(task, passes).source() if passes and takes else None
 
 
@@ -108,7 +119,7 @@ class _Writer:
             body += ["add_atomically(words(finished, weight))"]
         head += [f"held{k} = zeroed_lanes(zero)" for k in range(self.buffers)]
         lines = ["def kernel(job):", *indented([*head, "while True:", *indented(body), "return 0"])]
-        text = _renumbered("\n".join(lines) + "\n")
+        text = renumbered("\n".join(lines) + "\n")
         return Source(text, self.arrays, self.scratch, len(self.passes), self.totals)
 
     def one_pass(self, one: Pass) -> list[str]:
@@ -127,7 +138,7 @@ class _Writer:
                 start = f"doubles(partials, first_chunk * {len(self.totals)} + {self.totals.index(node.index)})"
                 total = f"add_strided({start}, chunks, {len(self.totals)})"
                 return f"n{node.index} = real({f'sqrt({total})' if node.op == 'norm' else total})"
-            return f"n{node.index} = {self.value(node)}"
+            return f"n{node.index} = {value(self.task, node)}"
 
         if one.numbers:
             stores = [f"reals(at_{name}, 0)[0] = n{node.index}" for name, node in one.numbers.items()]
@@ -211,22 +222,6 @@ class _Writer:
             closing += [*scale_stores, "for lane in range(count):", *indented(body)]
         return list(map(statement, before)) or ["pass"] * bool(closing), element, closing
 
-    def value(self, node: Node) -> str:
-        first, *others = (f"n{arg.index}" for arg in node.args)
-        match node.op:
-            case "cast" if self.dtypes[node.args[0].index] == node.detail:
-                return first
-            case "cast" if node.detail == self.task.dtype:
-                return f"from_{self.dtypes[node.args[0].index]}({first}, zero)"
-            case "cast":
-                is_rounded = node.detail == "bfloat16" and any(arg.op == "binade" for arg in node.args[0].args)
-                return f"upper_half({first})" if is_rounded else f"to_{node.detail}({first})"
-            case "divide" if node.args[1].op == "binade":
-                return f"{first} * inverse_of_binade({others[0]})"
-        forms = {"identical": "{0} == {1}", "floor": "floor({0})", "spread": "{0}", "lanes": "lane_of(i, zero)"}
-        forms["binade"] = f"binade({{0}}, real({node.detail}))"
-        return forms[node.op].format(first, *others) if node.op in forms else expression(node, FUNCTIONS)
-
     def pointer(self, array: str, offset: str) -> str:
         dtype = array_dtype(self.task, array)
         offset = f"({offset}) // {BLOCK}" if array in self.scales else offset
@@ -259,7 +254,24 @@ class _Writer:
         return "start"
 
 
-def _renumbered(text: str) -> str:
+def value(task: Task, node: Node) -> str:
+    first, *others = (f"n{arg.index}" for arg in node.args)
+    match node.op:
+        case "cast" if dtypes(task)[node.args[0].index] == node.detail:
+            return first
+        case "cast" if node.detail == task.dtype:
+            return f"from_{dtypes(task)[node.args[0].index]}({first}, zero)"
+        case "cast":
+            is_rounded = node.detail == "bfloat16" and any(arg.op == "binade" for arg in node.args[0].args)
+            return f"upper_half({first})" if is_rounded else f"to_{node.detail}({first})"
+        case "divide" if node.args[1].op == "binade":
+            return f"{first} * inverse_of_binade({others[0]})"
+    forms = {"identical": "{0} == {1}", "floor": "floor({0})", "spread": "{0}", "lanes": "lane_of(i, zero)"}
+    forms["binade"] = f"binade({{0}}, real({node.detail}))"
+    return forms[node.op].format(first, *others) if node.op in forms else expression(node, FUNCTIONS)
+
+
+def renumbered(text: str) -> str:
     """Values named in order of appearance, so that programs which differ only on the host share one kernel."""
     names: dict[str, str] = {}
-    return re.sub(r"\bn\d+\b", lambda match: names.setdefault(match[0], f"n{len(names)}"), text)
+    return re.sub(r"\bn\d+", lambda match: names.setdefault(match[0], f"n{len(names)}"), text)

@@ -47,6 +47,10 @@ class Kernels(ABC):
     @abstractmethod
     def job(self, batch: Batch, task: Task, shapes: list[tuple[int, ...]], memory: Memory) -> Job: ...
 
+    def run(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            job.run()
+
     def takes(self, backend: Backend, batch: Batch, weight: Tensor, traced: bool) -> bool:
         task, can_count = _as_run(backend, batch.task), self.takes_traced or not traced
         memory, row_major = self.memory(backend, task) if can_count else None, task.form == "rows" or bool(task.shape)
@@ -77,6 +81,7 @@ class LoopRunner(Runner):
         assert memory is not None
         self.kernel, self._memory = kernels.name, memory
         self._parts = [_Part(kernels, backend, memory, batch, weights, gradients) for batch in batches]
+        self._run, self._jobs = kernels.run, [part.job for part in self._parts]
         self._writes_weights = batches[0].task.stage is stages.update
         placed: list[int] = []
         plain: list[int] = []
@@ -134,8 +139,7 @@ class LoopRunner(Runner):
         return functools.partial(self._write, weights, gradients, own, copies)
 
     def _write(self, weights: list[Tensor], gradients: list[Any], own: Sequence[Tensor], copies: list[Any]) -> None:
-        for part in self._parts:
-            part.job.run()
+        self._run(self._jobs)
         copies.clear()  # they had to live until now
         new = self._access.close()
         if self._writes_weights:
