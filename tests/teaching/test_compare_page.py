@@ -1,5 +1,6 @@
 """The page, in headless Chromium with the network switched off."""
 
+import functools
 import itertools
 import shutil
 
@@ -32,14 +33,23 @@ def screen():
     return "projector"
 
 
+@pytest.fixture(scope="module")
+def tab(browser):
+    """One for each screen, since a new tab takes longer to start than most tests do to run."""
+    return functools.cache(lambda screen: browser.new_page(offline=True, **SCREENS[screen]))
+
+
 @pytest.fixture
-def visit(browser, screen, tmp_path):
+def visit(tab, screen, tmp_path_factory):
     """Opens HTML as a file. The test fails if the page reports an error or asks for anything else."""
-    context = browser.new_context(offline=True, **SCREENS[screen])
-    context.set_default_timeout(120_000)
-    page, file, faults = context.new_page(), tmp_path / "page.html", []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("request", lambda request: request.url == file.as_uri() or faults.append(request.url))
+    page, file, faults = tab(screen), tmp_path_factory.getbasetemp() / "page.html", []
+    page.set_default_timeout(120_000)
+    listeners = {
+        "pageerror": lambda error: faults.append(error),
+        "request": lambda request: request.url == file.as_uri() or faults.append(request.url),
+    }
+    for event, listener in listeners.items():
+        page.on(event, listener)
 
     def open_page(html):
         file.write_text(html, "utf-8")
@@ -48,7 +58,9 @@ def visit(browser, screen, tmp_path):
         return page
 
     yield open_page
-    context.close()
+    page.evaluate("history.replaceState(null, ''); scrollTo(0, 0)")
+    for event, listener in listeners.items():
+        page.remove_listener(event, listener)
     assert faults == []
 
 
@@ -180,6 +192,7 @@ def test_the_controls_show_the_recorded_runs(visit):
     assert "diverged at step 2" in page.inner_text("#legend")
 
     page.check("#own-rates")
+    slide(page, "#step", 17)
     page.click("#play")
     page.wait_for_function("document.getElementById('step-shown').value === '20'")
     settle(page)
