@@ -20,6 +20,7 @@ from unifiedopt.step import averaging, editing, norms
 from unifiedopt.step.compiled import CompiledStep
 from unifiedopt.step.in_backward import Block, StepInBackward, direct
 from unifiedopt.step.recipes import Recipes
+from unifiedopt.step.shared import shared_numbers
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.gradient import Differentiator
 from unifiedopt.weights.pairs import Pairs, check_argument_order, split_pairs
@@ -307,6 +308,11 @@ class Optimizer(SharedOptions):
         """A copy of each weight's state, by weight name and slot name. It is the same for every engine."""
         with self._stepper.turns.taken():
             return self._stepper.state.to_numpy()
+
+    def running_numbers(self) -> dict[str, float]:
+        """The numbers that the rule keeps for all weights together, such as Prodigy's "d"."""
+        with self._stepper.turns.taken():
+            return shared_numbers(self._stepper)
 
     def norms(self) -> dict[str, norms.Norms]:
         """What `track_norms` measured in each weight's last update, by name. Only this call waits for a device."""

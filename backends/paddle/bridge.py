@@ -11,11 +11,21 @@ from unifiedopt.adapters import registry
 from unifiedopt.adapters.fallback import attempt
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from unifiedopt.interop.link import Link, Section, follows_rate, override_all, scale_to, unchanged_rate
+from unifiedopt.interop.link import (
+    TRAINING_WEIGHT,
+    Link,
+    Section,
+    follows_rate,
+    model_behind,
+    override_all,
+    scale_to,
+    unchanged_rate,
+)
 from unifiedopt.optimizer import Optimizer
-from unifiedopt.options import NON_NEGATIVE
+from unifiedopt.options import NON_NEGATIVE, one_of
 from unifiedopt.patterns import Names
 from unifiedopt.rates import check_rate_value
+from unifiedopt.step.modes import MODES, TRAINING
 from unifiedopt.step.recipes import NO_ORIGIN
 from unifiedopt.weights.tree import flatten, without_wrappers
 
@@ -33,8 +43,8 @@ _gradients_of = attempt(PRIVATE, lambda: paddle.base.core.eager.get_all_grads) o
 
 class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
     def __init__(self, params: Any, optimizer: Optimizer) -> None:
-        weights, self._names, self._group_options = _read(params)
         self._link = Link(optimizer, registry.load("paddle"))
+        weights, self._names, self._group_options, self._link.sources = _read(params)
         registry.load("paddle").models.resolve(weights)
         self._link.models += flatten(params).owners if isinstance(params, paddle.nn.Layer) else []
         self._source: Any = None
@@ -44,7 +54,11 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
         self._weights = weights
         with self._link.enrolling():
             self._link.enrol(weights, self._names)
+            self._link.learn(weights)
             self._lay_over()
+        if self._link.follower:
+            layers = self._link.known_models()
+            self._link.follower.follow(map(_unwrapped, layers), layers)
         rate = self._rate
         super().__init__(self.get_lr(), weights)
         self._rate = rate
@@ -53,6 +67,16 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
     def unified(self) -> Optimizer:
         """The unifiedopt optimizer that makes the steps and holds the state."""
         return self._link.optimizer
+
+    def train(self) -> None:
+        """Give the model the weights that a schedule-free rule trains. With other rules there is nothing to do."""
+        if self._link.follower:
+            self._link.follower.train()
+
+    def eval(self) -> None:
+        """Give the model the weights that a schedule-free rule is evaluated and saved with, until `train`."""
+        if self._link.follower:
+            self._link.follower.modes.evaluate()
 
     # The step
 
@@ -78,7 +102,11 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
         if self._auxiliary_vars.get("found_inf"):  # from a GradScaler
             return
         self.sync()
+        if follower := self._link.follower:
+            follower.before_step()
         self._link.stepper.apply(self._tree, gradients)
+        if follower:
+            follower.after_step(self._weights, gradients)
 
     # Groups and rates
 
@@ -150,8 +178,15 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
         # paddle.save takes this for a state dict only if all its values are tensors or dicts.
         plain: dict[str, Any] = {"counters": list(link.counters()), "layout": self._layout()}
         state: dict[str, Any] = {PLAIN: plain}
-        for position, entry in enumerate(link.enrol(self._weights, self._names)):
-            for name, value in link.as_dict(entry).items():
+        entries, values = link.enrol(self._weights, self._names), dict[Any, Tensor]()
+        if link.follower:
+            plain["mode"], values = link.follower.saved()
+        if any(map(any, routes := link.routes(entries))):
+            plain["routes"] = routes
+        for position, entry in enumerate(entries):
+            for name, value in (
+                link.as_dict(entry) | ({TRAINING_WEIGHT: values[entry]} if entry in values else {})
+            ).items():
                 (state if isinstance(value, paddle.Tensor) else plain)[f"{position}.{name}"] = value
         state |= {STATISTIC + name: average for name, average in link.statistics(self._tree).items()}
         if isinstance(scheduler := self._learning_rate, LRScheduler):
@@ -184,7 +219,10 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
             states.setdefault(position, {})[name] = tensor
         entries = link.enrol(self._weights, self._names)
         own = {entry: states.get(str(position), {}) for position, entry in enumerate(entries)}
-        link.restore(own | link.statistics_states(self._tree, states.get(STATISTIC[:-1], {})), counters)
+        values = {entry: state.pop(TRAINING_WEIGHT, None) for entry, state in own.items()}
+        routes = dict(zip(entries, state_dict.get("routes") or [None] * len(entries)))
+        with link.loading(routes, one_of(*MODES)("the saved mode", state_dict.get("mode", TRAINING)), values):
+            link.restore(own | link.statistics_states(self._tree, states.get(STATISTIC[:-1], {})), counters)
         self._rate = rate
         if isinstance(scheduler, LRScheduler):
             scheduler.set_state_dict(state_dict["LR_Scheduler"])
@@ -195,12 +233,13 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
         return f"{type(self.unified).__name__} over {len(self._weights)} weights"
 
 
-def _read(params: Any) -> tuple[list[Tensor], list[str], list[Mapping[str, Any]]]:
-    """The weights, their names, and the options of each one's group."""
+def _read(params: Any) -> tuple[list[Tensor], list[str], list[Mapping[str, Any]], list[Any]]:
+    """The weights, their names, the options of each one's group, and the layers that they are known to come from."""
     if isinstance(params, paddle.Tensor) or not isinstance(params, paddle.nn.Layer | Iterable):
         raise InvalidTypeError(
             f"params must be a layer, or an iterable of parameters or of groups; got {type(params).__name__}"
         )
+    sources = [] if (layer := model_behind(params, paddle.nn.Layer)) is None else [layer]
     items = params if isinstance(params, paddle.nn.Layer | Mapping) else list(params)
     grouped = isinstance(items, list) and items and all(isinstance(item, dict) for item in items)
     weights: list[Tensor] = []
@@ -210,7 +249,9 @@ def _read(params: Any) -> tuple[list[Tensor], list[str], list[Mapping[str, Any]]
         if "params" not in group:
             raise InvalidValueError(f"a group of parameters needs the key 'params', got {list(group)}")
         source = group["params"]
+        sources += [] if (layer := model_behind(source, paddle.nn.Layer)) is None else [layer]
         tree = flatten(iter(source) if isinstance(source, list) else source)  # an iterator may yield (name, weight)
+        sources += [] if isinstance(params, paddle.nn.Layer) else [layer for _, layer in tree.owners]
         if not set(map(id, weights)).isdisjoint(map(id, tree.leaves)):
             raise InvalidValueError("some parameters appear in more than one parameter group")
         positional = isinstance(tree.source, list | tuple | paddle.Tensor)
@@ -220,7 +261,11 @@ def _read(params: Any) -> tuple[list[Tensor], list[str], list[Mapping[str, Any]]
         ]
         weights += tree.leaves
         options += [{key: value for key, value in group.items() if key not in ("params", "name")}] * len(tree.leaves)
-    return weights, names, options
+    return weights, names, options, sources
+
+
+def _unwrapped(layer: Any) -> Any:
+    return next((inner for name, inner in layer.named_children() if name in WRAPPERS), layer)
 
 
 def _options(link: Link, place: int, name: str, weight: Tensor, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`as_torch`: a `torch.optim.Optimizer` whose step is ours."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,14 +11,14 @@ from torch.optim import optimizer as torch_optimizer
 
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.fallback import attempt
-from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from unifiedopt.interop.link import Link
+from unifiedopt.errors import InvalidTypeError, UnsupportedError
+from unifiedopt.interop.link import Link, model_behind
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.step import editing
 from unifiedopt.step.in_backward import Block, updating
 from unifiedopt.weights.tree import flatten, without_wrappers
 
-from . import shards, streams
+from . import bridge_saving, shards, streams, trainers
 from .bridge_groups import COUNTERS, REFERENCE, ParamGroups
 from .bridge_state import LentState
 from .memory import PRIVATE
@@ -26,9 +27,6 @@ from .scaling import TakesScale
 from .spelling import DropIn, ParamGroup, main_arguments, native_of
 
 __all__ = ["DropIn", "UnifiedOptimizer", "bridge", "main_arguments", "native_of"]
-
-PRECISION = "matmul_precision"
-"""A state dict notes that its rule had this option. One from before it keeps exact products."""
 
 _is_compiling = torch.compiler.is_compiling
 
@@ -53,6 +51,7 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._groups = ParamGroups(self._link, drop_in)
         self._state = self._groups.state = LentState(self._link, self._groups)
         self._names: dict[int, str] = {}
+        self._note_source(params)
         params = [{"params": params}] if isinstance(params, torch.nn.Module | Mapping) else params
         torch.optim.Optimizer.__init__(self, params, {})
         self.state = self._state
@@ -66,6 +65,29 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """The unifiedopt optimizer that makes the steps and holds the state."""
         return self._link.optimizer
 
+    def train(self) -> None:
+        """Give the model the weights that a schedule-free rule trains. With other rules there is nothing to do."""
+        if follower := self._link.follower:
+            if not follower.is_driven:
+                self._follow()
+            follower.train()
+
+    def eval(self) -> None:
+        """Give the model the weights that a schedule-free rule is evaluated and saved with, until `train`."""
+        self._sync()
+        if follower := self._link.follower:
+            follower.modes.evaluate()
+
+    def _note_source(self, params: Any) -> None:
+        if (model := model_behind(params, torch.nn.Module)) is not None:
+            self._link.sources = [*self._link.sources, model]
+
+    def _follow(self) -> None:
+        if follower := self._link.follower:
+            own = trainers.calling_model({id(weight) for group in self.param_groups for weight in group["params"]})
+            models = [own] if own is not None else [*follower.models, *self._link.known_models()]
+            follower.follow(list(map(trainers.unwrapped, models)))
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if _is_compiling():
             return torch.compiler.disable(self._hooked_step)(closure)
@@ -77,7 +99,9 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     step.hooked = True  # type: ignore[attr-defined]
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
+        loss, follower = None, self._link.follower
+        if follower:
+            follower.before_step()
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
@@ -102,6 +126,8 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             stepper.apply(tree, gradients)
         else:
             stepper.apply_scaled(tree, gradients, vars(self).get("grad_scale"), torch.as_tensor(overflow))
+        if follower:
+            follower.after_step(tree.leaves, gradients)
         if not stepper.state.traced:
             groups.show_schedules()
         return loss
@@ -120,9 +146,13 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if (tree := self._groups.tree) is None:
             yield
             return
+        if follower := self._link.follower:
+            follower.before_step()
         with updating(self._link.stepper, tree, bucket_bytes, constrains=False) as update:
             yield
         if update.trained:
+            if follower:
+                follower.after_step(tree.leaves, tree.leaves)
             self._link.has_updated = self._opt_called = True  # torch's schedulers look for the second
             self._groups.show_schedules()
 
@@ -158,6 +188,7 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def add_param_group(self, param_group: ParamGroup) -> None:
         """As in torch. "params" can be a model. Weights in different `uo.Group`s get a param group each."""
         names: Sequence[str] = ()
+        self._note_source(param_group.get("params") if isinstance(param_group, dict) else None)
         if isinstance(param_group, dict) and isinstance(param_group.get("params"), torch.nn.Module | Mapping):
             tree = flatten(param_group["params"])
             self._link.models += tree.owners
@@ -179,6 +210,7 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         try:
             with self._link.enrolling():
                 self._link.enrol(weights, [self._names.get(id(w), str(place)) for place, w in enumerate(weights)])
+                self._link.learn(weights)
                 groups[start:] = [piece for group in groups[start:] for piece in self._split(group)]
                 self._sync()
         except Exception:
@@ -186,6 +218,7 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             raise
         finally:
             self._names.clear()
+        self._follow()
 
     def _split(self, group: ParamGroup) -> list[ParamGroup]:
         link = self._link
@@ -204,28 +237,12 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         self._sync()
-        link, groups = self._link, self.param_groups if self._groups.needs_counters() else []
-        link.stepper.check_whole()
-        for place, group in enumerate(groups):
-            unlisted = dict(enumerate(map(self._state.unlisted, link.enrol(group["params"]))))
-            more: dict[str, Any] = {"weights": {position: own for position, own in unlisted.items() if own}}
-            more["statistics"] = link.statistics(self._groups.tree) if group is groups[0] and self._groups.tree else {}
-            more[PRECISION] = PRECISION in self._groups.base(link.sections[place].place).values
-            group[COUNTERS] = link.counters() + ((more,) if any(more.values()) else ())
-        try:
-            with self.register_state_dict_post_hook(lambda _, saved: self._list_frozen(saved), prepend=True):
-                return super().state_dict()  # type: ignore[no-any-return]
-        finally:
-            for group in groups:
-                group[COUNTERS] = link.counters()
-
-    def _list_frozen(self, saved: dict[str, Any]) -> None:
-        """A distributed checkpoint wants state for every weight that has a gradient, even one that a group freezes."""
-        for group, keys in zip(self.param_groups, saved["param_groups"]) if saved["state"] else ():
-            for weight, key in zip(group["params"], keys["params"]):
-                entry = None if key in saved["state"] or not weight.requires_grad else self._link.entry(weight)
-                if entry and self._link.stepper.recipes.of(entry.name) is None:
-                    saved["state"][key] = {}
+        complete = functools.partial(bridge_saving.complete, self._groups, self.param_groups)
+        with (
+            bridge_saving.with_counters(self._groups, self.param_groups),
+            self.register_state_dict_post_hook(lambda _, saved: complete(saved), prepend=True),
+        ):
+            return super().state_dict()  # type: ignore[no-any-return]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """It may be one of torch's own optimizers'. Float32 state stays float32, and a refused call changes nothing."""
@@ -240,7 +257,7 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         def restore(_: Any) -> None:
             self.state = self._state
             try:
-                self._restore(saved, previous)
+                bridge_saving.restore(self._groups, self.param_groups, previous, saved)
             except Exception:
                 self.param_groups = previous
                 self._sync()
@@ -256,37 +273,6 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             self.register_load_state_dict_post_hook(restore, prepend=True),
         ):
             super().load_state_dict(state_dict)
-
-    def _restore(self, saved: dict[str, Any], previous: list[ParamGroup]) -> None:
-        link, groups, states = self._link, self._groups, {}
-        counters, statistics = self.param_groups[0].get(COUNTERS), dict[str, Any]()
-        rates = []  # a graph goes on reading the tensors that it has captured
-        for old, new in zip(previous, self.param_groups) if groups.is_watched else ():
-            if isinstance(rate := old.get("lr"), torch.Tensor):
-                rates.append((rate, float(new["lr"])))
-                new["lr"] = rate
-        for section, group, keys in zip(link.sections, self.param_groups, saved["param_groups"]):
-            base, more = groups.base(section.place), dict(*group.get(COUNTERS, ())[3:])
-            needed = main_arguments(base.rule).keys() & base.keys
-            if missing := needed - group.keys() - {"weight_decay"}:  # torch's Rprop has none
-                raise InvalidValueError(f"this state dict is of another optimizer: it lacks {sorted(missing)}")
-            if COUNTERS not in group and not groups.drop_in:
-                group |= base.torchs_formula(link.optimizer.given)
-            if COUNTERS in group and PRECISION in base.values and not more.get(PRECISION):
-                group[PRECISION] = link.optimizer.given.get(PRECISION, "highest")
-            for key in groups.strays(group) if COUNTERS in group else ():  # these had no effect on the saved run
-                del group[key]
-            group.pop(COUNTERS, None)
-            group |= {COUNTERS: link.counters()} if groups.needs_counters() else {}
-            statistics |= more.get("statistics", {})
-            for position, (key, entry) in enumerate(zip(keys["params"], link.enrol(group["params"]))):
-                states[entry] = (saved["state"].get(key) or {}) | more.get("weights", {}).get(position, {})
-        groups.follow(self.param_groups)
-        self._state.load(states, counters and counters[:3], statistics)
-        for rate, value in rates:
-            rate.fill_(value)
-        keys = [key for group in saved["param_groups"] for key in group["params"]]
-        self._state.others = {key: saved["state"][key] for key in saved["state"].keys() - set(keys)}
 
     __setstate__ = torch.optim.Optimizer.__setstate__  # that of a drop-in's other base would edit the state
 

@@ -4,8 +4,8 @@ import contextlib
 import copy
 import functools
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 import torch
 
@@ -16,6 +16,7 @@ from unifiedopt.patterns import Names
 from unifiedopt.rates import Override, TensorRate, check_rate_value
 
 from . import streams
+from .bridge_numbers import Numbers
 from .logged_rate import ScheduledGroup
 from .spelling import REFUSED, Base, DropIn, ParamGroup, plain
 
@@ -71,6 +72,7 @@ class ParamGroups:
     is_watched = False
     """A CUDA graph has captured a step, so what is written to a group is passed on at once."""
     _is_busy = False
+    _numbers: Sequence[Numbers] = ()
 
     def __init__(self, link: Link, drop_in: DropIn | None) -> None:
         self.link, self.drop_in = link, drop_in
@@ -82,7 +84,7 @@ class ParamGroups:
         self._scheduled: list[Seen] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"tree": None, "_seen": [], "_scheduled": [], "is_watched": False}
+        return vars(self) | {"tree": None, "_seen": [], "_scheduled": [], "_numbers": [], "is_watched": False}
 
     def base(self, place: int) -> Base:
         if place not in self._bases:
@@ -113,14 +115,15 @@ class ParamGroups:
 
     def fill(self, group: ParamGroup, place: int, name: str) -> None:
         """Give a new group the keys that it lacks."""
-        base = self.base(place)
+        base = self.base(place).of(group)
         if "lr" not in group:
             if callable(base.rate.source):
                 # A scheduler multiplies this value, so it must not be the 0 that a warm-up starts from.
                 rate = self.link.rate_now(place, name) or self.link.rate_now(place, name, ahead=1) or 1.0
-                group["lr"] = group.setdefault(REFERENCE, rate) * base.rate.overriding(0)
+                group["lr"] = group.setdefault(REFERENCE, rate) * base.rate.overriding(0) * base.share
             else:
-                rate, given = base.rate.in_force(HOST, 0), self.drop_in.defaults.get("lr") if self.drop_in else None
+                rate = base.rate.in_force(HOST, 0) * base.share
+                given = self.drop_in.defaults.get("lr") if self.drop_in else None
                 group["lr"] = given if plain(given) == rate else rate  # it may be a tensor that the user changes
         for key, value in base.shown().items():
             group.setdefault(key, value)
@@ -183,8 +186,14 @@ class ParamGroups:
         self.follow(self._groups)
         self.state.take_back()
 
+    def show_numbers(self) -> None:
+        for numbers in self._numbers if not streams.is_capturing() else ():
+            dict.update(numbers.group, numbers.read(self.link))
+
     def show_schedules(self) -> None:
         """After a step, put each schedule's next rate where loggers look, unless a scheduler owns that place."""
+        if self._numbers:
+            self.show_numbers()
         for seen in self._scheduled:
             group = seen.group
             if "initial_lr" not in group and type(lr := group.get("lr")) is float and lr:
@@ -204,11 +213,11 @@ class ParamGroups:
             self._follow_settings(groups, located)
         sections, seen = [], []
         for index, (group, (names, place, name)) in enumerate(zip(groups, located)):
-            base = self.base(place)
+            base = self.base(place).of(group)
             self.fill(group, place, name)
             if problem := next(iter(self.strays(group).values()), None):
                 raise InvalidTypeError(problem)
-            if REFERENCE in group or self.is_watched:
+            if REFERENCE in group or self.is_watched or Numbers.are_shown(base):
                 group = groups[index] = group if isinstance(group, ScheduledGroup) else ScheduledGroup(group)
                 group.real_rate, group.owner = functools.partial(self._real_rate, group, place, name), self
             _rate(group["lr"])
@@ -219,6 +228,11 @@ class ParamGroups:
             not self.drop_in
         )  # torch lets replicas differ, and ZeRO gives each its own weights
         self._seen, self._scheduled = seen, [item for item in seen if REFERENCE in item.group]
+        self._numbers = [n for one in seen if (n := Numbers.of(link, one.group, one.base, one.name))]
+        for numbers in self._numbers:
+            group, shown = cast(ScheduledGroup, numbers.group), numbers.read(link)
+            group.numbers, group.read_only = tuple(shown), numbers.recipe.shared
+            dict.update(group, shown)
         if not same_weights:
             self._replace_tree([weight for group in groups for weight in group["params"]])
 

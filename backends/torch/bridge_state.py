@@ -45,7 +45,8 @@ class LentState(MutableMapping[Any, Any]):
             own = self.lent[key] = self._shown(key)
             self._filled[key] = list(own)
             counts_in_int = self._groups.drop_in and self._groups.drop_in.name == "SparseAdam"
-            state |= {n: _as_tensor(v) if _is_number(v) and not counts_in_int else v for n, v in own.items()}
+            plain = own if counts_in_int else self._kept(self._link.entry(key))  # a loader would round a tensor
+            state |= {n: _as_tensor(v) if _is_number(v) and n not in plain else v for n, v in own.items()}
         return state
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -104,11 +105,16 @@ class LentState(MutableMapping[Any, Any]):
             del state["step"]
         return state
 
+    def _kept(self, entry: Entry | None) -> list[str]:
+        recipe = self._link.stepper.recipes.of(entry.name) if entry else None
+        return recipe.kept if recipe else []
+
     def unlisted(self, entry: Entry) -> WeightState:
         """What a weight has only at times. A distributed checkpoint needs the same keys at every step."""
         state = self._link.as_dict(entry)
         running = self._link.stepper.state.saved(entry).running if state and not self._groups.drop_in else ()
-        hidden = ["accumulated_kind", *running]
+        kept = self._kept(entry)
+        hidden = ["accumulated_kind", *(name for name in running if name not in kept)]
         return {name: state[name] for name in hidden if name in state}
 
     def split(self, entry: Entry, state: Mapping[str, Any]) -> tuple[WeightState, WeightState]:
@@ -177,4 +183,4 @@ def _as_tensor(number: float) -> torch.Tensor:
 
 
 def _differs(state: WeightState, lent: WeightState) -> bool:
-    return not all(state.get(key) == old if _is_number(old) else state.get(key) is old for key, old in lent.items())
+    return not all(state.get(key) is old or (_is_number(old) and state.get(key) == old) for key, old in lent.items())

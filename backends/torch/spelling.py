@@ -1,17 +1,21 @@
 """Options and state as torch spells them. The names are those of `natives.TORCH`, which take-over reads too."""
 
+import copy
 import difflib
 import functools
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
+from unifiedopt.adapters.math import HOST
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from unifiedopt.interop.takeover import authors
 from unifiedopt.interop.takeover.natives import DECOUPLED, TORCH
-from unifiedopt.interop.takeover.spelling import Argument, Native, renamed
+from unifiedopt.interop.takeover.spelling import Argument, Native, renamed, several
 from unifiedopt.optimizer import RULES, Optimizer
-from unifiedopt.options import OTHER_SPELLINGS, positional_options
+from unifiedopt.options import OTHER_SPELLINGS, flag, positional_options
 from unifiedopt.rates import Rate
 from unifiedopt.shared_options import SharedOptions
 
@@ -23,10 +27,9 @@ REFUSED = {
     "differentiable": "the step is not differentiable; the drop-in gives torch's own if its constructor gets this",
     "frozen": "give the optimizer a frozen uo.Group, or leave these weights out",
 }
-ADVICE = {
-    "use_muon": "matrices get Muon and the rest AdamW; for other weights, pass groups=[uo.Group(pattern, uo.AdamW())]",
-    "betas": "Muon's other weights take adam_beta_1 and adam_beta_2",
-}
+AUX_ADAM_KEYS = "use_muon", "betas"
+"""Those of the groups of MuonWithAuxAdam, the class of Muon's authors. torch's own Muon has neither."""
+EVERY_WEIGHT = ("",)
 TORCH_STATE = frozenset(name for native in TORCH for name in native.slots)
 
 
@@ -55,11 +58,14 @@ class DropIn(NamedTuple):
 
     @property
     def native(self) -> Native | None:
-        return next((native for native in TORCH if native.name == self.name), None)
+        return next((native for native in (*TORCH, *authors.AUTHORS) if native.name == self.name), None)
 
 
 class Base:
     """What the optimizer's own settings give one of its groups, and how a param group changes that."""
+
+    share = 1.0
+    """Of the optimizer's rate, for a param group that has none of its own."""
 
     def __init__(self, rule: type[Optimizer], values: dict[str, Any], rate: Rate, place: int, drop_in: DropIn | None):
         self.rule, self.values, self.rate, self.place = rule, values, rate, place
@@ -72,6 +78,24 @@ class Base:
         ours = {name: renamed(name) for name in values if name not in self._respelled}
         self.arguments = ours | {key: argument for key, argument in theirs.items() if key != "lr"}
         self.keys = [key for key in (self._spelled if own else main) if key in self.arguments]
+        self.has_aux_adam = "adam_weights" in values and not drop_in
+        if self.has_aux_adam:
+            self.arguments |= dict(zip(AUX_ADAM_KEYS, (_use_muon({}), several("adam_beta_1", "adam_beta_2"))))
+
+    def of(self, group: ParamGroup) -> "Base":
+        """Where `use_muon` is False, the rate, `eps` and `weight_decay` are those of AdamW."""
+        if not self.has_aux_adam or flag("use_muon", group.get("use_muon", True)):
+            return self
+        adam, values = copy.copy(self), self.values
+        adam.keys.append("betas")
+        adam.arguments["eps"] = renamed("adam_epsilon")
+        if values["adam_weight_decay"] is not None:
+            adam.arguments["weight_decay"] = renamed("adam_weight_decay")
+        if "adam_rate_multiplier" not in group:
+            adam.arguments["use_muon"] = _use_muon({"adam_rate_multiplier": 1.0})
+            h = SimpleNamespace(**values, lr=1.0, shape=(), axes="", in_model=values["routing"] == "model")
+            adam.share = self.rule.rate(HOST, h)
+        return adam
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Base, (
@@ -84,7 +108,8 @@ class Base:
 
     def shown(self) -> ParamGroup:
         """The keys besides "lr" that every param group has."""
-        shown = {key: value for key, value in self._spelled.items() if key in (*KERNEL_KEYS, "differentiable")}
+        fixed = *KERNEL_KEYS, "differentiable", *(self.native.only if self.native in authors.AUTHORS else ())
+        shown = {key: value for key, value in self._spelled.items() if key in fixed}
         for key in self.keys:
             argument = self.arguments[key]
             if key in self._spelled and argument.read(plain(self._spelled[key])).items() <= self.values.items():
@@ -96,6 +121,8 @@ class Base:
     def changes(self, group: ParamGroup) -> dict[str, Any]:
         """The options that `group` sets differently."""
         options: dict[str, Any] = {}
+        if self.native in authors.AUTHORS:
+            self.native.check(group)
         for key, value in group.items():
             if key in REFUSED and value:
                 raise UnsupportedError(f"a param group has {key}={value!r}; {REFUSED[key]}")
@@ -113,9 +140,11 @@ class Base:
         """Why a key that this rule does not read is refused. Schedulers and wrappers keep keys of their own."""
         if not isinstance(key, str) or key in self.arguments or key in ("lr", *KERNEL_KEYS, *REFUSED, *self._respelled):
             return None
+        if key in authors.PROGRESS and any(self.rule is native.rule for native in authors.PACKAGED):
+            return None
         problem = f"a param group has {key}={value!r}, which {self.rule.__name__} does not read"
         if key == "use_muon" or (key in _option_names() and plain(value) not in (0, None)):
-            return f"{problem}; {ADVICE[key]}" if key in ADVICE and "ns_steps" in self.values else problem
+            return problem + "; uo.Muon().as_torch does" * (key in AUX_ADAM_KEYS and "adam_weights" in self.values)
         near = difflib.get_close_matches(key, self.arguments, 1, 0.88)
         return f"{problem}; use {near[0]}" if near and key not in _option_names() else None
 
@@ -125,6 +154,13 @@ class Base:
         own = self.values.keys() - SharedOptions.options.keys() - spelled - given.keys()
         theirs = self.native.defaults() if self.native in TORCH else {}
         return {name: theirs[name] for name in own & theirs.keys() if theirs[name] != self.values[name]}
+
+
+def _use_muon(for_adam: dict[str, Any]) -> Argument:
+    def read(value: bool) -> dict[str, Any]:
+        return {"matrix_weights": EVERY_WEIGHT} if value else {"adam_weights": EVERY_WEIGHT, **for_adam}
+
+    return Argument(("matrix_weights", "adam_weights"), read, lambda ours: ours["adam_weights"] != EVERY_WEIGHT)
 
 
 @functools.cache
@@ -148,6 +184,24 @@ def in_our_names(native: Native, state: Mapping[str, Any], weight: Any) -> dict[
             rate = float(own["eta"].real) * (1 + 1j if weight.is_complex() else 1)
             own["eta"] = torch.full_like(weight, rate, dtype=torch.promote_types(weight.dtype, torch.float32))
     return own
+
+
+def with_group_state(
+    native: Native, state: Mapping[str, Any], groups: list[ParamGroup], group: ParamGroup, weight: Any
+) -> dict[str, Any]:
+    """A weight's state with the part that `schedulefree` and `prodigyopt` keep in its group. Ours has that already."""
+    if not (state and native in authors.PACKAGED) or "points" in state or "d" in state:
+        return dict(state)
+    if "k" not in group or not state.keys() <= {"step", *native.slots}:
+        raise InvalidValueError(f"this state is not that of {native.path}: a weight has {sorted(state)}")
+    native.check(group)
+    authors.check_groups(native, groups)
+    state = {"step": group["k"], **state, **authors.running_of(native, group)}
+    if native is authors.PRODIGY:  # it flattens two slots, has a scalar for a start at 0, and no momentum if β₁ is 0
+        zeros = torch.zeros_like(state["exp_avg_sq"])
+        flat = {name: state[name] for name in ("s", "p0")}
+        state = {"exp_avg": zeros, **state} | {n: a.reshape(weight.shape) if a.ndim else zeros for n, a in flat.items()}
+    return state
 
 
 def in_torchs_names(native: Native, state: Mapping[str, Any], values: Mapping[str, Any], rate: float) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler
 
 from unifiedopt import schedules
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
+from unifiedopt.interop.takeover import authors
 from unifiedopt.interop.takeover.rates import Replay, check_in_step, follows_a_metric, portable_rate
 from unifiedopt.interop.takeover.snapshot import Handover, Snapshot, Trained, identify
 from unifiedopt.interop.takeover.spelling import Native, cannot_carry
@@ -18,7 +19,7 @@ from unifiedopt.schedules import Schedule
 from unifiedopt.weights.tree import flat_tree, without_wrappers
 
 from .models import WRAPPERS
-from .spelling import KERNEL_KEYS, in_our_names
+from .spelling import KERNEL_KEYS, in_our_names, with_group_state
 
 
 def snapshot(handover: Handover) -> Snapshot | None:
@@ -26,10 +27,13 @@ def snapshot(handover: Handover) -> Snapshot | None:
     if not isinstance(optimizer, torch.optim.Optimizer):
         return None
     handover.takes("torch", "scheduler")
-    native = identify("torch", optimizer, ("torch.optim",))
+    native = identify("torch", optimizer, ("torch.optim", "schedulefree.", "prodigyopt."), authors.PACKAGED)
     _check_complete(native, optimizer)
     groups = optimizer.param_groups
+    if not handover.settings_only and any(group["k"] for group in groups if group.get(authors.TRAIN_MODE) is False):
+        raise cannot_carry("this optimizer in eval mode", "the weights are not those that it trains; call its train()")
     counts = [int(state["step"]) for state in optimizer.state.values() if "step" in state]
+    counts += [group["k"] for group in groups if native in authors.PACKAGED]
     step = max(counts, default=None if optimizer.state or native.name == "SGD" else 0)
     rates: list[Any]
     multipliers = [1.0] * len(groups)
@@ -49,7 +53,8 @@ def snapshot(handover: Handover) -> Snapshot | None:
     for group, rate, multiplier in zip(groups, rates, multipliers):
         options = native.read({name: group[name] for name in optimizer.defaults}) | {"learning_rate": rate}
         for weight in group["params"]:
-            trained.append(_with_state(Trained(weight, native, options, multiplier), optimizer.state.get(weight, {})))
+            state = with_group_state(native, optimizer.state.get(weight, {}), groups, group, weight)
+            trained.append(_with_state(Trained(weight, native, options, multiplier), state))
     names = [without_wrappers(name, WRAPPERS) for group in groups for name in group.get("param_names", ())]
     tree = handover.tree or flat_tree([item.weight for item in trained], names or None)
     return Snapshot(tree, trained, step or 0, counted=step is not None)
@@ -57,7 +62,7 @@ def snapshot(handover: Handover) -> Snapshot | None:
 
 def _check_complete(native: Native, optimizer: Any) -> None:
     for name in optimizer.defaults:
-        if name not in (*native.spelled, *native.only, *KERNEL_KEYS):
+        if name not in (*native.spelled, *native.only, *KERNEL_KEYS, *authors.PROGRESS):
             raise cannot_carry(f"{native.path}({name}=...)", "unifiedopt does not know this argument")
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         raise cannot_carry("this optimizer's step hooks", "remove them, and call them around apply_gradients")
@@ -70,7 +75,7 @@ def _with_state(item: Trained, state: dict[str, Any]) -> Trained:
     for name, value in own.items():
         if name == "step":
             item.count = int(value)
-        elif name == "mu_product":
+        elif name == "mu_product" or isinstance(value, float):
             item.running[name] = float(value)
         elif name not in item.native.slots.values():
             raise cannot_carry(f"the state {name!r} of {item.native.path}", "unifiedopt has no place for it")

@@ -1,10 +1,11 @@
 """`save`, `load`, `state_dict` and `load_state_dict`."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -14,15 +15,22 @@ from unifiedopt.checkpoint.contents import Contents
 from unifiedopt.checkpoint.example import recorded
 from unifiedopt.checkpoint.file import read, write
 from unifiedopt.checkpoint.resume import Resumption
-from unifiedopt.checkpoint.snapshot import from_data, to_data
-from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptError
+from unifiedopt.checkpoint.snapshot import Snapshot, from_data, to_data
+from unifiedopt.config import from_config
+from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptError, warn
 from unifiedopt.optimizer import Optimizer, stepper_of
-from unifiedopt.options import flag
+from unifiedopt.options import flag, optional
+from unifiedopt.step import averaging
+from unifiedopt.step.recipes import Recipes
 from unifiedopt.weights.tree import flatten
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 NO_MEMORY = r"(?i)can(no|')t allocate memory|out of memory|OOM when|RESOURCE_EXHAUSTED|bad_alloc|failed to map segment"
+TRAINING_WEIGHTS = (
+    "a schedule-free run's checkpoint holds its training weights, which are worse for inference; pass "
+    "evaluation=True to get those to evaluate with, or evaluation=False to resume without this warning"
+)
 
 
 def _with_memory_errors(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -41,9 +49,17 @@ def _with_memory_errors(function: Callable[Arguments, Result]) -> Callable[Argum
     return call
 
 
+@contextlib.contextmanager
+def _saving(optimizer: Optimizer) -> Iterator[None]:
+    """No step comes in between, and the weights are those that are trained, whatever mode a bridge is in."""
+    stepper = stepper_of(_checked(optimizer))
+    with stepper.turns.taken(), stepper.modes.training() if stepper.modes else contextlib.nullcontext():
+        yield
+
+
 def state_dict(optimizer: Optimizer, weights: Any = None) -> dict[str, Any]:
     """A copy of the settings, counters and state, and of `weights` if they are given, as plain data and arrays."""
-    with stepper_of(_checked(optimizer)).turns.taken():
+    with _saving(optimizer):
         return to_data(capture(optimizer, weights, copies=True))
 
 
@@ -80,7 +96,7 @@ def save(
     beside = {"scheduler": drop_in.scheduler_state()} if drop_in else {}
     if state is not None and (interop := registry.load("jax").interop):
         optimizer = interop.bridge.holding(_checked(optimizer), weights, state)
-    with stepper_of(_checked(optimizer)).turns.taken():
+    with _saving(optimizer):
         file, weights = _path(path), flatten(weights).source  # a generator can be read only once
         recording = None if example is None else recorded(Contents(flatten(weights)), example, forward)
         snapshot = dataclasses.replace(capture(optimizer, weights, copies=False), example=recording)
@@ -96,6 +112,7 @@ def load(
     optimizer: Optimizer | None = None,
     forward: Callable[..., Any] | None = None,
     check_example: bool = True,
+    evaluation: bool | None = None,
     **options: Any,
 ) -> tuple[Optimizer, Any]:
     """The optimizer and the weights of a saved run.
@@ -105,8 +122,10 @@ def load(
     `(saved name or names, function)`, or None to leave it as it is; its key None lists saved arrays to leave out.
     A saved example is run on `into`, or by `forward(weights, *example)`, and must give the saved output.
     `optimizer` is one to load into, in place of a new one. `options` override the saved settings, and supply
-    those that were Python functions.
+    those that were Python functions. With `evaluation`, the weights are those of `opt.averaged`, and their state
+    starts afresh.
     """
+    evaluation = optional(flag)("evaluation", evaluation)
     if into is None and mapping is not None:
         raise InvalidValueError("mapping pairs saved names with the weights of into=, which is missing")
     snapshot = from_data(data := read(_path(path)), str(path))
@@ -118,10 +137,29 @@ def load(
     for record in snapshot.records.values():
         record.state.disposable = True
     resumption = Resumption(snapshot, None if optimizer is None else _checked(optimizer), options)
+    _check_evaluation(snapshot, evaluation, options, resumes=optimizer is not None)
     weights = resumption.new_weights(forward) if into is None else resumption.into(into, mapping, forward, checks)
     if resume_scheduler:
         resume_scheduler()
+    if evaluation:
+        weights = averaging.made_final(stepper_of(resumption.optimizer), flatten(weights))
+        resumption.optimizer.reset(weights)
     return drop_in or resumption.optimizer, weights
+
+
+def _check_evaluation(snapshot: Snapshot, evaluation: bool | None, options: Mapping[str, Any], resumes: bool) -> None:
+    harmless = {"engine", "learning_rate", *(path.partition("/")[0] for path in snapshot.functions)}
+    if evaluation and (changed := sorted(options.keys() - harmless)):
+        raise InvalidValueError(
+            f"the evaluation weights follow from the saved settings; set {changed[0]} after the load"
+        )
+    if evaluation is False or (not evaluation and resumes and "groups" not in options):
+        return
+    recipes = Recipes(from_config(snapshot.settings))
+    if evaluation:
+        averaging.require_averaging(recipes)
+    elif snapshot.progress.step and any(rule.evaluation for rule in recipes.rules()):
+        warn(TRAINING_WEIGHTS)
 
 
 def _unwrapped(optimizer: Any) -> tuple[Any, Any]:

@@ -28,7 +28,7 @@ def capture(optimizer: Optimizer, weights: Any, copies: bool) -> Snapshot:
     if weights is not None and stepper.averages_are_in:
         raise UnsupportedError(
             "the weights hold their averages here, and a run resumed from them would differ; save outside "
-            "opt.averaged(...): the checkpoint holds the averages anyway"
+            "opt.averaged(...): uo.load(path, evaluation=True) then gives the averages"
         )
     in_force, factors = trainer_settings.in_force(optimizer)
     config, functions = settings.stored(in_force)

@@ -9,9 +9,9 @@ from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Array
 from unifiedopt.adapters.layout import FIRST, KERAS, LAST, VECTOR, Composite, Layout, Matrix, Settings
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
-from unifiedopt.options import COUNT, FINITE, NON_NEGATIVE, flag, one_of, optional
+from unifiedopt.options import COUNT, NON_NEGATIVE, flag, one_of, optional
 from unifiedopt.step.recipes import Origin
-from unifiedopt.step.state import Progress, Saved
+from unifiedopt.step.state import Progress, Saved, check_running
 
 IN_SEQUENTIAL = r"(^|/)sequential(\.\d+)?/[^/]+/[^/]+$"
 """The name of a Keras weight whose layer is in a Sequential."""
@@ -152,7 +152,7 @@ def _record(name: str, data: Mapping[str, Any]) -> WeightRecord:
         raise ValueError(f"the layout of {name!r} must name {len(shape)} axes, got {layout.axes}")
     slots = {_text("a slot's name", slot): _array(f"{slot} of {name!r}", a) for slot, a in data["slots"].items()}
     kind = field("accumulated_kind", optional(one_of("dense", "sparse")))
-    running = {key: FINITE(f"{key} of {name!r}", one) for key, one in data.get("products", {}).items()}
+    running = {key: check_running(f"{key} of {name!r}", one) for key, one in data.get("products", {}).items()}
     multiplier = NON_NEGATIVE(f"the multiplier of {name!r}", data.get("trainer_multiplier", 1.0))
     matrix = data.get("matrix") and Matrix(
         *(check("matrix", x) for check, x in zip((_text, flag, COUNT), data["matrix"]))

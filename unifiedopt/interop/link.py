@@ -1,28 +1,33 @@
 """What the bridges to the frameworks' trainers share: whose state they use, their groups, and their rates."""
 
 import contextlib
+import inspect
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from unifiedopt.adapters.base import Backend
+from unifiedopt.adapters.layout import Matrix
 from unifiedopt.adapters.math import HOST, Tensor
 from unifiedopt.errors import InvalidValueError, UnsupportedError, warn
 from unifiedopt.groups import Group, first_match
+from unifiedopt.interop.following import Follower
 from unifiedopt.optimizer import Optimizer, stepper_of
-from unifiedopt.options import COUNT, FINITE, is_same
+from unifiedopt.options import COUNT, is_same
 from unifiedopt.patterns import Names
 from unifiedopt.program.slots import AVERAGE, MASTER, scale_of
 from unifiedopt.rates import Override, Rate, check_rate_value
 from unifiedopt.schedules import Schedule
 from unifiedopt.step import editing, replacement
-from unifiedopt.step.recipes import Recipes
-from unifiedopt.step.state import Entry, Progress, Saved
+from unifiedopt.step.recipes import NO_ORIGIN, Recipes
+from unifiedopt.step.state import Entry, Progress, Saved, check_running
 from unifiedopt.step.statistics import with_statistics
 from unifiedopt.step.stepper import Stepper
-from unifiedopt.weights.tree import Tree, flat_tree, listed
+from unifiedopt.weights.tree import Tree, flat_tree, flatten, listed
 
 COUNTERS = Progress._fields[:3]
+TRAINING_WEIGHT = "training_weight"
+"""The key of schedule-free's y in a weight's part of a state dict."""
 
 
 class Trainer(Protocol):
@@ -53,6 +58,18 @@ def _is_another_model(stepper: Stepper, entries: set[Entry]) -> bool:
         return False
     has_not_begun = not any(stepper.state.host_progress()[:3])
     return has_not_begun or not (entries < earlier or earlier < entries)
+
+
+def model_behind(params: Any, model_class: type) -> Any:
+    """The model of a `parameters()` or `named_parameters()` that will yield all its weights, or else None."""
+    if not (inspect.isgenerator(params) and inspect.getgeneratorstate(params) == inspect.GEN_CREATED):
+        return None
+    given = inspect.getgeneratorlocals(params)
+    is_whole = given.get("recurse", True) and given.get("include_sublayers", True)
+    is_models = params.gi_code.co_name in ("parameters", "named_parameters") and isinstance(
+        given.get("self"), model_class
+    )
+    return given["self"] if is_whole and is_models else None
 
 
 def follows_rate(group: Group, optimizer: Optimizer) -> bool:
@@ -111,6 +128,10 @@ class Link:
 
     has_updated = False
     """A backward pass has made the update that the trainer's next step would."""
+    follower: Follower | None = None
+    """Set if some weights are schedule-free."""
+    sources: Sequence[Any] = ()
+    """The models whose `parameters()` were given."""
 
     def __init__(self, optimizer: Optimizer, backend: Backend) -> None:
         self.optimizer, self.stepper, self.backend = optimizer, stepper_of(optimizer), backend
@@ -122,7 +143,11 @@ class Link:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the bridge takes the models along only if it needs them."""
-        unshared = {"_entries": self._entries and set(), "_in_force": (None,) * 3}  # the state copies its own entries
+        unshared: dict[str, Any] = {
+            "_entries": self._entries and set(),
+            "_in_force": (None,) * 3,
+        }  # the state copies its own entries
+        unshared["sources"] = ()
         return vars(self) | unshared | ({} if self.stepper.recipes.averages == "model" else {"models": []})
 
     def enrol(self, weights: list[Tensor], names: Sequence[str] | None = None) -> list[Entry]:
@@ -160,6 +185,27 @@ class Link:
             kept = {key: entry for key, entry in state.entries.items() if entry in before["entries"]}  # type: ignore[operator]
             vars(state).update(before, entries=kept)
             raise
+
+    def learn(self, weights: list[Tensor]) -> None:
+        """Note what their models make of these enrolled weights. A generator's model counts only if that leaves no
+        weight unexplained, since its last layer might otherwise be taken for the output layer."""
+
+        def tree_of(owners: list[tuple[str, Any]]) -> Tree:
+            # A number in a name would mark the model as a block of a larger one.
+            named = {prefix.rstrip("/") or "m" * (place + 1): model for place, (prefix, model) in enumerate(owners)}
+            return flatten(named)
+
+        if not any(rule.reads_models() for rule in self.stepper.recipes.rules()):
+            return
+        owners = [*self.models, *(("", model) for model in self.sources)]
+        owners = [one for one in owners if (members := self.backend.models.members(one[1])) and members.weights]
+        if owners and not set(map(id, weights)) <= set(map(id, tree_of(owners).leaves)):
+            owners = [one for one in owners if one in self.models]
+        if owners:
+            self.stepper.learn(tree_of(owners))
+
+    def known_models(self) -> list[Any]:
+        return [*(model for _, model in self.models), *self.sources]
 
     def entry(self, weight: Tensor) -> Entry | None:
         return self.stepper.state.entries.get(id(weight))
@@ -215,6 +261,8 @@ class Link:
         self.stepper.lay_over(overlay)
         recipes = self.stepper.recipes
         recipes.trainer, recipes.was_loaded_from_trainer = weakref.ref(trainer), False
+        if not self.follower and any(rule.evaluation for rule in recipes.rules()):
+            self.follower = Follower(self.stepper)
         self.sections, self._in_force = sections, (self.optimizer._values, overlay, self.stepper.state.entries)
 
     # State
@@ -234,7 +282,9 @@ class Link:
             return {}
         saved, known = self.stepper.state.saved(entry), self.keys(entry)
         recipe = self.stepper.recipes.of(entry.name)
-        running = recipe.departures(saved.running, saved.count + 1.0) if recipe else saved.running
+        running, t = saved.running, saved.count + 1.0
+        if recipe:  # a number that must be kept is there from the start
+            running = recipe.departures(recipe.assumed_running(HOST, t) | running, t)
         state = {"step": saved.count, **running, **saved.slots}
         state = {name: value for name, value in state.items() if known is None or name in known}
         return state | ({"accumulated_kind": saved.accumulated_kind} if saved.accumulated_kind else {})
@@ -259,9 +309,42 @@ class Link:
 
     def restore(self, states: Mapping[Entry, Mapping[str, Any]], progress: Progress | None = None) -> None:
         """The inverse of `as_dict`, for several weights at once."""
-        editing.replace(
-            self.stepper, self.backend, {e: self._saved(e, s) if s else None for e, s in states.items()}, progress
-        )
+        saved = {entry: self._saved(entry, state) if state else None for entry, state in states.items()}
+        modes, self.stepper.modes = self.stepper.modes, None  # trainers load and move state in any mode
+        try:
+            editing.replace(self.stepper, self.backend, saved, progress)
+        finally:
+            self.stepper.modes = modes
+
+    def routes(self, entries: Sequence[Entry]) -> list[tuple[Any, Any]]:
+        """For each weight, what its model made of it and how a checkpoint has turned it, as plain data."""
+        origins = (self.stepper.recipes.origins.get(entry.name, NO_ORIGIN) for entry in entries)
+        return [(origin.matrix and tuple(origin.matrix), origin.axis_order) for origin in origins]
+
+    @contextlib.contextmanager
+    def loading(self, routes: Mapping[Entry, Any], mode: str, values: Mapping[Entry, Tensor]) -> Iterator[None]:
+        """A block that restores a state dict, whose weights go on as they were routed there: without a route, by
+        their rank. `mode` and `values` are those of `Modes.saved`."""
+        recipes = self.stepper.recipes
+        before, origins = recipes.origins, dict(recipes.origins)
+        for entry, route in routes.items():
+            origin = origins.pop(entry.name, NO_ORIGIN)
+            matrix, order = route or (None, origin.axis_order)
+            origin = origin._replace(matrix=matrix and Matrix(*matrix), axis_order=order and tuple(order))
+            origins |= {} if origin == NO_ORIGIN else {entry.name: origin}
+            if (value := values.get(entry)) is not None and tuple(value.shape) != tuple(entry.weight.shape):
+                raise InvalidValueError(
+                    f"weight {entry.name!r} has shape {tuple(entry.weight.shape)}, but the loaded state has "
+                    f"{tuple(value.shape)}"
+                )
+        recipes.origins = before if origins == before else origins
+        try:
+            yield
+        except Exception:
+            recipes.origins = before
+            raise
+        if self.follower:
+            self.follower.load(mode, values)
 
     def _saved(self, entry: Entry, state: Mapping[str, Any]) -> Saved:
         saved, known = (
@@ -278,7 +361,7 @@ class Link:
             if name == "step":
                 saved.count = int(COUNT(what, int(value) if float(value).is_integer() else float(value)))
             elif known and known[name] is float:
-                saved.running[name] = FINITE(what, float(value))
+                saved.running[name] = check_running(what, float(value))
             elif isinstance(value, self.backend.tensor_types):
                 saved.slots[name] = value
             elif name != "accumulated_kind":

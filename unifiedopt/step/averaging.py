@@ -1,6 +1,7 @@
 """Reading the weights to evaluate with, and swapping them in: moving averages, or those that a rule computes."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,8 @@ from unifiedopt.errors import InvalidValueError, UnsupportedError
 from unifiedopt.program import stages
 from unifiedopt.program.slots import AVERAGE
 from unifiedopt.step import interrupts
-from unifiedopt.step.state import Entry
+from unifiedopt.step.recipes import Recipes
+from unifiedopt.step.state import Entry, check_same_shape, complete
 from unifiedopt.step.statistics import with_statistics
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.checks import WORKING_DTYPES
@@ -18,7 +20,7 @@ from unifiedopt.weights.tree import Tree
 
 
 def averages(stepper: Stepper) -> dict[str, Tensor]:
-    _require_averaging(stepper)
+    require_averaging(stepper.recipes)
     if stepper.recipes.optimizer.ema_decay is None:
         raise UnsupportedError("the averages are computed from the weights, so read them in opt.averaged(weights)")
     backend = stepper.state.backend
@@ -36,7 +38,7 @@ def averages(stepper: Stepper) -> dict[str, Tensor]:
 @contextlib.contextmanager
 def swapped_in(stepper: Stepper, tree: Tree) -> Iterator[Any]:
     """A weight that has had no update has no average, and stays as it is."""
-    _require_averaging(stepper)
+    require_averaging(stepper.recipes)
     backend, state = tree.backend(), stepper.state
     backend.models.resolve(tree.leaves)
     tree = with_statistics(stepper.recipes, tree)
@@ -44,11 +46,15 @@ def swapped_in(stepper: Stepper, tree: Tree) -> Iterator[Any]:
     if state.entries and set(state.entries.values()).isdisjoint(entries):
         raise InvalidValueError("this optimizer has trained none of these weights, so it has no averages of them")
 
-    def average(entry: Entry, weight: Tensor) -> Tensor:
-        return weight if stepper.averages_are_in and AVERAGE not in entry.slots else average_of(stepper, entry, weight)
+    outer, evaluated = stepper.trained_values, stepper.modes.swapped() if stepper.modes else ()
+    weights = {
+        entry: weight
+        for entry, weight in zip(entries, tree.leaves)
+        if has_average(stepper, entry) and (AVERAGE in entry.slots or not (entry in outer or id(weight) in evaluated))
+    }
 
     def averaged() -> Any:
-        return tree.rebuild([average(e, w) if has_average(stepper, e) else w for e, w in zip(entries, tree.leaves)])
+        return tree.rebuild([average_of(stepper, e, w) if e in weights else w for e, w in zip(entries, tree.leaves)])
 
     if not (backend.in_place or any(members.lend for members in tree.members)):
         yield averaged()
@@ -61,12 +67,16 @@ def swapped_in(stepper: Stepper, tree: Tree) -> Iterator[Any]:
             if backend.in_place and state.traced and not backend.execution.is_tracing():
                 undo.callback(_undo_traced_steps, stepper, *_copy_of_run(stepper))
             if backend.in_place:
-                for entry, weight in dict(zip(entries, tree.leaves)).items():
-                    if has_average(stepper, entry):
-                        undo.callback(backend.write, weight, backend.copy(weight))
-                        backend.write(weight, average(entry, weight))
+                trained = {entry: backend.copy(weight) for entry, weight in weights.items()}
+                for entry, weight in weights.items():
+                    undo.callback(backend.write, weight, trained[entry])
+                    backend.write(weight, average_of(stepper, entry, trained[entry]))
             else:
+                lent = [model is not None for model in tree.models()]  # plain arrays beside a model stay as they are
+                trained = {e: w for e, w, is_lent in zip(entries, tree.leaves, lent) if is_lent and e in weights}
                 undo.callback(tree.rebuild, tree.leaves)
+            undo.callback(setattr, stepper, "trained_values", outer)
+            stepper.trained_values = trained | outer
             result = tree.source if backend.in_place else averaged()
             undo.callback(setattr, stepper, "averages_are_in", stepper.averages_are_in)
             stepper.averages_are_in = True
@@ -76,23 +86,44 @@ def swapped_in(stepper: Stepper, tree: Tree) -> Iterator[Any]:
             undo.close()
 
 
+def made_final(stepper: Stepper, tree: Tree) -> Any:
+    """The weights with their averages for good. Their state no longer fits them."""
+    backend, tree = tree.backend(), with_statistics(stepper.recipes, tree)
+    weights = dict(zip(entries := stepper.find(tree), tree.leaves))
+    new = {e: backend.write(w, average_of(stepper, e, w)) if has_average(stepper, e) else w for e, w in weights.items()}
+    return tree.source if backend.in_place else tree.rebuild([new[entry] for entry in entries])
+
+
 def has_average(stepper: Stepper, entry: Entry) -> bool:
-    if AVERAGE in entry.slots or not entry.slots:
-        return bool(entry.slots)
-    return bool((recipe := stepper.recipes.of(entry.name)) and recipe.rule.evaluation)
+    return AVERAGE in entry.slots or has_evaluation(stepper, entry)
+
+
+def has_evaluation(stepper: Stepper, entry: Entry) -> bool:
+    return bool(entry.slots and (recipe := stepper.recipes.of(entry.name)) and recipe.rule.evaluation)
 
 
 def average_of(stepper: Stepper, entry: Entry, weight: Tensor) -> Tensor:
     """For an entry that `has_average`, whose weight holds its trained value."""
-    backend, recipe = stepper.state.backend, stepper.recipes.of(entry.name)
+    if AVERAGE not in entry.slots:
+        return evaluation_of(stepper, entry, weight)
+    backend = stepper.state.backend
     assert backend
-    shape, stored, _ = backend.describe(weight)
-    if AVERAGE in entry.slots or not recipe:
-        return backend.math.cast(backend.copy(entry.slots[AVERAGE]), stored)
-    dtype = WORKING_DTYPES[stored]
+    return backend.math.cast(backend.copy(entry.slots[AVERAGE]), backend.describe(weight).dtype)
+
+
+def evaluation_of(stepper: Stepper, entry: Entry, weight: Tensor, values: dict[str, Any] | None = None) -> Tensor:
+    """For an entry that `has_evaluation`, from its trained value. `values` are earlier options of its recipe."""
+    backend, recipe = stepper.state.backend, stepper.recipes.of(entry.name)
+    assert backend and recipe
+    shape, stored, _ = spec = backend.describe(weight)
+    # The weight may have been moved or converted since its last step, and `state_bits` may have changed.
+    check_same_shape(entry, spec)
+    entry, dtype = dataclasses.replace(entry), WORKING_DTYPES[stored]
+    complete(backend, entry, weight, spec, recipe.slots(shape, stored))
+    values = (values or recipe.values) | {"state_bits": recipe.values["state_bits"]}
     xp = Mixed(backend.math, lambda number: backend.scalar(number, dtype, weight))
     arrays = {name: backend.read(cell) for name, cell in (entry.slots | {"weight": weight}).items()}
-    h = stages.Hyper(**recipe.values, rule=recipe.rule, shape=shape, dtype=dtype, stored_dtype=stored)
+    h = stages.Hyper(**values, rule=recipe.rule, shape=shape, dtype=dtype, stored_dtype=stored)
     return backend.math.cast(stages.evaluation_weight(xp, arrays, h), stored)
 
 
@@ -118,6 +149,6 @@ def _undo_traced_steps(stepper: Stepper, counts: Any, copies: list[tuple[Any, Te
         )
 
 
-def _require_averaging(stepper: Stepper) -> None:
-    if stepper.recipes.optimizer.ema_decay is None and not any(rule.evaluation for rule in stepper.recipes.rules()):
+def require_averaging(recipes: Recipes) -> None:
+    if recipes.optimizer.ema_decay is None and not any(rule.evaluation for rule in recipes.rules()):
         raise UnsupportedError("this optimizer keeps no moving averages; give it an ema_decay")

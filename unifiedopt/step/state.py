@@ -12,6 +12,7 @@ import numpy as np
 from unifiedopt.adapters.base import Array, Backend, Spec
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.errors import InvalidValueError
+from unifiedopt.options import FINITE
 from unifiedopt.program.slots import ACCUMULATED, MASTER, NORMS, Slot
 from unifiedopt.step.history import History
 from unifiedopt.step.recoding import recoded, stored_as
@@ -235,6 +236,11 @@ def _kept(entry: Entry) -> dict[str, Tensor]:
 
 def key_of(entry: Entry) -> int | str:
     return entry.name if entry.weight is None else id(entry.weight)
+
+
+def check_running(what: str, value: Any) -> float:
+    """A run that has diverged can be saved and looked into, so its numbers need not be finite."""
+    return value if isinstance(value, float) else FINITE(what, value)
 
 
 def check_same_shape(entry: Entry, spec: Spec) -> None:

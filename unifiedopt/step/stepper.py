@@ -31,6 +31,8 @@ class Stepper:
     bridged: set[Entry] | None = None
     """The weights of the latest bridge."""
     checks_replicas = True
+    modes: Any = None
+    """The `Modes` of a schedule-free rule behind a bridge."""
 
     loan: Any = None
     """The last `Loan` of the state to compiled steps."""
@@ -51,12 +53,15 @@ class Stepper:
 
     def __getstate__(self) -> dict[str, Any]:
         self.check_whole()
-        return {name: vars(self)[name] for name in ("recipes", "state", "averages_are_in")}
+        return {name: getattr(self, name) for name in ("recipes", "state", "averages_are_in", "modes")}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self.recipes: Recipes = saved["recipes"]
         self.state: State = saved["state"]
         self.averages_are_in: bool = saved["averages_are_in"]
+        self.trained_values: dict[Entry, Tensor] = {}
+        """What the weights that hold their averages get back."""
+        self.modes = saved.get("modes")
         self.turns = Turns()
         self.traced_names: set[str] = set()
         """Under `accumulate_steps`, the weights that traced steps have had gradients for."""
@@ -107,6 +112,8 @@ class Stepper:
         if self.averages_are_in or self.state.is_torn:
             self.check_whole()
             raise UnsupportedError("the weights hold their averages here; apply gradients outside opt.averaged(...)")
+        if self.modes:
+            self.modes.check_can_step()
 
     def report(self, counter: str) -> Any:
         """A counter for the user: a number, or a tensor under a trace."""
@@ -253,6 +260,8 @@ class Stepper:
         """A block that changes the state from outside a step, with no step or signal in between."""
         if self.averages_are_in:
             raise UnsupportedError("the weights hold their averages here; change state outside opt.averaged(...)")
+        if self.modes:
+            self.modes.check_training()
         with self.turns.taken(), interrupts.held():
             if self.state.is_in_backward:
                 self.check_whole()

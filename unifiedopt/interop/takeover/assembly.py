@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from unifiedopt.adapters.base import Array, Backend
-from unifiedopt.adapters.math import HOST
 from unifiedopt.errors import InvalidValueError
 from unifiedopt.groups import Group
 from unifiedopt.interop.takeover.snapshot import Snapshot, Trained
@@ -90,11 +89,10 @@ def install(optimizer: Optimizer, snapshot: Snapshot) -> None:
     for name, item in by_name(snapshot).items():
         recipe, shape = stepper.recipes.of(name), check_weight(backend, name, item.weight).shape
         assert recipe, "only weights that the native optimizer does not train are frozen"
-        if backend.describe(item.weight).dtype in REAL_DTYPES and item.native.like != "torch":
+        if backend.describe(item.weight).dtype in REAL_DTYPES and item.native.like not in ("torch", None):
             raise cannot_carry(f"the complex weight {name!r}", "here its two parts are two values, as in torch")
         count = snapshot.step if item.count is None else item.count
-        steady = recipe.assumed_running(HOST, count + 1.0)
-        running = {n: x for n, x in item.running.items() if abs(x - steady.get(n, x)) > PRODUCT_TOLERANCE}
+        running = recipe.departures(item.running, count + 1.0, PRODUCT_TOLERANCE)
         declared = recipe.slots(shape, "float32")
         shapes = {
             slot: own.shape or shape for slot, own in declared.items() if not (slot in STAGE_SLOTS or own.per_block)

@@ -1,6 +1,6 @@
 """What a backend is asked in a take-over, and what it answers."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
@@ -62,9 +62,9 @@ class Snapshot:
     """False: the framework does not tell how many updates it has made, and `step` is a lower bound."""
 
 
-def identify(like: str, optimizer: Any, modules: tuple[str, ...]) -> Native:
+def identify(like: str, optimizer: Any, modules: tuple[str, ...], more: Sequence[Native] = ()) -> Native:
     """The entry for this optimizer's class. A subclass passes only if it adds no behaviour."""
-    known: Mapping[str, Native] = NATIVES[like]
+    known = NATIVES[like] | {native.name: native for native in more}
     name = type(optimizer).__name__
     for kind in type(optimizer).__mro__:
         if kind.__module__.startswith(modules):

@@ -50,7 +50,7 @@ def zero_if_none(option: str) -> Argument:
 class Native:
     """One of a framework's optimizer classes, in terms of ours."""
 
-    like: str
+    like: str | None
     path: str
     rule_name: str
     spelled: Mapping[str, str | Argument]
@@ -63,6 +63,8 @@ class Native:
     """Native arguments that we can follow at this one value."""
     required: tuple[str, ...] = ()
     """Native arguments that have no default."""
+    equal: tuple[str, ...] = ()
+    """Native arguments that are one option here, and so must have one value."""
 
     @property
     def name(self) -> str:
@@ -79,15 +81,22 @@ class Native:
     def defaults(self) -> dict[str, Any]:
         return self.rule.resolved({"like": self.like, **self.fixed})
 
+    def check(self, values: Mapping[str, Any]) -> None:
+        for name in filter(values.__contains__, self.only):
+            if (value := _plain(values[name])) != self.only[name]:
+                why = f"unifiedopt's {self.rule.__name__} has only {name}={self.only[name]!r}"
+                raise cannot_carry(f"{self.path}({name}={value!r})", why)
+        if len({values.get(name) or 0 for name in self.equal}) > 1:
+            call = ", ".join(f"{name}={values.get(name)!r}" for name in self.equal)
+            raise cannot_carry(f"{self.path}({call})", f"unifiedopt's {self.rule.__name__} needs these to be equal")
+
     def read(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Our options for these native values. Names that are not arguments are passed over."""
+        self.check(values)
         options = dict(self.fixed)
         arguments = self.arguments
         for name, value in values.items():
             value = _plain(value)
-            if name in self.only and value != self.only[name]:
-                why = f"unifiedopt's {self.rule.__name__} has only {name}={self.only[name]!r}"
-                raise cannot_carry(f"{self.path}({name}={value!r})", why)
             if name in arguments:
                 try:
                     options |= arguments[name].read(value)
