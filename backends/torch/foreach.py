@@ -16,6 +16,7 @@ from unifiedopt.adapters.math import Namespace, Tensor
 from unifiedopt.engines.batch import Batch, Masked, Slots
 from unifiedopt.engines.ops import OpsRunner
 from unifiedopt.engines.runner import COMPILING
+from unifiedopt.engines.stacking import Stacked
 from unifiedopt.program import stages
 from unifiedopt.program.nodes import Node
 from unifiedopt.program.slots import NORMS
@@ -81,6 +82,9 @@ class Evaluation:
             for index in step.spent:
                 del values[index]
         results = {name: values[node.index] for name, node in outputs.items()}
+        for name, value in results.items():
+            if outputs[name].op == "transpose":  # it may be a view of a cell that is about to be written
+                results[name] = Arrays(packed=value.packed.clone())
         return {
             name: self._listed(value) if type(value) is Arrays else value
             for name, value in results.items()
@@ -90,12 +94,14 @@ class Evaluation:
     def _compute(self, step: Step, args: list[Any]) -> Any:
         op = step.node.op
         if op == "norm":
-            listed = self._listed(args[0])
-            norms = torch.stack(torch._foreach_norm(listed, 2, dtype=getattr(torch, MATH.widest(listed[0]))))
+            norms = _norms(self._listed(args[0]), 2)
             return (self._total(norms.square(), None).sqrt() if self._total else norms).to(self._dtype)
-        if op == "total":
-            sums = torch.stack([x.sum(dtype=getattr(torch, MATH.widest(x))) for x in self._listed(args[0])])
+        if op == "total":  # torch has norms of a list, but no sums
+            listed = self._listed(args[0])
+            sums = _norms(torch._foreach_clamp_min(listed, 0), 1) - _norms(torch._foreach_clamp_max(listed, 0), 1)
             return (self._total(sums, None) if self._total else sums).to(self._dtype)
+        if op == "matmul":  # a vector is not broadcast as it is elsewhere
+            return Arrays(packed=Stacked(MATH).matmul(*(self._packed([arg])[0] for arg in args)))
         if op not in SPELLINGS or type(args[0]) is float:
             return self._plain(step.node, args)
         if type(args[0]) is not Arrays:
@@ -162,7 +168,8 @@ class Evaluation:
         def packed(value: Any) -> Any:
             if type(value) is not Arrays:
                 return value if type(value) is float or not value.ndim else self._packing.spread(value, rank)
-            return value.packed
+            missing = rank - value.packed.ndim
+            return value.packed[(slice(None), *[None] * missing)] if missing else value.packed
 
         arrays = [arg for arg in args if type(arg) is Arrays]
         for value in arrays:
@@ -170,6 +177,10 @@ class Evaluation:
                 value.packed = self._packing.pack(self._listed(value))
         rank = max((value.packed.ndim for value in arrays), default=0)
         return list(map(packed, args)) if arrays else args
+
+
+def _norms(listed: Sequence[Tensor], order: int) -> Tensor:
+    return torch.stack(torch._foreach_norm(listed, order, dtype=getattr(torch, MATH.widest(listed[0]))))
 
 
 def _as_value(args: list[Any], result: Tensor) -> Any:
@@ -188,8 +199,7 @@ class ForeachRunner(OpsRunner):
     @classmethod
     def takes(cls, backend: Backend, batch: Batch, weight: Tensor, traced: bool) -> bool:
         task, names = batch.task, ["norm", "copy_", *SPELLINGS.values(), *(f"{name}_" for name in SPELLINGS.values())]
-        ranks = {len(slot.shape or ()) for slot in slots_with_own_shape(task).values()}
-        can_stack = not ranks or (task.shape is not None and ranks == {len(task.shape)})
+        can_stack = task.shape is not None or not slots_with_own_shape(task)
         exist = attempt("torch's multi-tensor operations", lambda: [getattr(torch, f"_foreach_{n}") for n in names])
         is_exact = batch.numbers[0]["state_bits"] == 32
         return bool(exist) and not traced and is_exact and task.form != "rows" and can_stack and not task.is_complex

@@ -57,7 +57,8 @@ class TorchMath(Math):
     def gemm(
         self, a: Tensor, b: Tensor, c: Tensor = None, *, dtype: str, alpha: float = 1.0, beta: float = 1.0
     ) -> Tensor:
-        if a.ndim > 3 or (dtype == "float32" and self.rounds_products(a)):
+        is_plain = a.ndim == b.ndim in (2, 3) and a.shape[:-2] == b.shape[:-2]
+        if not is_plain or (dtype == "float32" and self.rounds_products(a)):
             return super().gemm(a, b, c, dtype=dtype, alpha=alpha, beta=beta)
         result, product = a.new_empty(*a.shape[:-1], b.shape[-1]), torch.baddbmm if a.ndim == 3 else torch.addmm
         # Autocast leaves a call with `out` alone. With β = 0, what is added is not read.

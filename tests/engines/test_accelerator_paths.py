@@ -30,13 +30,13 @@ def assert_matches_reference(name, weights, **options):
 
 
 @pytest.mark.backend("torch")
-@pytest.mark.parametrize("name", RULES)
 class TestTorch:
     @pytest.fixture(autouse=True)
     def _select(self):
         uo.set_backend("torch")
 
     @pytest.mark.parametrize("engine", ["auto", "ops"])
+    @pytest.mark.parametrize("name", [name for name in RULES if name != "prodigy"])  # it reads its two sums
     def test_a_step_never_reads_the_device(self, name, engine):
         optimizer, weights = train(
             name, lambda tensor: tensor.detach().to("meta"), engine=engine, accumulate_steps=3, **RECIPE
@@ -45,6 +45,7 @@ class TestTorch:
         assert optimizer.step_count == 2
         assert all(tensor.is_meta for tensor in (*weights, *slots))
 
+    @pytest.mark.parametrize("name", RULES)
     def test_on_every_device_present(self, name):
         import torch
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from test_matrix_kernels import Everything
 
 import unifiedopt as uo
 from unifiedopt.adapters import registry
@@ -29,13 +30,13 @@ def tensors(seed, shapes=SHAPES, convert=lambda tensor: tensor):
     return [convert(uo.tensor(random.standard_normal(shape))) for shape in shapes]
 
 
-def assert_matches_reference(rule, steps=7, gradients=None, atol=1e-11, convert=lambda tensor: tensor, **options):
+def assert_matches_reference(rule, steps=7, gradients=None, atol=1e-11, convert=lambda x: x, shapes=SHAPES, **options):
     results = []
     for engine in ("fused", "reference"):
         optimizer = rule(lambda step: 0.1 / (1 + step) if step != 2 else 0.0, engine=engine, **options)
-        weights = tensors(99, convert=convert)
+        weights = tensors(99, shapes, convert)
         for step in range(steps):
-            given = gradients(step, weights) if gradients else tensors(step, convert=convert)
+            given = gradients(step, weights) if gradients else tensors(step, shapes, convert)
             optimizer.apply_gradients(given, weights)
         state = [slot for slots in optimizer.state().values() for _, slot in sorted(slots.items())]
         results.append([weight.double().numpy() for weight in weights] + state)
@@ -82,8 +83,26 @@ def test_values(monkeypatch, name):
 
 @pytest.mark.parametrize("name", RULES)
 def test_launches_do_not_grow_with_the_number_of_weights(name):
-    few, many = (launches(RULES[name](**RECIPE), [(6, 4), (4,)] * count, lambda t: t.half()) for count in (2, 5))
+    options = RECIPE | {"global_clip_norm": None} if name == "prodigy" else RECIPE  # its sums need the norm on the host
+    few, many = (launches(RULES[name](**options), [(6, 4), (4,)] * count, lambda t: t.half()) for count in (2, 5))
     assert few == many
+
+
+@pytest.mark.parametrize("rule", [uo.AdamW, uo.Prodigy, uo.Muon])
+def test_cautious_updates(rule):
+    assert_matches_reference(rule, 3, shapes=SHAPES[:-1], cautious=True)
+    few, many = (launches(rule(cautious=True), [(6, 4), (4,)] * count, lambda t: t) for count in (2, 5))
+    assert few == many
+
+
+def test_muon_on_kernels_experts_and_parts():
+    options = {"matrix_axes": {"^3$": "soi"}, "split": {"^0$": 3}, "matrix_weights": "^[01]$"}
+    assert_matches_reference(uo.Muon, 2, normuon=True, ns_coefficients="polar_express", **options)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_arrays_of_several_ranks(count):
+    assert_matches_reference(Everything, 5, shapes=[(2, 3, 4)] * count)
 
 
 def test_adamw_makes_one_temporary_and_copies_nothing():

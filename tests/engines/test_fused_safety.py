@@ -44,8 +44,8 @@ def test_more_weights_than_one_call_takes(backend):
             np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-13)
 
 
-@pytest.mark.parametrize("name", [name for name in RULES if name != "muon"])
-def test_every_rule_but_muon_is_compiled(name):
+@pytest.mark.parametrize("name", RULES)
+def test_every_rule_is_compiled(name):
     optimizer = RULES[name](**RECIPE)
     train(optimizer, [(4, 3), (3,)], steps=1)
     assert (optimizer.engine_in_use, optimizer.kernels_in_use) == ("fused", ["numba"])

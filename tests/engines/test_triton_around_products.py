@@ -36,11 +36,18 @@ def test_float16_products(device):
     assert 1e-4 < np.linalg.norm(got - wanted) / np.linalg.norm(wanted) < HALF_ERROR
 
 
+@pytest.mark.parametrize("options", [{"cautious": True}, {"ns_coefficients": "polar_express"}])
+def test_other_forms_of_muon(device, options):
+    assert_matches_reference(uo.Muon, options, device, shapes=[(5, 7)] * 2, steps=2)
+
+
 def test_what_cannot_be_cut_in_three_goes_to_other_engines(device):
     assert_matches_reference(
         uo.Muon, {"other_ranks": "flattened"}, device, 1e-11, ["foreach"], shapes=[(4, 2, 3)], steps=1
     )
-    assert_matches_reference(Preconditioned, {}, device, 1e-11, ["ops"], shapes=[(3, 3)], steps=1)
+    for rule, options in (uo.SOAP, {}), (uo.Muon, {"normuon": True}), (uo.Muon, {"split": {"0": 2}}):
+        assert_matches_reference(rule, options, device, 1e-11, ["foreach"], shapes=[(4, 3)], steps=4)
+    assert_matches_reference(Preconditioned, {}, device, 1e-11, ["foreach"], shapes=[(3, 3)], steps=1)
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,11 @@ def test_every_rule_with_the_whole_recipe(device, name):
     assert_matches_reference(RULES[name], RECIPE, device, steps=7 if name == "radam" else 2)
 
 
+@pytest.mark.parametrize("rule", [uo.AdamW, uo.Prodigy, uo.Adafactor])
+def test_cautious_updates(device, rule):
+    assert_matches_reference(rule, {"cautious": True}, device, shapes=[(70, 61), (4,)], steps=2)
+
+
 def test_float32(device):
     assert_matches_reference(uo.Lamb, RECIPE, device, 1e-5, dtype="float32", steps=2)
 
@@ -157,7 +162,7 @@ def test_the_kernels_compile_for_an_h100_and_move_vectors(tmp_path):
     # Each with its number of kernels that move no vectors: those that add up, and one for Adafactor's row means.
     cases = {"lamb:bfloat16": 1, "ftrl:float32": 1, "lion:float64": 1}
     cases |= {"adafactor:float32:matrix": 3, "adam:float32:rows": 0, "adamw:bfloat16:compact": 0}
-    cases |= {"muon:float32:matrix": 1}
+    cases |= {"muon:float32:matrix": 1, "prodigy:float32:cautious": 1}
     command = [sys.executable, Path(__file__).with_name("triton_for_h100.py"), "--numbers", *cases]
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)

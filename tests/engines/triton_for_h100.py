@@ -23,6 +23,7 @@ from unifiedopt_backends.torch.around_products import AroundProducts
 
 RECIPE = {"weight_decay": 0.1, "clip_value": 1.5, "clip_norm": 30.0, "global_clip_norm": 40.0, "ema_decay": 0.9}
 KINDS = {"": RECIPE, "matrix": {}, "rows": {"lazy": True}, "compact": {"state_bits": 8}}
+KINDS["cautious"] = {"cautious": True}
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 compiled, names = {}, {}
 

@@ -60,21 +60,17 @@ def newton_schulz(xp: Namespace, x: Tensor, shape: tuple[int, ...], h: Any) -> T
     """X ← (aI + bR + cR²)X, where R is the Gram matrix of the shorter side. `x` may be a stack.
 
     R itself follows as R ← PRP, for P = aI + bR + cR². So several iterations can run on small square matrices, and
-    touch X only at their start and end. That magnifies R's rounding errors, so it starts afresh every two or three.
+    touch X only at their start and end. That magnifies R's rounding errors, so it starts afresh every few.
     """
     dtype, (short, long), polynomials = product_dtype(h), sorted(shape[-2:]), iter(coefficients(h))
     gemm, is_tall = functools.partial(xp.gemm, dtype=dtype), shape[-2] > shape[-1]
-    if dtype == "float16":
-        on_gram = long >= 2 * short >= 2 * GRAM_LEAST_SIDE and h.ns_coefficients == NEWTON_SCHULZ
-    else:  # other coefficients may magnify the rounding more
-        on_gram = 2 * long >= 3 * short >= 3 * GRAM_LEAST_SIDE and h.ns_coefficients in (NEWTON_SCHULZ, "polar_express")
     swap = (1, 0) if len(shape) == 2 else (0, 2, 1)
 
     def oriented(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
         """The factors of a product as it is written for a wide X."""
         return (right, left) if is_tall else (left, right)
 
-    for count in _runs(h.ns_steps) if on_gram else [1] * h.ns_steps:
+    for count in _runs(short, long, h):
         a, b, c = next(polynomials)
         r = gemm(*oriented(x, xp.transpose(x, swap)), alpha=magnified(h) ** -2)
         z = gemm(r, r, r, alpha=c, beta=b)
@@ -92,6 +88,12 @@ def newton_schulz(xp: Namespace, x: Tensor, shape: tuple[int, ...], h: Any) -> T
     return x
 
 
-def _runs(steps: int) -> list[int]:
+def _runs(short: int, long: int, h: Any) -> list[int]:
     """The iterations between fresh starts. The first run is shorter, since it meets the smallest singular values."""
-    return [min(2, steps), *(min(3, steps - done) for done in range(2, steps, 3))]
+    is_half, steps = product_dtype(h) == "float16", h.ns_steps
+    # Polar Express has larger coefficients, which magnify the rounding more. Those of a user may be of any size.
+    longest = {NEWTON_SCHULZ: 3, "polar_express": 1 if is_half else 2}.get(h.ns_coefficients, 1)
+    least_ratio = 2 if is_half or h.on_accelerator else 1.5  # a CPU computes only half of a symmetric product
+    if longest == 1 or short < GRAM_LEAST_SIDE or long < least_ratio * short:
+        return [1] * steps
+    return [min(longest - 1, steps), *(min(longest, steps - done) for done in range(longest - 1, steps, longest))]

@@ -56,7 +56,7 @@ class _Lowering:
         self.products = Products(task.dtype, BYTES[task.dtype], self.constant)
         self.views: dict[Node, View] = {}
         self.steps: list[tuple[Call | Loop, Guard]] = []
-        self.polynomials: dict[Node, Node] = {}
+        self.polynomials: dict[Node, Node | None] = {}
         """Polynomials in a symmetric matrix, and that matrix. They commute, so their products are symmetric too."""
 
     def result(self) -> Lowered:
@@ -153,7 +153,7 @@ class _Lowering:
                 shape, strides = (*out.shape[:-2], min(out.shape[-2:])), (*out.strides[:-2], out.shape[-1] + 1)
                 diagonal, number = View(out.buffer, shape, strides), self.constant(dict(node.detail)["value"])
                 yield Loop(shape, diagonal, "x + y", {"x": diagonal, "y": number})
-                self.polynomials |= {node: self.polynomials[arg] for arg in node.args if arg in self.polynomials}
+                self.polynomials[node] = self.polynomials.get(node.args[0])
             case "block_max" | "spread" | "lanes":
                 yield from _by_blocks(node.op, out, x)
             case "sum" | "norm" | "total":
@@ -169,9 +169,8 @@ class _Lowering:
             a, out = (view.broadcast((1, *view.shape)) for view in (a, out))
             out = out.transposed((*range(1, len(out.shape) - 1), 0, len(out.shape) - 1))
         bases = {self.polynomials.get(arg) for arg in node.args}
-        base = node if a.T == b and c is None else bases.pop() if len(bases) == 1 else None
-        if base is not None:
-            self.polynomials[node] = base
+        base = node if b == a.T and c is None else bases.pop() if len(bases) == 1 else None
+        self.polynomials[node] = base
         factors = {name: number for name, number in node.detail or () if name != "dtype"}
         return self.products.multiply(out, a, b, c, **factors, symmetric=base is not None)
 

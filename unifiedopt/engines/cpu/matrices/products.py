@@ -69,6 +69,13 @@ for start in range(0, k, DEPTH):
             high, target = min(ROWS, rows - i), out + SIZE * (i * out_row + j)
             new, new_row, old, old_row = target, out_row, c + SIZE * (i * c_row + j * c_column), c_row
             is_edge = (high < ROWS) | (wide < COLUMNS) | (c_column != 1)
+            if n > SIDE:  # then these come from beyond the second cache
+                for r in range(high):
+                    prefetch(reals(old, r * old_row), COLUMNS)
+                    prefetch(reals(new, r * new_row), COLUMNS)
+                if b_column == 1:
+                    for r in range(i, min(i + ROWS, depth)):
+                        prefetch(reals(b, (start + r) * b_row + j + COLUMNS), COLUMNS)
             if is_edge:
                 if kept != 0:
                     copy(edge, COLUMNS, old, c_row, c_column, high, wide)
@@ -131,7 +138,9 @@ class Products:
     def __init__(self, dtype: str, size: int, constant: Callable[[float], View]) -> None:
         self._dtype, self._constant = dtype, constant
         rows, self._columns = tile_shape(dtype)
-        self._head = f"SIZE, ROWS, COLUMNS, DEPTH, PITCH = {size, rows, self._columns, DEPTH, PITCH}\n{COPY}"
+        self._head = (
+            f"SIZE, ROWS, COLUMNS, DEPTH, PITCH, SIDE = {size, rows, self._columns, DEPTH, PITCH, SIDE}\n{COPY}"
+        )
         self._private = View(Buffer(dtype, name=PRIVATE))
 
     def multiply(
