@@ -22,7 +22,6 @@ from . import shards
 from .around_products import AroundProducts
 from .execution import TorchExecution
 from .foreach import ForeachRunner
-from .math import MATH
 from .memory import PRIVATE, TorchMemory, empty_like, sharing
 from .models import TorchAutodiff, TorchModels
 from .sharded_runner import ShardedRunner
@@ -35,7 +34,7 @@ _AROUND_PRODUCTS = AroundProducts(TRITON)
 class TorchBackend(Backend):
     name = "torch"
     version = str(torch.__version__)
-    math = MATH
+    math = shards.MathOnShards(torch)
     tensor_types = (torch.Tensor,)
     models, autodiff, execution, interop = TorchModels(), TorchAutodiff(), TorchExecution(), Interop(__package__)
     device_memory = TorchMemory("cuda")

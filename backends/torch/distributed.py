@@ -1,7 +1,10 @@
 """What a step needs once there is a process group: refusals, gradients in place, and workers that agree."""
 
+import functools
+import importlib
 import sys
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +12,7 @@ import torch
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import UnsupportedError
 from unifiedopt.interop.replicas import ReplicaCheck, Team, instances
+from unifiedopt.rules import Adafactor
 from unifiedopt.step.rows import as_sparse
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.tree import Tree
@@ -16,6 +20,8 @@ from unifiedopt.weights.tree import Tree
 from . import fsdp, shards, streams
 
 has_process_group = torch.distributed.is_initialized if torch.distributed.is_available() else bool
+_SHARED_OUT: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The plans that `_share_out` has seen."""
 
 
 def resolve(weights: list[Tensor]) -> None:
@@ -31,8 +37,8 @@ def resolve(weights: list[Tensor]) -> None:
     fsdp.use_sharded(weights)
 
 
-def prepare(stepper: Stepper, tree: Tree, gradients: list[Any]) -> list[Any]:
-    """The gradients to step with."""
+def prepare(stepper: Stepper, tree: Tree, gradients: list[Any]) -> tuple[list[Any], Callable[[Tree], None] | None]:
+    """The gradients to step with and, if workers may share the work, what to call after planning."""
     weights, gradients = list(tree.leaves), list(gradients)
     resolve(weights)
     for position, (weight, gradient) in enumerate(zip(weights, gradients)):
@@ -54,9 +60,27 @@ def prepare(stepper: Stepper, tree: Tree, gradients: list[Any]) -> list[Any]:
         _check_sharded_weights(stepper, tree)
     if not stepper.plans and (stepper.recipes.measures or stepper.recipes.averages):
         _check_not_partitioned(stepper)
-    if stepper.checks_replicas and not streams.is_capturing():
-        _CHECK(stepper, tree, gradients)
-    return gradients
+    if streams.is_capturing():
+        return gradients, None
+    shares = any(rule.uses_shape and rule.update is not Adafactor.update for rule in stepper.recipes.rules())
+    shares = shares and not stepper.on_change
+    teams = _CHECK(stepper, tree, gradients, shares) if stepper.checks_replicas else ()
+    if shares and not all(plan in _SHARED_OUT for plan in stepper.plans):
+        stepper.forget_plans()
+    return gradients, functools.partial(_share_out, stepper, teams) if shares else None
+
+
+def _share_out(stepper: Stepper, teams: Sequence[Any], tree: Tree) -> None:
+    """Give the matrices of a new plan their owners. Replicas share work only where they are checked."""
+
+    def replicas(weight: Tensor) -> list[Any]:
+        return [team.group for team in teams if id(weight) in team.replicas and team.is_together()]
+
+    if stepper.plans and (plan := stepper.plans[0]) not in _SHARED_OUT:
+        if not stepper.state.traced:
+            owners = importlib.import_module(".owners", __package__)
+            plan.runners = owners.shared_out(plan.runners, tree.leaves, replicas)
+        _SHARED_OUT.add(plan)
 
 
 def _check_not_partitioned(stepper: Stepper) -> None:
@@ -97,27 +121,43 @@ class ProcessTeam(Team):
 
     def __init__(self, group: Any, device: Any) -> None:
         super().__init__()
-        self._group, self._device = group, device
+        self.group, self._device = group, device
+        self.replicas: set[int] = set()
+        """The ids of the weights that torch itself holds to be replicas in this group."""
+        self.models: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._has_parted = False
+
+    def is_together(self) -> bool:
+        self._has_parted = self._has_parted or not has_process_group() or any(map(_joins, self.models))
+        return not self._has_parted
 
     def exchange_number(self, number: int) -> list[int]:
         own = torch.tensor([number], device=self._device)
-        everyone = own.new_empty(self._group.size())
-        torch.distributed.all_gather(list(everyone.split(1)), own, group=self._group)
+        everyone = own.new_empty(self.group.size())
+        torch.distributed.all_gather(list(everyone.split(1)), own, group=self.group)
         return everyone.tolist()  # type: ignore[no-any-return]
 
     def exchange(self, value: Any) -> list[Any]:
-        values = [None] * self._group.size()
-        torch.distributed.all_gather_object(values, value, group=self._group)
+        values = [None] * self.group.size()
+        torch.distributed.all_gather_object(values, value, group=self.group)
         return values
+
+
+def _joins(model: Any) -> bool:
+    """Under `Join`, a worker that has run out of data takes part in no collective operation but the model's own."""
+    return bool(model._join_config.enable)
 
 
 def _find_teams(tree: Tree, models: list[Any]) -> Sequence[Team]:
     teams: dict[Any, ProcessTeam] = {}
     plain = {position: weight for position, weight in enumerate(tree.leaves) if not shards.is_sharded(weight)}
 
-    def join(group: Any, device: Any, position: int, alike: bool) -> None:
+    def join(group: Any, device: Any, position: int, alike: bool, model: Any = None) -> None:
         if group.size() > 1:
-            teams.setdefault(group, ProcessTeam(group, device)).members[position] = alike
+            team = teams.get(group) or teams.setdefault(group, ProcessTeam(group, device))
+            team.members[position] = alike
+            team.replicas.update([id(tree.leaves[position])] if alike else ())
+            team.models.update(() if model is None else [model])
 
     for position, weight in enumerate(tree.leaves):
         if position not in plain and (mesh := weight.device_mesh).get_coordinate() is not None:
@@ -129,14 +169,13 @@ def _find_teams(tree: Tree, models: list[Any]) -> Sequence[Team]:
     owners = {
         id(parameter): model
         for model in models
-        # Under `Join`, a worker that has run out of data takes part in no collective operation but the model's own.
-        if hasattr(model, "reducer") and not model._join_config.enable
+        if hasattr(model, "reducer") and not _joins(model)
         for name, parameter in model.module.named_parameters()
         if name not in model.parameters_to_ignore
     }
     for position, weight in plain.items():
         if id(weight) in owners:
-            join(owners[id(weight)].process_group, weight.device, position, True)
+            join(owners[id(weight)].process_group, weight.device, position, True, owners[id(weight)])
     return list(teams.values())
 
 

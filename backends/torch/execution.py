@@ -29,9 +29,16 @@ class TorchExecution(Execution):
     _planning = threading.local()
 
     def run(self, stepper: Any, tree: Any, gradients: list[Any]) -> Any:
+        if not distributed.has_process_group():
+            return self._run(stepper, tree, gradients)
+        gradients, self._planning.then = distributed.prepare(stepper, tree, gradients)
+        try:
+            return self._run(stepper, tree, gradients)
+        finally:
+            self._planning.then = None
+
+    def _run(self, stepper: Any, tree: Any, gradients: list[Any]) -> Any:
         step = functools.partial(captured_step, stepper) if streams.is_capturing() else stepper.step
-        if distributed.has_process_group():
-            gradients = distributed.prepare(stepper, tree, gradients)
         if not (any(map(torch.is_autocast_enabled, _DEVICES)) or is_forked()):
             return step(tree, gradients)
         with single_threaded() if is_forked() else contextlib.nullcontext(), contextlib.ExitStack() as stack:
@@ -55,6 +62,8 @@ class TorchExecution(Execution):
         self._planning.device = _first_tensor(tree).device
         with streams.outside_capture():
             yield
+        if after_planning := getattr(self._planning, "then", None):
+            after_planning(tree)
 
     def counter(self, value: Any) -> Tensor:
         with torch.inference_mode(False):

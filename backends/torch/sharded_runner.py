@@ -15,8 +15,8 @@ from unifiedopt.engines.ops import OpsRunner
 from unifiedopt.engines.reference import ReferenceRunner
 from unifiedopt.engines.runner import Runner, Write, joint_norm
 from unifiedopt.program import stages
-from unifiedopt.program.task import Task
-from unifiedopt.program.tracing import trace
+from unifiedopt.program.task import Task, measuring
+from unifiedopt.program.tracing import WHOLE_SUMS, trace
 from unifiedopt.rules import Adafactor
 from unifiedopt.shared_options import ENGINES
 
@@ -50,7 +50,7 @@ class ShardedRunner(Runner):
         for batch in () if is_reference else _by_blocks(batches, weights):
             if self._split.axes and (_needs_whole(batch.task) or _cuts_blocks(batch, weights[batch.positions[0]])):
                 gathering.append(batch)
-            elif self._split.axes and not trace(batch.task).operations.isdisjoint(("sum", "norm")):
+            elif self._split.axes and _sums_within(batch.task):
                 summing.append(_of_parts(backend, batch, parts[0], keep_empty=True))
             else:
                 elementwise.append(_of_parts(backend, batch, parts[0], keep_empty=False))
@@ -58,11 +58,15 @@ class ShardedRunner(Runner):
         def across_workers(some: list[Batch]) -> list[Runner]:
             return [ForeachRunner(backend, some, *parts, xp, self._split, weights)] if some else []
 
-        self._has_elementwise = bool(elementwise)  # on every worker, even one whose parts are all empty
+        self._adds_up = batches[0].task.stage is stages.totals
+        others = summing + [_of_parts(backend, batch, parts[0], True) for batch in gathering if not self._adds_up]
+        in_parts = [batch for batch in others if not _sums_within(measuring(batch.task))]
+        self._has_own_sums = bool(elementwise or in_parts)  # on every worker, even one whose parts are all empty
         elementwise = [part for batch in elementwise for part in choose.split(backend, batch, parts[0], False)]
         self._alone, self._followers = choose.runners(backend, elementwise, *parts, xp, False)
         self._summing = across_workers(summing)
-        self._measuring = across_workers(summing + [_of_parts(backend, batch, parts[0], True) for batch in gathering])
+        self._measuring = across_workers([batch for batch in others if batch not in in_parts])
+        self._measuring_parts = self._alone + ([ForeachRunner(backend, in_parts, *parts, xp)] if in_parts else [])
         self._whole: list[Runner] = []
         if is_reference or gathering:  # every worker computes the whole update of a weight, and keeps its part
             runner = (ReferenceRunner if is_reference else OpsRunner)(
@@ -84,10 +88,19 @@ class ShardedRunner(Runner):
             return self._whole[0].measure(weights, gradients)
         parts = self._parts(weights), self._parts(gradients)
         norms = [runner.measure(*parts) for runner in self._measuring]
-        if self._has_elementwise:
-            own = joint_norm(self.backend, [runner.measure(*parts) for runner in self._alone])
+        if self._adds_up:
+            return self._totals(parts, norms + [runner.measure(weights, gradients) for runner in self._whole])
+        if self._has_own_sums:
+            own = joint_norm(self.backend, [runner.measure(*parts) for runner in self._measuring_parts])
             norms.append(self._split.total(torch.as_tensor(own, dtype=torch.float64, device=self._device) ** 2).sqrt())
         return joint_norm(self.backend, [float(norm) if norm.is_cpu else norm for norm in norms])
+
+    def _totals(self, parts: tuple[list[Any], list[Any]], complete: list[Tensor]) -> Tensor:
+        """`complete` are the vectors that span all workers already."""
+        total = torch.zeros(len(self.batches[0].task.total_names), dtype=torch.float64, device=self._device)
+        for runner in self._alone:
+            total += torch.as_tensor(runner.measure(*parts), device=self._device)
+        return sum(complete, self._split.total(total) if self._has_own_sums else total)
 
     def prepare(self, weights: list[Tensor], gradients: list[Any], norm: Tensor, in_turn: bool) -> Write:
         parts = self._parts(weights), self._parts(gradients)
@@ -113,10 +126,21 @@ class ShardedRunner(Runner):
         return parts
 
 
+def _sums_within(task: Task) -> bool:
+    """Whether it needs a sum over other workers' values before it ends. What it measures is joined afterwards."""
+    program = trace(task)
+    sums = {node for node in program.nodes if node.op == "sum" or node.op in WHOLE_SUMS}
+    if not task.measures:
+        return bool(sums)
+    ends = program.outputs.values()
+    is_read = any(arg in sums for node in program.nodes for arg in node.args)
+    return is_read or any(node.op != ("total" if task.stage is stages.totals else "norm") for node in ends)
+
+
 def _needs_whole(task: Task) -> bool:
     """Adafactor is known to take norms only of arrays that are shaped as the weight. Another rule may not."""
     operations = trace(task).operations
-    if not operations.isdisjoint(("sum", "norm")) and not operations.isdisjoint(("binade", "lanes")):
+    if _sums_within(task) and not operations.isdisjoint(("binade", "lanes")):
         return True  # the multi-tensor operations, which can sum across workers, have no compact state
     return not operations.isdisjoint(ALONG_AXES) and task.rule.update is not Adafactor.update
 

@@ -1,5 +1,6 @@
 """DTensors: a worker's part of one, the whole of one, and slots that are sharded as their weight is."""
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from unifiedopt.adapters.math import Tensor
 
 from . import fsdp
+from .math import TorchMath
 from .memory import PLAIN_TYPES
 
 PLACED = ", placed as "
@@ -49,9 +51,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 def write(cell: Tensor, value: Tensor) -> None:
     """Of a plain `value`, each worker keeps its own part."""
-    if not is_sharded(value):
-        value = _distributed(value, cell, [_dtensors().Replicate()] * cell.device_mesh.ndim)
-    local(cell).detach().copy_(local(placed(value, cell.placements)))
+    local(cell).detach().copy_(local(_part_of(value, cell)))
     torch.autograd.graph.increment_version(cell)
     if isinstance(cell, torch.nn.Parameter):
         fsdp.drop_gathered([cell])
@@ -61,6 +61,24 @@ def placed(tensor: Tensor, placements: Sequence[Any]) -> Tensor:
     if tensor.placements == tuple(placements):
         return tensor
     return tensor.detach().redistribute(placements=placements)
+
+
+def nesting(tensor: Tensor) -> dict[Any, int | None]:
+    """The groups of its mesh, in the order in which they split it, each with its axis or with None for replicas.
+
+    It is empty for a plain tensor, and for parts that are not cut out in such an order.
+    """
+    if not is_sharded(tensor):
+        return {}
+    mesh, placements = tensor.device_mesh, tensor.placements
+    axes = [None if how.is_replicate() else how.dim % tensor.ndim for how in placements]
+    order = [direction for direction in range(mesh.ndim) if mesh.size(direction) > 1]
+    for direction in order[::-1]:
+        if (factor := getattr(placements[direction], "split_factor", 1)) > 1:  # fully_shard after tensor parallelism
+            if factor != math.prod(mesh.size(d) for d in order if d > direction and axes[d] == axes[direction]):
+                return {}
+            order.append(order.pop(order.index(direction)))
+    return {mesh.get_group(direction): axes[direction] for direction in order}
 
 
 class Split:
@@ -85,19 +103,34 @@ class Split:
         return total.to(sums.device)
 
 
+class MathOnShards(TorchMath):
+    """For what is computed on DTensors themselves, as the weights to evaluate with are."""
+
+    def spread(self, of_blocks: Tensor, like: Tensor) -> Tensor:
+        """A block may span workers."""
+        values = super().spread(whole(of_blocks), whole(like))
+        return _part_of(values, like) if is_sharded(like) else values
+
+
 def empty_slot(weight: Tensor, dtype: Any, shape: tuple[int, ...]) -> Tensor:
-    """A slot that is summed along a split axis is replicated in that direction."""
+    """A slot that is summed along a split axis is replicated in that direction. A square factor is split."""
     if weight.shape == shape:
         return torch.empty_like(weight, dtype=dtype)
     replicate = _dtensors().Replicate()
-    kept = [
-        how
-        if len(shape) == weight.ndim and not how.is_replicate() and shape[how.dim] == weight.shape[how.dim]
-        else replicate
-        for how in weight.placements
-    ]
+    is_factor = len(shape) == 2 and shape[0] == shape[1] > 1
+
+    def is_split(axis: int) -> bool:
+        return 0 <= axis < 2 if is_factor else len(shape) == weight.ndim and shape[axis] == weight.shape[axis]
+
+    kept = [how if not how.is_replicate() and is_split(how.dim) else replicate for how in weight.placements]
     full = torch.empty(shape, dtype=dtype, device=weight.device)
     return placed(_distributed(full, weight, [replicate] * len(kept)), kept).to(weight.device)
+
+
+def _part_of(value: Tensor, like: Tensor) -> Tensor:
+    if not is_sharded(value):
+        value = _distributed(value, like, [_dtensors().Replicate()] * like.device_mesh.ndim)
+    return placed(value, like.placements)
 
 
 def _distributed(tensor: Tensor, like: Tensor, placements: Sequence[Any]) -> Tensor:

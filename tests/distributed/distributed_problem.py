@@ -17,11 +17,17 @@ CASES = {
     "lamb": lambda **more: uo.Lamb(uo.schedules.Cosine(0.1, 10), exclude_from_layer_adaptation=["hidden.b"], **more),
     "lars": lambda **more: uo.LARS(0.5, trust_coefficient=0.1, weight_decay=0.1, global_clip_norm=0.3, **more),
     "adafactor": lambda **more: uo.Adafactor(0.05, **more),
-    "muon": lambda **more: uo.Muon(0.05, global_clip_norm=0.3, **more),
+    "muon": lambda **more: uo.Muon(0.05, routing="rank", global_clip_norm=0.3, **more),
+    "normuon": lambda **more: uo.Muon(0.05, normuon=True, routing="rank", cautious=True, **more),
+    "soap": lambda **more: uo.SOAP(0.05, precondition_frequency=5, precondition_1d=True, epsilon=1e-3, **more),
+    "prodigy": lambda **more: uo.Prodigy(d0=0.01, weight_decay=0.1, global_clip_norm=0.3, **more),
+    "cautious": lambda **more: uo.Prodigy(d0=0.05, cautious=True, clip_norm=0.2, **more),
+    "schedule_free": lambda **more: uo.ScheduleFreeAdamW(0.05, warmup_steps=2, **more),
     "accumulate": lambda **more: uo.Lamb(0.1, accumulate_steps=2, ema_decay=0.5, **more),
     "lazy": lambda **more: uo.Adam(0.05, lazy=["table"], **more),
     "skip": lambda **more: uo.Momentum(0.1, global_clip_norm=0.3, ema_decay=0.5, skip_nonfinite=True, **more),
 }
+NEWER = "normuon", "soap", "prodigy", "cautious", "schedule_free"
 POISONED_STEP = 2
 """In the case "skip", the last example of this batch has an infinite target. Only the second worker sees it."""
 

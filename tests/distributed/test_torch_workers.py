@@ -8,7 +8,7 @@ import pytest
 pytestmark = pytest.mark.backend("torch")
 
 RUNS = {
-    "ddp": ["adamw", "accumulate", "lazy", "skip"],
+    "ddp": ["adamw", "accumulate", "lazy", "skip", "prodigy"],
     "bucket view": ["adamw", "accumulate"],
     "sparse ddp": ["adamw", "lazy"],
     "ddp bridge": ["lars"],
@@ -19,7 +19,7 @@ RUNS = {
     "reference": ["global_clip"],
     "replicated grid": ["lars"],
     "sharded grid": ["lars"],
-    "by hand": ["lars", "adafactor", "muon", "global_clip"],
+    "by hand": ["lars", "adafactor", "muon", "global_clip", *problem.NEWER],
     "resumed": ["accumulate", "adafactor"],
     "listed after forward": ["adamw"],
     "in slices": ["lars"],
@@ -71,9 +71,18 @@ def test_state_is_sharded_and_updated_by_the_compiled_kernel(workers):
     assert kernels == ["numba"]
 
 
-@pytest.mark.parametrize(("case", "sums"), [("adamw", 0), ("global_clip", 1), ("lars", 3)])
+@pytest.mark.parametrize(("case", "sums"), [("adamw", 0), ("global_clip", 1), ("prodigy", 2), ("lars", 3)])
 def test_a_sharded_step_sends_one_message_for_each_kind_of_norm(workers, case, sums):
     assert workers["collectives", case][0] == ["c10d::allgather_"] + ["c10d::allreduce_"] * sums
+
+
+@pytest.mark.parametrize("bits", [32, 8])
+def test_the_evaluation_weights_of_shards_are_those_of_whole_weights(workers, bits):
+    for (inside, after), (wanted, trained) in workers["evaluation weights", bits]:
+        for name in wanted:
+            np.testing.assert_allclose(inside[name], wanted[name], atol=1e-12)
+            np.testing.assert_allclose(after[name], trained[name], atol=1e-12)
+            assert np.abs(inside[name] - after[name]).max() > 1e-4
 
 
 def test_evaluating_with_averages_leaves_no_gathered_copy_behind(workers):
@@ -164,3 +173,87 @@ def test_the_drop_in_under_zero_redundancy(workers):
 def test_norms_and_idle_averages_span_the_shards(workers):
     for sharded, whole in zip(*workers["sharded_norms_and_idle_averages"][0]):
         np.testing.assert_allclose(sharded, whole, atol=1e-12)
+
+
+def assert_same_run(result, wanted):
+    assert result["counts"] == wanted["counts"]
+    for name, weight in wanted["weights"].items():
+        np.testing.assert_allclose(result["weights"][name], weight, rtol=0, atol=1e-11, err_msg=name)
+        assert result["state"][name].keys() == wanted["state"][name].keys(), name
+        for slot, value in wanted["state"][name].items():
+            np.testing.assert_allclose(result["state"][name][slot], value, rtol=0, atol=1e-10 * np.abs(value).max())
+
+
+@pytest.mark.parametrize(
+    ("setup", "rule"),
+    [(setup, rule) for setup in ("ddp", "fsdp") for rule in ("muon", "normuon", "soap", "own")]
+    + [(setup, "muon") for setup in ("ddp bridge", "fsdp bridge")]
+    + [(setup, "soap") for setup in ("ddp in rounds", "fsdp in rounds", "replicated grid")],
+)
+def test_each_matrix_is_worked_on_by_one_worker(workers, setup, rule):
+    ((first, work), (wanted, all_work)), ((second, other_work), _) = workers["shared", setup, rule]
+    np.testing.assert_equal(first, second)
+    assert_same_run(first, wanted)
+    for kind in ("products", "factored", "matrices"):
+        assert work[kind] + other_work[kind] == all_work[kind]
+    own, other = (counts["products"] + counts["kernel_work"] for counts in (work, other_work))
+    assert 0.4 < own / (own + other) < 0.6
+    assert rule != "soap" or min(work["factored"], other_work["factored"]) > 0
+
+
+@pytest.mark.parametrize(("setup", "kind"), [("ddp", "broadcast_"), ("fsdp", "alltoall_base_")])
+def test_all_matrices_travel_in_two_messages_unless_they_take_too_much_memory(workers, setup, kind):
+    (_, in_two_steps), _ = workers["shared", setup, "soap"][0]
+    assert {name: n for name, n in in_two_steps.items() if name.endswith("_")} == {"allgather_": 2, kind: 4}
+    (_, in_rounds), _ = workers["shared", f"{setup} in rounds", "soap"][0]
+    assert in_rounds[kind] > 8
+
+
+def test_the_global_norm_of_sharded_matrices_takes_one_message(workers):
+    (_, in_two_steps), _ = workers["shared", "fsdp", "muon"][0]
+    assert in_two_steps["allreduce_"] == 2
+
+
+def test_workers_that_plan_at_different_times_choose_the_same_owners(workers):
+    (first, wanted), (second, _) = workers["unused_weights"]
+    np.testing.assert_equal(first["weights"], second["weights"])
+    assert_same_run(first, wanted)
+
+
+def test_a_sharded_model_is_routed_as_the_bare_one(workers):
+    for setup in ("ddp", "fsdp", "ddp bridge", "fsdp bridge"):
+        (result, _), _ = workers["shared", setup, "muon"][0]
+        with_adam = {name for name, slots in result["state"].items() if "v" in slots}
+        assert with_adam == {"embedding.weight", "conv.bias", "head.weight"}
+
+
+def test_square_factors_are_sharded(workers):
+    assert workers["factor_sizes"] == [[(8, 15), (3, 5)], [(7, 15), (2, 5)]]
+
+
+@pytest.mark.parametrize("how", ["by one", "soap", "normuon"])
+def test_shared_work_leaves_whole_state_to_store(workers, how):
+    for results, wanted in workers["stored", how]:
+        for result in results:
+            assert_same_run(result, wanted)
+
+
+@pytest.mark.parametrize("how", ["separate models", "one worker", "subgroup", "local steps"])
+def test_workers_that_are_no_replicas_share_nothing(workers, how):
+    for (result, work), (wanted, all_work) in workers["apart", how]:
+        np.testing.assert_equal(result, wanted)
+        assert work == all_work
+
+
+def test_a_drop_in_steps_without_the_other_workers(workers):
+    assert workers["drop_in_on_one_worker"][0].keys() in ({"products"}, {"matrices", "kernel_work"})
+
+
+def test_sharing_ends_where_join_begins(workers):
+    first, second = workers["joined_later"]
+    assert (first["counts"], second["counts"]) == ((2, 0), (3, 0))
+    np.testing.assert_equal(first["weights"], second["weights"])
+
+
+def test_no_owner_steps_for_all_on_a_gradient_of_its_own(workers):
+    assert all("would drift apart: the gradient of" in message for message in workers["unreduced_on_an_accelerator"])

@@ -104,6 +104,22 @@ def resume(make, case):
     return outcome(train(model, case, range(3, STEPS), opt), model)
 
 
+def evaluation_weights(bits):
+    """Inside `opt.averaged` and after it: of shards, and of whole weights that get the same gradients."""
+    models, results = (sharded(), Model()), []
+    pair = [CASES["schedule_free"](state_bits=bits, engine="ops") for _ in models]
+    for step in range(3):
+        gradients = pair[0].gradient(forward(models[0], step), models[0]).gradients
+        pair[1].apply_gradients({name: g.full_tensor() for name, g in gradients.items()}, models[1])
+        pair[0].apply_gradients(gradients, models[0])
+    for opt, model in zip(pair, models):
+        with torch.no_grad(), opt.averaged(model):
+            forward(model, 0)
+            inside = uo.to_numpy(model)
+        results.append((inside, uo.to_numpy(model)))
+    return results
+
+
 def unchanged_by(call, opt, model):
     before = outcome(opt, model)
     message = refusal(call)

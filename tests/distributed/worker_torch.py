@@ -9,7 +9,9 @@ import distributed_problem as problem
 import numpy as np
 import torch
 import torch.distributed as dist
-from distributed_problem import CASES, STEPS, outcome, refusal
+import torch_matrices
+import torch_team
+from distributed_problem import CASES, NEWER, STEPS, outcome, refusal
 from distributed_workers import serve
 from torch import nn
 from torch.distributed._shard import sharded_tensor
@@ -348,7 +350,8 @@ def grid(shape):
 call = functools.partial
 bucket_view = call(ddp, gradient_as_bucket_view=True)
 serve(
-    {("ddp", case): call(run, ddp, case) for case in ("adamw", "accumulate", "lazy", "skip")}
+    torch_matrices.SCENARIOS
+    | {("ddp", case): call(run, ddp, case) for case in ("adamw", "accumulate", "lazy", "skip", "prodigy")}
     | {("bucket view", case): call(run, bucket_view, case) for case in ("adamw", "accumulate")}
     | {("sparse ddp", case): call(sparse_ddp, case) for case in ("adamw", "lazy")}
     | {("fsdp", case): call(run, sharded, case) for case in CASES if case != "lazy"}
@@ -360,7 +363,7 @@ serve(
         ("replicated grid", "lars"): call(run, grid((2, 1)), "lars"),
         ("sharded grid", "lars"): call(run, grid((1, 2)), "lars"),
     }
-    | {("by hand", case): call(by_hand, case) for case in ("lars", "adafactor", "muon", "global_clip")}
+    | {("by hand", case): call(by_hand, case) for case in ("lars", "adafactor", "muon", "global_clip", *NEWER)}
     | {
         ("ddp bridge", "lars"): call(through_bridge, bucket_view),
         ("fsdp bridge", "lars"): call(through_bridge, sharded),
@@ -382,7 +385,8 @@ serve(
     | {("compact", *how): call(compact_state, *how) for how in (("Adam", 8), ("Lamb", 8), ("Lamb", 16))}
     | {("late drift", on_host): call(late_drift, on_host) for on_host in (False, True)}
     | {("fsdp1", original): call(first_fsdp, original) for original in (False, True)}
-    | {("collectives", case): call(collectives, case) for case in ("adamw", "global_clip", "lars")}
+    | {("collectives", case): call(collectives, case) for case in ("adamw", "global_clip", "prodigy", "lars")}
+    | {("evaluation weights", bits): call(torch_team.evaluation_weights, bits) for bits in (32, 8)}
     | {
         scenario.__name__: scenario
         for scenario in (

@@ -47,6 +47,10 @@ class Team(ABC):
     @abstractmethod
     def exchange(self, value: Any) -> list[Any]: ...
 
+    def is_together(self) -> bool:
+        """False once its workers may step at different times."""
+        return True
+
     def local(self, tensor: Tensor) -> Tensor:
         """This worker's part."""
         return tensor
@@ -81,8 +85,11 @@ class ReplicaCheck:
         self._model_kinds, self._find_teams = model_kinds, find_teams
         self._known: weakref.WeakKeyDictionary[Stepper, _Known] = weakref.WeakKeyDictionary()
 
-    def __call__(self, stepper: Stepper, tree: Tree, gradients: list[Any]) -> None:
-        """Refuse the call on every worker, unless they all agree."""
+    def __call__(self, stepper: Stepper, tree: Tree, gradients: list[Any], shares: bool = False) -> Sequence[Team]:
+        """Refuse the call on every worker, unless they all agree. Returns the teams.
+
+        With `shares`, one worker may update a weight for all its replicas, so no call goes unchecked.
+        """
         known = self._known.get(stepper) or self._known.setdefault(stepper, _Known())
         runs, key = known.runs, tuple(map(id, tree.leaves))
         if key not in runs:
@@ -93,12 +100,13 @@ class ReplicaCheck:
             if len(runs) == LISTS_KEPT:
                 del runs[next(iter(runs))]
             runs[key] = _Run(tree, [] if os.environ.get(SWITCH) == "0" else teams)
-        if problems := runs[key].problems(stepper, gradients):
+        if problems := runs[key].problems(stepper, gradients, shares):
             raise UnsupportedError(
                 f"the workers would drift apart: {problems[0]}. Give every worker the same settings and state, run the "
                 "forward pass through the parallel model and outside no_sync(), and treat the gradients alike on all. "
                 f"If they are meant to differ, set {SWITCH}=0"
             )
+        return runs[key].teams
 
 
 class _Run:
@@ -106,19 +114,24 @@ class _Run:
 
     def __init__(self, tree: Tree, teams: Sequence[Team]) -> None:
         self._backend, self._weights, self._names = tree.backend(), list(tree.leaves), tree.names
-        self._teams = teams
+        self.teams = teams
         self._on_host = self._backend.is_on_host(tree.leaves[0])
         self._calls = 0
 
-    def problems(self, stepper: Stepper, gradients: list[Any]) -> list[str]:
+    def problems(self, stepper: Stepper, gradients: list[Any], shares: bool) -> list[str]:
         self._calls += 1
         full = self._calls <= FIRST_CALLS or self._calls % INTERVAL == 0
         found: list[str] = []
-        for team in self._teams if full or self._on_host else ():
+        for team in self.teams if full or self._on_host or shares else ():
             sampled = [position for position, alike in team.members.items() if alike]
+            if not (team.is_together() and (full or self._on_host or sampled)):
+                continue
             if not full and (used := [position for position in sampled if gradients[position] is not None]):
                 sampled = [used[(self._calls * SPOT_CHECKED + turn) % len(used)] for turn in range(SPOT_CHECKED)]
             own = self._account(team, stepper, gradients, sampled)
+            if shares:  # a count decides which slots an update changes, and so the size of a message
+                entries = (stepper.state.entries.get(id(self._weights[position])) for position in team.members)
+                own.facts["the weights' counts"] = [entry.count if entry else 0 for entry in entries]
             digest = zlib.crc32(b"".join([repr(own.facts).encode(), *map(np.ndarray.tobytes, own.samples.values())]))
             if len(set(team.exchange_number(digest))) > 1:
                 first, *others = team.exchange(own)
@@ -158,8 +171,8 @@ class _Run:
 
 def _differences(first: Account, other: Account) -> Iterator[str]:
     for fact, value in first.facts.items():
-        if other.facts[fact] != value:
-            yield f"they differ in {fact}, {value} against {other.facts[fact]}"
+        if other.facts.get(fact) != value:
+            yield f"they differ in {fact}, {value} against {other.facts.get(fact)}"
     for what, a in first.samples.items():
         b = other.samples.get(what)
         if b is None or a.shape != b.shape or not _close(a, b):
