@@ -21,18 +21,37 @@ def layers(count: int, width: int) -> Shapes:
 SIZES = {"tiny": layers(3, 30), "many": layers(150, 48), "mid": layers(37, 232), "large": layers(50, 895)}
 
 
+def blocks(count: int, width: int) -> Shapes:
+    """A transformer's matrices, with their biases."""
+    matrices = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+    return [shape for matrix in matrices * count for shape in (matrix, matrix[:1])]
+
+
+KERNELS = [(32, 16, 3, 3), (64, 32, 3, 3), (64, 64, 3, 3), (128, 64, 3, 3)]
+MATRIX_SIZES = {
+    "convnet": [shape for kernel in KERNELS for shape in (kernel, kernel[:1])],
+    "width64": blocks(2, 64),
+    "width256": blocks(2, 256),
+    "width768": blocks(1, 768),
+}
+"""For the rules that multiply matrices, whose time grows faster than the number of values."""
+
+
 def random_arrays(shapes: Shapes, seed: int, scale: float = 1.0) -> list[np.ndarray]:
     random = np.random.default_rng(seed)
     return [scale * random.standard_normal(shape, np.float32) for shape in shapes]
 
 
-def race(contenders: Mapping[str, Step], seconds: float) -> dict[str, float]:
-    """The median time of each step. Contenders take turns, so that a slow spell of the machine hits them all."""
+def race(contenders: Mapping[str, Step], seconds: float, period: int = 1) -> dict[str, float]:
+    """The median time of each step. Contenders take turns, so that a slow spell of the machine hits them all.
+
+    Where one step in `period` does more, each sample spans whole periods.
+    """
     calls = {}
     for name, step in contenders.items():
         step()
         step()
-        calls[name] = max(1, min(200, int(0.01 / timed(step, 1))))
+        calls[name] = period * max(1, min(200, int(0.01 / timed(step, 1))) // period)
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     gc.collect()
     deadline = time.perf_counter() + seconds

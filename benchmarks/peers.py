@@ -5,7 +5,11 @@ none where the framework has no such optimizer.
 """
 
 import functools
+import importlib.util
 import inspect
+import sys
+import types
+from collections.abc import Callable
 
 from harness import Step
 
@@ -14,12 +18,17 @@ import unifiedopt as uo
 RATE = 1e-3
 RECIPE = "recipe"
 """Global clipping, AdamW and a moving average."""
+VARIANTS = {
+    "cautious": functools.partial(uo.AdamW, cautious=True),
+    "normuon": functools.partial(uo.Muon, normuon=True),
+    RECIPE: functools.partial(uo.AdamW, global_clip_norm=1.0, ema_decay=0.999),
+}
+"""The cases that are no rule's name."""
+ORTHOGONALISING = "muon", "normuon"
 
 
 def ours(case: str, **options: object) -> uo.Optimizer:
-    if case == RECIPE:
-        return uo.AdamW(RATE, global_clip_norm=1.0, ema_decay=0.999, **options)
-    return uo.rules.find(case)(RATE, **options)
+    return (VARIANTS.get(case) or uo.rules.find(case))(RATE, **options)
 
 
 def our_step(case, weights, gradients, **options) -> Step:
@@ -51,28 +60,55 @@ def numpy_peers(case, weights, gradients, compiled) -> dict[str, Step]:
     return {"reference": our_step(case, weights, gradients, engine="reference")}
 
 
-def torch_peers(case, weights, gradients, compiled) -> dict[str, Step]:
+def timm_adamw():
+    """Without timm's models, which need torchvision."""
+    package = sys.modules.setdefault("timm_optim", types.ModuleType("timm_optim"))
+    package.__path__ = [f"{importlib.util.find_spec('timm').submodule_search_locations[0]}/optim"]
+    return importlib.import_module("timm_optim.adamw").AdamWLegacy
+
+
+def torch_makers(case) -> dict[str, Callable]:
+    """The optimizers of this case, by the package that has them."""
     import pytorch_optimizer
     import torch
 
-    makers = {name.lower(): maker for name, maker in vars(torch.optim).items() if isinstance(maker, type)} | {
-        "momentum": functools.partial(torch.optim.SGD, momentum=0.9),
-        "ftrl": pytorch_optimizer.FTRL,
-        "lamb": pytorch_optimizer.Lamb,
-        "lars": pytorch_optimizer.LARS,
-        "lion": pytorch_optimizer.Lion,
-        RECIPE: torch.optim.AdamW,
-    }
+    match case:
+        case "cautious":
+            return {"timm": functools.partial(timm_adamw(), caution=True)}
+        case "momentum":
+            return {"torch": functools.partial(torch.optim.SGD, momentum=0.9)}
+        case "prodigy":
+            makers = {"prodigyopt": importlib.import_module("prodigyopt").Prodigy}
+        case "schedulefreeadamw" | "schedulefreesgd":
+            name = "AdamWScheduleFree" if case.endswith("adamw") else "SGDScheduleFree"
+            makers = {"schedulefree": getattr(importlib.import_module("schedulefree"), name)}
+        case _:
+            own = classes_of(torch.optim).get("adamw" if case == RECIPE else case)
+            makers = {"torch": own} if own else {}
+    if "torch" not in makers or case == "muon":
+        makers["pytorch_optimizer"] = classes_of(pytorch_optimizer)[case]
+    return makers
 
-    def make(**mode):
+
+def classes_of(module) -> dict[str, type]:
+    return {name.lower(): maker for name, maker in vars(module).items() if isinstance(maker, type)}
+
+
+def torch_peers(case, weights, gradients, compiled) -> dict[str, Step]:
+    import torch
+
+    def make(maker, **mode):
         parameters = uo.variables(weights)
         for parameter, gradient in zip(parameters, gradients):
             parameter.grad = uo.tensor(gradient)
-        if case == "muon":  # torch's takes matrices only
-            matrices = torch.optim.Muon([p for p in parameters if p.ndim == 2], RATE)
+        if case in ORTHOGONALISING:  # torch's takes matrices only, and its fused AdamW is the fastest for the others
+            group = {"params": [p for p in parameters if p.ndim == 2], "use_muon": True}
+            matrices = maker([group], lr=RATE, **mode)
             others = torch.optim.AdamW([p for p in parameters if p.ndim != 2], RATE, fused=True)
             return lambda: (matrices.step(), others.step())
-        optimizer = makers[case](parameters, lr=RATE, **mode)
+        optimizer = maker(parameters, lr=RATE, **mode)
+        if case.startswith("schedulefree"):
+            optimizer.train()
         if case != RECIPE:
             return optimizer.step
         averages = [parameter.detach().clone() for parameter in parameters]
@@ -85,18 +121,23 @@ def torch_peers(case, weights, gradients, compiled) -> dict[str, Step]:
 
         return step
 
-    accepted = inspect.signature(makers[case]).parameters
-    steps = {"default": make()} | {mode: make(**{mode: True}) for mode in ("foreach", "fused") if mode in accepted}
-    if compiled:
-        torch.compiler.reset()
-        steps["compile"] = torch.compile(make())
-    return {mode: waiting(step) for mode, step in steps.items()}
+    makers, steps = torch_makers(case), {}
+    for package, maker in makers.items():
+        accepted = inspect.signature(maker).parameters
+        modes = {"default": {"foreach": False} if "foreach" in accepted and package != "torch" else {}}
+        modes |= {mode: {mode: True} for mode in ("foreach", "fused") if mode in accepted}
+        own = {mode: make(maker, **options) for mode, options in modes.items()}
+        if compiled:
+            torch.compiler.reset()
+            own["compile"] = torch.compile(make(maker))
+        steps |= {f"{package}, {mode}" if len(makers) > 1 else mode: waiting(step) for mode, step in own.items()}
+    return steps
 
 
 def paddle_peers(case, weights, gradients, compiled) -> dict[str, Step]:
     import paddle
 
-    makers = {name.lower(): maker for name, maker in vars(paddle.optimizer).items() if isinstance(maker, type)}
+    makers = classes_of(paddle.optimizer)
     makers["lars"] = functools.partial(paddle.incubate.optimizer.LarsMomentumOptimizer, momentum=0.9)
     if case not in makers:
         return {}
@@ -116,7 +157,7 @@ def tensorflow_peers(case, weights, gradients, compiled) -> dict[str, Step]:
     import keras
     import tensorflow as tf
 
-    makers = {name.lower(): maker for name, maker in vars(keras.optimizers).items() if isinstance(maker, type)} | {
+    makers = classes_of(keras.optimizers) | {
         "momentum": functools.partial(keras.optimizers.SGD, momentum=0.9),
         RECIPE: functools.partial(keras.optimizers.AdamW, global_clipnorm=1.0, use_ema=True),
     }
@@ -139,6 +180,10 @@ def optax_optimizer(case):
     special = {
         "momentum": lambda: optax.sgd(RATE, momentum=0.9),
         "muon": lambda: optax.contrib.muon(RATE),
+        "ademamix": lambda: optax.contrib.ademamix(RATE),
+        "prodigy": lambda: optax.contrib.prodigy(RATE),
+        "schedulefreeadamw": lambda: optax.contrib.schedule_free_adamw(RATE),
+        "schedulefreesgd": lambda: optax.contrib.schedule_free_sgd(RATE),
         "adafactor": lambda: optax.adafactor(RATE, min_dim_size_to_factor=0),
         RECIPE: lambda: optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(RATE), optax.ema(0.999)),
     }
@@ -174,7 +219,7 @@ def mlx_peers(case, weights, gradients, compiled) -> dict[str, Step]:
     import mlx.core as mx
     from mlx import optimizers
 
-    makers = {name.lower(): maker for name, maker in vars(optimizers).items() if isinstance(maker, type)} | {
+    makers = classes_of(optimizers) | {
         "momentum": functools.partial(optimizers.SGD, momentum=0.9),
         RECIPE: optimizers.AdamW,
     }
