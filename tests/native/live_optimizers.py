@@ -105,17 +105,29 @@ def _run_paddle_ftrl(options, problem):
     return {key: tensors[0].numpy() for key, tensors in state.items()}
 
 
+OPTAX_CONTRIB = {name: name.lower() for name in ("Muon", "Prodigy", "AdEMAMix")}
+OPTAX_CONTRIB |= {"ScheduleFreeSGD": "schedule_free_sgd", "ScheduleFreeAdamW": "schedule_free_adamw"}
+
+
 def make_optax(name, options):
     import optax
 
     options = dict(options)
-    function = optax.contrib.muon if name == "Muon" else getattr(optax, "sgd" if name == "Momentum" else name.lower())
+    if name in OPTAX_CONTRIB:
+        function = getattr(optax.contrib, OPTAX_CONTRIB[name])
+    else:
+        function = getattr(optax, "sgd" if name == "Momentum" else name.lower())
+    if name == "Prodigy" and "beta_1" in options:
+        options["betas"] = options.pop("beta_1"), options.pop("beta_2")
     if options.pop("amsgrad", False):
         function = optax.amsgrad
     spelling = {"beta_1": "b1", "beta_2": "b2", "epsilon": "eps"} | {
         "RMSprop": {"rho": "decay"},
         "Adafactor": {"weight_decay": "weight_decay_rate", "epsilon_1": "eps", "clip_threshold": "clipping_threshold"},
         "Muon": {"momentum": "beta", "adam_beta_1": "adam_b1", "adam_beta_2": "adam_b2"},
+        "ScheduleFreeSGD": {"momentum": "b1"},
+        "Prodigy": {"beta_3": "beta3", "d0": "estim_lr0", "d_coef": "estim_lr_coef"},
+        "AdEMAMix": {"beta_3": "b3"},
     }.get(name, {})
     arguments = spelled(function, name, options, spelling)
     if callable(options.get("learning_rate")):
@@ -180,6 +192,10 @@ def run_keras(name, options, problem):
     try:
         optimizer = kind(**spelled(kind, name, options, spelling))
         optimizer.build(list(weights.values()))
+        for z in optimizer._momentums if name == "ScheduleFreeAdamW" else ():
+            # It keeps `value` as the old z. Only on JAX is that a snapshot; here it would follow the update.
+            z.__class__ = type("Snapshots", (type(z),), {"value": property(lambda z: z._value.read_value())})
+            optimizer.assign_sub = lambda z, step: z._value.assign_sub(step)
         return _run_tensorflow(optimizer, weights, steps(options, problem, optimizer.learning_rate.assign))
     finally:
         keras.config.set_floatx("float32")

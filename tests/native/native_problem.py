@@ -13,6 +13,11 @@ def falling_rate(step):
     return 0.05 * 0.7 ** (step // 3)
 
 
+def rate_from_zero(step):
+    """It warms up from 0, falls, and is 0 once more."""
+    return falling_rate(step) * min(step / 4, 1) * (step != 11)
+
+
 @dataclass(frozen=True)
 class Problem:
     scale: float = 1.0
@@ -24,6 +29,8 @@ class Problem:
     """The weight "wide" has no gradient in every third step, the first among them."""
     sparse: bool = False
     """Every gradient is three rows, and the first and last of them are the same row."""
+    zeros: tuple = ()
+    """The steps in which all gradients are 0."""
 
     def weights(self):
         random = np.random.default_rng(0)
@@ -40,7 +47,8 @@ class Problem:
                 return None
             size = (3, *shape[1:]) if self.sparse else shape
             # They fade, so that AMSGrad's maximum matters.
-            values = np.array(self.scale * 0.95**step * random.normal(0.3, size=size), self.dtype)
+            scale = self.scale * 0.95**step * (step not in self.zeros)
+            values = np.array(scale * random.normal(0.3, size=size), self.dtype)
             return uo.SparseRows(random.permutation(shape[0])[[0, 1, 0]], values) if self.sparse else values
 
         return [{name: draw(step, name, shape) for name, shape in self.shapes} for step in range(self.steps)]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from authors_optimizers import AUTHORS
 from live_optimizers import LIVE, make_optax, run_tf1, run_torch, run_transformation
 from native_problem import Problem, falling_rate
 
@@ -46,6 +47,8 @@ BRINGS_OUT = {
 def rule_cases():
     for rule in rules.RULES.values():
         name = rule.__name__
+        if name in (*AUTHORS, "SOAP"):  # no framework has their own formula, so they have files of their own
+            continue
         if rule.__module__.startswith(rules.__name__):  # not one that another test has defined
             yield pytest.param(name, marks=pytest.mark.backend(LIVE[SAME_FORMULA[name][0]][0]))
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from live_optimizers import LIVE
-from native_problem import Problem, falling_rate
+from native_problem import Problem, falling_rate, rate_from_zero
 
 from unifiedopt import rules
 
@@ -47,6 +47,15 @@ HARSH = {
         {"adam_beta_1": 0.8, "adam_beta_2": 0.95, "adam_weight_decay": 0.1},
         {"adam_epsilon": 3e-3},
     ],
+    # With a warm-up, optax takes no schedule, and computes the rate in float32.
+    "ScheduleFreeSGD": [{"momentum": 0.6}, {"learning_rate": 2**-4, "warmup_steps": 8, "weight_lr_power": 0.7}],
+    "ScheduleFreeAdamW": [BETAS, BETAS | {"learning_rate": 2**-4, "warmup_steps": 8}],
+    "Prodigy": [
+        BETAS | {"d0": 0.01, "d_coef": 30.0, "beta_3": 0.7},
+        BETAS
+        | {"d0": 0.01, "d_coef": 3000.0, "beta_1": 0.0, "safeguard_warmup": True, "learning_rate": rate_from_zero},
+    ],
+    "AdEMAMix": [BETAS | {"beta_3": 0.99, "alpha": 3.0, "learning_rate": rate_from_zero}],
 }
 """Options that bring out where ε, the decay and the rate enter. Each also gets strong decay and a falling rate."""
 
@@ -167,6 +176,8 @@ def test_sparse_gradients_move_the_same_rows(like, name, options):
             ("mlx", "Adafactor", {"relative_decay": False}),
             ("mlx", "Muon", {"weight_decay_mode": "decoupled"}),
             ("optax", "LARS", {"norm_mode": "sum_of_norms"}),
+            ("optax", "Prodigy", {"bias_correction": False}),
+            ("keras", "ScheduleFreeAdamW", {"decays_z": True}),
         ]
     ],
 )

@@ -30,7 +30,7 @@ def averaging_numbers(xp: Namespace, h: Any) -> dict[str, Tensor]:
     peak = xp.maximum(h.peak_rate, rate)
     share = xp.where(rate > h.peak_rate, h.peak_rate / xp.maximum(peak, LEAST_RATE), 1.0)
     earlier = share**h.weight_lr_power * ((h.t - 1) / h.t) ** h.r
-    return {"peak_rate": peak, "points": h.points * earlier + 1}
+    return {"peak_rate": peak, "points": h.points * earlier + 1 if h.r or h.weight_lr_power else h.t}
 
 
 def interpolated(xp: Namespace, w: Tensor, direction: Tensor, beta: Tensor, s: Any, h: Any) -> Tensor:
@@ -40,7 +40,7 @@ def interpolated(xp: Namespace, w: Tensor, direction: Tensor, beta: Tensor, s: A
     step = warmed(xp, h.t - 1 if h.warmup_from_zero else h.t, h) * (h.lr * direction + decay)
     change = c * (s.z - y) - (1 - beta * (1 - c)) * step
     s.z = s.z - step
-    return w + (change + decay)
+    return y + change
 
 
 class ScheduleFree(DecoupledDecay, enrol=False):
