@@ -27,6 +27,16 @@ CASES: list[tuple[str, dict[str, Any]]] = [
     ("adam", {"weight_decay": 0.01}),
     *((name, {}) for name in ("adamw", "adamax", "nadam", "radam", "lamb", "lars", "lion", "adafactor", "muon")),
 ]
+AGAINST_AUTHORS: list[tuple[str, dict[str, Any]]] = [
+    ("schedulefreesgd", {}),
+    ("schedulefreesgd", {"warmup_steps": 10}),
+    ("schedulefreeadamw", {}),
+    ("schedulefreeadamw", {"warmup_steps": 10}),
+    ("schedulefreeadamw", {"weight_decay": 0.01}),
+    ("prodigy", {}),
+    ("ademamix", {}),
+]
+"""torch lacks these rules, so the first side is their authors' formula, which is ours."""
 
 
 def frameworks_with(rule: type[Optimizer]) -> list[str]:
@@ -49,9 +59,13 @@ def with_equal_numbers(rule: type[Optimizer], given: dict[str, Any]) -> list[Sid
 
 
 def formulas() -> str:
-    rows = []
-    for name, given in CASES:
-        first, *others = with_equal_numbers(RULES[name], given)
+    rows, compared = [], [(given, with_equal_numbers(RULES[name], given)) for name, given in CASES]
+    for name, given in AGAINST_AUTHORS:
+        rule = RULES[name]
+        compared.append(
+            (given, [Side(rule, rule(like=like, **given).settings()) for like in (None, *rule.conventions)])
+        )
+    for given, (first, *others) in compared:
         title = ", ".join([first.rule.__name__, *(f"`{option}={value}`" for option, value in given.items())])
         bench = Bench(first)
         for other in others:

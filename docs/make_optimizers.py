@@ -20,9 +20,13 @@ can be read, and set between steps.
 that you pass win. It reproduces conventions, not defects such as NaN or rounded hyperparameters. `"tf1"` is
 `tf.compat.v1.train`, `"tf2"` is the Keras of TensorFlow up to 2.10, and `"djl"` is the Deep Java Library.
 
-Two conventions are not reproduced. `Nadam(like="tf2")` treats a sparse gradient as the dense one, which the original
-does not. Keras's Muon picks embeddings out by name for AdamW; use `groups` for that.
-MLX's Adafactor reads no rate under `relative_step`, and takes 0.01; here a rate that you pass is used.
+These are not reproduced:
+
+- `Nadam(like="tf2")` treats a sparse gradient as the dense one, which the original does not.
+- Keras's Muon picks embeddings out by name for AdamW; use `adam_weights` for that.
+- MLX's Adafactor reads no rate under `relative_step`, and takes 0.01; here a rate that you pass is used.
+- optax's schedule-free rules weigh a step by the next step's rate. That shows only while a schedule of yours rises.
+- Keras's ScheduleFreeAdamW follows its formula on JAX. On TensorFlow it reads the new z where it means the old one.
 """
 
 
@@ -45,13 +49,17 @@ def like_table(conventions, defaults):
 def section(rule):
     positional = ", ".join(positional_options(rule))
     own = {name: option for name, option in rule.options.items() if option is not Optimizer.options.get(name)}
+
+    def shared_by(like):
+        return rule.resolved({}) | FRAMEWORK_CONVENTIONS[like]
+
     return "\n\n".join(
         [
             f"## {rule.__name__}",
             f"`uo.{rule.__name__}({positional})`. {inspect.getdoc(rule)} From {rule.paper}.",
             f"```text\n{rule.equation}\n```",
             option_table(own),
-            like_table(rule.conventions, lambda like: rule.resolved({}) | FRAMEWORK_CONVENTIONS[like]),
+            *([like_table(rule.conventions, shared_by)] if rule.conventions else []),
         ]
     )
 

@@ -47,6 +47,31 @@ def test_a_new_rule_is_diagnosed_from_its_own_options(monkeypatch):
     assert "lazy" in options(result.dormant)
 
 
+def test_the_conventions_of_schedule_free():
+    assert uo.diff("schedulefreeadamw", "schedulefree", "optax").agree
+    assert options(uo.diff("schedulefreeadamw", "uo", "optax", warmup_steps=5).causes) == ["warmup_from_zero"]
+    assert options(uo.diff("schedulefreeadamw", "uo", "keras", weight_decay=0.1).causes) == ["decays_z"]
+
+
+def test_each_trial_has_an_estimate_of_its_own():
+    """Without ε Prodigy is blind to the size of the gradients. It would not be if the three sizes shared one d."""
+    result = uo.diff("prodigy", "prodigyopt", "uo", epsilon=0.0, **{"b.d_coef": 3.0})
+    steady = [drift for trial, drift in result.drift.by_trial.items() if not trial.halving]
+    assert options(result.causes) == ["d_coef"]
+    assert steady == pytest.approx([result.drift.ordinary] * 3)
+
+
+def test_live_muons_differ_where_they_route_a_weight_differently():
+    def met(**routes):
+        return uo.Muon(**routes).init({"table": np.ones((4, 3)), "qkv": np.ones((6, 2)), "bias": np.ones(3)})
+
+    result = uo.diff(met(), met(adam_weights="table", split={"qkv": 3}))
+    causes = {one.weights: options(one.causes) for one in (result, *result.others)}
+    assert causes == {("table",): ["adam_weights"], ("qkv",): ["split"], ("bias",): []}
+    with pytest.raises(uo.errors.InvalidTypeError, match="diff takes no split"):
+        uo.diff("muon", "torch", "uo", split={"qkv": 3})
+
+
 def test_a_rate_without_a_default_is_no_difference():
     assert uo.diff("adamax", "torch", "optax").agree
     assert options(uo.diff("adamax", "torch", "optax", **{"b.lr": 0.1}).causes) == ["learning_rate"]

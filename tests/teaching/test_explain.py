@@ -44,6 +44,31 @@ def test_the_worked_steps_are_torchs():
         np.testing.assert_allclose(step["v"], native.state[weight]["exp_avg_sq"].numpy(), rtol=1e-7)
 
 
+def test_prodigys_steps_show_d_and_where_it_comes_from():
+    explanation = explain("prodigy")
+    first, second, _ = explanation.steps
+    moved, beta_3 = first["w"] - second["w"], 0.999**0.5
+    by_hand = second["g"] @ moved / np.abs(beta_3 * first["g"] + second["g"]).sum()
+    assert (first["d"], second["d"]) == pytest.approx((0.01, by_hand))
+    assert by_hand > 0.015
+    assert "def totals(" in explanation.source
+    assert all(part in repr(explanation) for part in ("d: one number for all weights", "η = 1 and d0 = 0.01"))
+
+
+def test_schedule_frees_x_is_the_mean_of_z():
+    steps = explain("schedulefreesgd").steps
+    np.testing.assert_allclose(steps[2]["new x"], np.mean([step["z"] for step in steps], 0))
+    assert [step["points"] for step in steps] == [1, 2, 3]
+
+
+def test_soaps_bases_are_shown_as_matrices_over_an_axis():
+    explanation = explain("soap")
+    basis = explanation.steps[0]["basis_1"]
+    np.testing.assert_allclose(basis.T @ basis, np.eye(2), atol=1e-12)
+    assert abs(basis[0, 1]) > 0.1
+    assert "basis_1: an n × n matrix" in repr(explanation)
+
+
 def test_the_source_includes_the_helpers():
     assert "s.m = average(s.m, g, h.beta_1)" in explain("nadam").source
 
@@ -56,6 +81,8 @@ def test_the_source_includes_the_helpers():
         ("sgd:momentum=0.5,nesterov=true", "η(g + μb)"),
         ("rmsprop:like=torch", "With epsilon_mode=outside_root"),
         ("rmsprop:momentum=0.5", "With momentum=0.5"),
+        ("lion:cautious=true", "With cautious=True"),
+        ("muon:normuon=true", "With normuon=True"),
         ("adam:weight_decay=0.1", "With weight_decay=0.1"),
     ],
 )

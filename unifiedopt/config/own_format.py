@@ -130,6 +130,8 @@ def _options(node: Node | None, rule: type[Optimizer]) -> dict[str, Any]:
     for name, child in (_fields("options", node, rule.options) if node else {}).items():
         if name == "groups" and isinstance(child.value, list):
             value: Any = [_group(item, rule) for item in child.value]
+        elif child.is_section and rule.options[name].routes and not child.find(NAME_KEY):
+            value = child.plain()  # from patterns to values
         else:
             value = _value(name, child)
         with errors_at(child.place, rule.__name__):

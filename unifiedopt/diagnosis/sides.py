@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from unifiedopt.interop.takeover.natives import has_default_rate, natives_of
 from unifiedopt.optimizer import Optimizer, stepper_of
 from unifiedopt.program.slots import AVERAGE, MASTER
 from unifiedopt.rates import Rate
+from unifiedopt.rules.muon import Muon, gets_adam
 from unifiedopt.schedules import Product, Schedule
 from unifiedopt.shared_options import FRAMEWORK_CONVENTIONS
 
@@ -28,6 +30,9 @@ ALIASES = {
     "paddlepaddle": "paddle",
     "jax": "optax",
     "uo": OURS,
+    # Without `like=`, the rules of these packages have their formulas and defaults.
+    "schedulefree": OURS,
+    "prodigyopt": OURS,
 }
 NOT_OF_THE_FORMULA = (
     "like",
@@ -37,6 +42,10 @@ NOT_OF_THE_FORMULA = (
     "include_in_weight_decay",
     "exclude_from_weight_decay",
     "exclude_from_layer_adaptation",
+    "adam_weights",
+    "matrix_weights",
+    "matrix_axes",
+    "split",
 )
 
 
@@ -130,19 +139,16 @@ class Weight:
 
 def live(optimizer: Any) -> list[Weight]:
     """The side that each trained weight is on."""
-    sizes: dict[str, int | None]
+    shapes: Mapping[str, tuple[int, ...]]
     if isinstance(optimizer, Optimizer):
         entries = stepper_of(optimizer).state.entries.values()
-        sizes = {
-            entry.name: math.prod(entry.spec.shape) for entry in entries if entry.spec and not _is_statistic(entry)
-        }
-        if not sizes and any(optimizer.settings().get(name) for name in NOT_OF_THE_FORMULA[3:]):
+        shapes = {entry.name: entry.spec.shape for entry in entries if entry.spec and not _is_statistic(entry)}
+        if not shapes and any(optimizer.settings().get(name) for name in NOT_OF_THE_FORMULA[3:]):
             raise InvalidValueError("this optimizer picks weights by name and has met none; make a step first")
     else:
         optimizer, shapes = takeover.settings_of(optimizer)
-        sizes = {name: math.prod(shape) for name, shape in shapes.items()}
-    found = ((name, size, _side_of(optimizer, name)) for name, size in (sizes or {"weight": None}).items())
-    return [Weight(name, size, side) for name, size, side in found if side]
+    sides = {name: _side_of(optimizer, name, shapes.get(name, (2, 2))) for name in shapes or ["weight"]}
+    return [Weight(name, math.prod(shapes[name]) if shapes else None, side) for name, side in sides.items() if side]
 
 
 def _is_statistic(entry: Any) -> bool:
@@ -150,7 +156,7 @@ def _is_statistic(entry: Any) -> bool:
     return not (entry.count or entry.gradient_kind) and entry.slots.keys() - {MASTER} == {AVERAGE}
 
 
-def _side_of(optimizer: Optimizer, name: str) -> Side | None:
+def _side_of(optimizer: Optimizer, name: str, shape: tuple[int, ...]) -> Side | None:
     recipe = stepper_of(optimizer).recipes.of(name)
     if recipe is None:
         return None
@@ -160,7 +166,19 @@ def _side_of(optimizer: Optimizer, name: str) -> Side | None:
     settings |= {"weight_decay": recipe.values["weight_decay"], "lazy": recipe.choice.lazy}
     if not recipe.choice.adapts:
         settings["exclude_from_layer_adaptation"] = ("",)
+    if issubclass(rule, Muon):
+        settings |= _same_route(SimpleNamespace(**recipe.values, shape=shape, lr=1.0))
     return Side(rule, settings | {"learning_rate": _scaled(recipe.rate, recipe.choice.rate_name)})
+
+
+def _same_route(h: Any) -> dict[str, Any]:
+    """The options under which Muon treats every matrix of the trials as it treats this weight."""
+    if gets_adam(h):
+        share = Muon.rate(HOST, h)
+        return {"adam_weights": ("",), "adam_rate_multiplier": None if share == 1 else share}
+    axes, parts = getattr(h, "axes", ""), getattr(h, "parts", 1)
+    inputs_first = axes.lstrip("s").startswith("i")
+    return {"matrix_axes": (("", "io"),) if inputs_first else (), "split": (("", parts),) if parts > 1 else ()}
 
 
 @dataclass(frozen=True)

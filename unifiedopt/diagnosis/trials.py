@@ -85,7 +85,9 @@ class Bench:
         self.steps = max(STEPS, window * (HALVING_STEPS + 2))
         self.stride = _stride([side.settings["learning_rate"] for side in sides])
         if any(issubclass(side.rule, Muon) for side in sides):
-            shapes: list[tuple[int, ...]] = [(6, 4), (3, 5)]  # Muon hands weights that are not matrices to another rule
+            # Muon hands weights that are not matrices to another rule.
+            parts = math.lcm(*(count for side in sides for _, count in side.settings.get("split", ())))
+            shapes: list[tuple[int, ...]] = [(6 * parts, 4 * parts), (3 * parts, 5 * parts)]
         else:
             shapes = [(6, 4), (4,), (5, 2, 3)] if any(side.rule.uses_shape for side in sides) else [(6, 4)]
         random = np.random.RandomState(0)  # its stream is the same in every version of NumPy
@@ -108,7 +110,7 @@ class Bench:
         return gap / size if gap > max(rounding, AGREEMENT * size) else 0.0
 
     def weight_changes(self, side: Side) -> dict[Trial, list[Array]]:
-        """The change of each weight, then that of each moving average (or of the weight again, if none is kept)."""
+        """The change of each weight, then that of the average that is evaluated (or of the weight again)."""
         known = next((run for other, run in self._runs if other == side), None)
         if known is None:
             with registry.use_backend("numpy"), np.errstate(all="ignore"):
@@ -126,13 +128,17 @@ class Bench:
         changes = {"engine": "reference", "learning_rate": rate, "ema_decay": side.settings["ema_decay"]}
         settings = overridden(side.in_float32().settings, changes)
         runs = {}
-        # Only a global norm ties weights together. Without one, a single optimizer can serve all sizes.
-        for sizes in [[size] for size in GRADIENT_SIZES] if settings["global_clip_norm"] else [GRADIENT_SIZES]:
+        # Where nothing ties weights together, a single optimizer can serve all sizes.
+        is_tied = settings["global_clip_norm"] or side.rule.sums_over_weights()
+        for sizes in [[size] for size in GRADIENT_SIZES] if is_tied else [GRADIENT_SIZES]:
             optimizer = side.rule(**settings)
             weights = [weight.copy() for _ in sizes for weight in self.weights]
             for gradients in self.gradients:
                 optimizer.apply_gradients([size * gradient for size in sizes for gradient in gradients], weights)
-            averages = list(optimizer.averages().values()) if optimizer.ema_decay is not None else weights
+            averages = weights
+            if optimizer.ema_decay is not None or side.rule.evaluation:
+                with optimizer.averaged(weights) as averaged:
+                    averages = [average.copy() for average in averaged]
             count = len(self.weights)
             for index, size in enumerate(sizes):
                 ends = [*weights[index * count :][:count], *averages[index * count :][:count]]

@@ -16,13 +16,15 @@ from rich.text import Text
 from unifiedopt.adapters.base import Array
 from unifiedopt.display.terminal import plain_text, ruled_table
 from unifiedopt.errors import InvalidValueError
-from unifiedopt.optimizer import Optimizer
+from unifiedopt.optimizer import Optimizer, stepper_of
 from unifiedopt.teaching.race.entries import Entry
 from unifiedopt.teaching.variants import describe_rule, find_optimizer, show_value
-from unifiedopt.teaching.worked import RATE, STEPS, example, work_out
+from unifiedopt.teaching.worked import STEPS, example, example_settings, work_out
 
 SYMBOLS = "w is the weight, g its gradient, η the learning rate, and t = 1, 2, … counts the steps."
 ARGUMENTS = "xp is the array library, s the state, and h the options, with the rate h.lr and the count h.t."
+HOOKS = "rate", "totals", "advance", "evaluation"
+"""What a rule may define beside `update`."""
 
 
 def explain(optimizer: Any, /, **settings: Any) -> "Explanation":
@@ -46,12 +48,14 @@ class Explanation:
         self.title, self.kind = title, kind
         self.settings = kind(**given).settings()
         self.equation, self.paper = describe_rule(kind, self.settings)
-        self.source = "\n".join(map(_source, _with_helpers(kind.update)))
-        self._given = {"learning_rate": RATE} | given
+        hooks = [getattr(kind, name) for name in HOOKS if getattr(kind, name) is not getattr(Optimizer, name)]
+        self.source = "\n".join(map(_source, _with_helpers([kind.update, *hooks])))
+        self._given = example_settings(kind) | given
         self.steps = work_out(kind, self._given)
 
     def __rich__(self) -> Group:
         loss = example(self.kind)[0]
+        numbers = [f"{name} = {show_value(self._given[name])}" for name in example_settings(self.kind)]
         sections: dict[str, list[RenderableType]] = {
             "Equation": [Text(self.equation), Text(SYMBOLS, "dim")],
             "Paper": [Text(self.paper)],
@@ -60,7 +64,7 @@ class Explanation:
             "State": [Text(self._state())],
             "How the frameworks differ": self._conventions(),
             "The first three steps": [
-                Text(f"On the loss {loss}, with η = {show_value(self._given['learning_rate'])}."),
+                Text(f"On the loss {loss}, with {' and '.join(numbers).replace('learning_rate', 'η')}."),
                 self._worked(),
             ],
         }
@@ -86,12 +90,19 @@ class Explanation:
         return _table(["option", "value", "meaning"], rows)
 
     def _state(self) -> str:
-        names = [name for name in self.steps[-1] if name not in ("w", "g", "change", "new w") and " " not in name]
-        if not names:
-            return "None with these settings."
-        shape = self.steps[-1]["w"].shape
-        sizes = ("as large as the weight" if self.steps[-1][name].shape == shape else "smaller" for name in names)
-        return "\n".join(f"{name}: one array for each weight, {size}" for name, size in zip(names, sizes))
+        last, recipe = self.steps[-1], stepper_of(self.kind(**self._given)).recipes.of("w")
+        slots, running = (recipe.slots(last["w"].shape, "float64"), recipe.running) if recipe else ({}, {})
+
+        def size(name: str) -> str:
+            if name in running:
+                return "one number for all weights" if running[name].shared else "one number for each weight"
+            if (axis := slots[name].over_axis) is not None:
+                return f"an n × n matrix for each weight, where n is the length of its axis {axis}"
+            is_whole = last[name].shape == last["w"].shape
+            return f"one array for each weight, {'as large as the weight' if is_whole else 'smaller'}"
+
+        lines = [f"{name}: {size(name)}" for name in last if name in slots or name in running]
+        return "\n".join(lines) or "None with these settings."
 
     def _conventions(self) -> list[RenderableType]:
         """What each `like=` changes, and where that takes the example."""
@@ -116,9 +127,9 @@ class Explanation:
         return _table(["", *(f"t = {t}" for t in range(1, STEPS + 1))], rows)
 
 
-def _with_helpers(rule: Any) -> list[Any]:
-    """A function, then the functions of the rules that it calls."""
-    found = [rule]
+def _with_helpers(functions: list[Any]) -> list[Any]:
+    """Some functions, then the functions of the rules that they call."""
+    found = list(functions)
     for function in found:
         for node in ast.walk(ast.parse(_source(function))):
             if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):

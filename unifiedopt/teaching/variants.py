@@ -33,7 +33,15 @@ VARIANTS = {
     ),
 }
 # Of the options that every optimizer has, those that change the step of a dense weight.
-SHAPING = ("weight_decay", "gradient_scale", "clip_value", "clip_norm", "global_clip_norm", "accumulate_steps")
+SHAPING = (
+    "weight_decay",
+    "gradient_scale",
+    "clip_value",
+    "clip_norm",
+    "global_clip_norm",
+    "accumulate_steps",
+    "cautious",
+)
 
 
 def find_optimizer(name: str) -> tuple[str, type[Optimizer], dict[str, Any]]:

@@ -10,10 +10,16 @@ import numpy as np
 from unifiedopt.adapters import registry
 from unifiedopt.adapters.base import Array
 from unifiedopt.data import variables
+from unifiedopt.optimizer import Optimizer, stepper_of
 from unifiedopt.step.recoding import without_codes
 
 STEPS = 3
 RATE = 0.1  # large enough for each step to show in four digits
+
+
+def example_settings(kind: Any) -> dict[str, float]:
+    """Prodigy's rate is a factor on d, and its usual d₀ would not show."""
+    return {"learning_rate": 1.0, "d0": 0.01} if "d0" in kind.options else {"learning_rate": RATE}
 
 
 def example(kind: Any) -> tuple[str, Array, Array]:
@@ -25,7 +31,8 @@ def example(kind: Any) -> tuple[str, Array, Array]:
 
 
 def work_out(kind: Any, settings: dict[str, Any]) -> list[dict[str, Array]]:
-    """For each step: the weight, the gradient, the state, the rule's local variables and the new weight."""
+    """For each step: the weight, the gradient, the state, the rule's local variables, the new weight and, where
+    that is another, the weight to evaluate with."""
     _, start, curvature = example(kind)
     optimizer = kind(**settings, engine="reference")
     steps = []
@@ -38,10 +45,23 @@ def work_out(kind: Any, settings: dict[str, Any]) -> list[dict[str, Array]]:
             steps.append(
                 {"w": before, "g": gradient}
                 | without_codes(optimizer.state().get("w", {}))
+                | _running_numbers(optimizer)
                 | {f"{name} (local)": value for name, value in inner.items()}
                 | {"change": weights["w"] - before, "new w": weights["w"].copy()}
             )
+            if kind.evaluation and optimizer.ema_decay is None:
+                with optimizer.averaged(weights) as averaged:
+                    steps[-1]["new x"] = averaged["w"].copy()
     return steps
+
+
+def _running_numbers(optimizer: Optimizer) -> dict[str, Array]:
+    """Those that do not follow from the count. The last of the shared ones only dates the others."""
+    stepper = stepper_of(optimizer)
+    recipe, entry = stepper.recipes.of("w"), stepper.state.by_name().get("w")
+    if not (recipe and entry):
+        return {}
+    return {name: np.array(x) for name, x in entry.running.items() if name in {*recipe.kept} - {*recipe.shared[-1:]}}
 
 
 def _locals_of(rule: Any, call: Callable[..., Any], *arguments: Any) -> dict[str, Array]:
