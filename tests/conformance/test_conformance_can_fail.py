@@ -112,6 +112,13 @@ def test_an_exception_fails_its_own_run_only(monkeypatch):
     assert sound.failure is None
 
 
+def test_a_native_kernel_runs_although_fused_has_just_passed(monkeypatch):
+    faults.install(faults.step_off_by_one, assign=monkeypatch.setattr)
+    fused, native = try_case(make_case(RULES["adam"], "float32", "short"), "numpy", ["fused", "native"])
+    assert fused.failure is None
+    assert "after step 1" in native.failure
+
+
 def bfloat16_products(xp, a, b):
     return (a.astype("bfloat16").astype("float32") @ b.astype("bfloat16").astype("float32")).astype("float32")
 
@@ -149,6 +156,40 @@ def test_faults_in_products_and_compact_state(monkeypatch, optimizer, case, oper
     [faulty] = try_case(case, "numpy", ["ops"])
     assert sound.failure is None
     assert f"bound {bound}" in faulty.failure
+
+
+def reshapes_by_columns(xp, x, shape):
+    return np.reshape(x, shape, order="F")
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "case", "operation", "fault", "where"),
+    [
+        ("adam", "cautious", "maximum", lambda xp, share, least: np.maximum(share, 1), "slot 'weight'"),
+        ("muon", "views", "reshape", reshapes_by_columns, "weight 'fused'"),
+        ("soap", "float32", "qr", Math.any_qr, "slot 'basis_0'"),
+        ("prodigy", "float32", "abs", lambda xp, x: 0.5 * np.abs(x), "slot 'd'"),
+    ],
+)
+def test_faults_in_caution_views_bases_and_totals(monkeypatch, optimizer, case, operation, fault, where):
+    xp, case = registry.load("numpy").math, make_case(RULES[optimizer], case, "short")
+    [sound] = try_case(case, "numpy", ["ops"])
+    monkeypatch.setattr(xp, operation, functools.partial(fault, xp))
+    [faulty] = try_case(case, "numpy", ["ops"])
+    assert sound.failure is None
+    assert where in faulty.failure
+
+
+def test_the_wrong_weights_for_evaluation(monkeypatch):
+    rule = RULES["schedulefreesgd"]
+    case, right = make_case(rule, "float32", "short"), rule.evaluation
+
+    def evaluation(xp, w, s, h):
+        return right(xp, w, s, h) if h.engine == "reference" else w
+
+    monkeypatch.setattr(rule, "evaluation", staticmethod(evaluation))
+    [run] = try_case(case, "numpy", ["ops"])
+    assert "after step 2, in weight 'plain', slot 'evaluated'" in run.failure
 
 
 def test_records_are_compared_within_the_bound_of_their_case(tmp_path):

@@ -36,8 +36,10 @@ def test_every_value_of_every_option_is_in_a_variant(rule):
 @each_rule
 def test_no_change_is_tiny_beside_its_weight(rule):
     case = make_case(rule, "float32", "wide")
-    first = observe(case, "numpy", "reference", [1]).snapshots[1]
-    assert min(np.abs(first[Place(weight.name, "weight")]).max() for weight in case.weights) > 5e-3 * WEIGHT_SIZE
+    snapshots = observe(case, "numpy", "reference", [1, 2]).snapshots.values()
+    for weight in case.weights:
+        first, second = (np.abs(then[Place(weight.name, "weight")]).max() for then in snapshots)
+        assert (first or second) > 5e-3 * WEIGHT_SIZE  # a warm-up from 0 starts with no change, which is exact
 
 
 def idle_features(case):
@@ -58,10 +60,28 @@ def idle_features(case):
     return {key for key, less in lessened.items() if max(errors(final(less), expected).values()) < 1e-3}
 
 
-@pytest.mark.parametrize("name", ["recipe", "sparse", "half"])
+@pytest.mark.parametrize("name", ["recipe", "sparse", "half", "cautious"])
 def test_every_feature_of_a_case_changes_its_result(name):
     """For one of two rules, because a decay mode changes nothing where it is the default."""
     assert set.intersection(*(idle_features(make_case(rule, name, "wide")) for rule in (uo.Adam, uo.AdamW))) == set()
+
+
+def test_every_route_and_option_of_the_views_changes_their_result():
+    assert idle_features(make_case(uo.Muon, "views", "wide")) == set()
+
+
+@pytest.mark.parametrize("name", ["float64", "float32", "recipe", "half"])
+def test_prodigys_estimate_grows_and_does_not_run_away(name):
+    case = make_case(uo.Prodigy, name, "wide")
+    assert 1.2 < final(case)[Place(case.weights[0].name, "d")] / case.options["d0"] < 10
+
+
+def test_what_all_of_prodigys_groups_share_changes_the_result():
+    case = make_case(uo.Prodigy, "float64", "wide")
+    assert case.options.keys() == set(uo.Prodigy.common_options)
+    for name in ("beta_3", "growth_rate"):
+        without = dataclasses.replace(case, options=case.options | {name: None})
+        assert max(errors(final(without), final(case)).values()) > 1e-3
 
 
 def test_the_exclusion_from_the_trust_ratio_changes_the_result():
@@ -133,6 +153,7 @@ def test_a_digest_changes_with_the_case_and_only_then():
 
 def test_a_digest_is_the_one_in_stored_records():
     assert make_case(uo.Adam, "sparse", "short").digest() == "13553265655da17f"
+    assert make_case(uo.Muon, "float64", "short").digest() == "af960c4266f2144d"
 
 
 def test_decays_that_differ_only_on_the_host_share_a_kernel():

@@ -14,7 +14,9 @@ from unifiedopt.shared_options import DECAY_MODES
 VARIANT_CASES, FEATURE_CASES = ("float64", "float32"), ("recipe", "sparse", "half")
 COMPACT_CASES = ("compact", "half_16_bits", "half_8_bits")
 PRODUCT_CASES = ("exact_products", "half_products")
-CASES = (*VARIANT_CASES, *FEATURE_CASES, "model", *COMPACT_CASES, *PRODUCT_CASES)
+NEEDED_OPTION = dict.fromkeys(PRODUCT_CASES, PRECISION) | {"views": "matrix_axes"}
+"""The cases that are only for a rule with this option."""
+CASES = (*VARIANT_CASES, *FEATURE_CASES, "model", "cautious", *COMPACT_CASES, *NEEDED_OPTION)
 OWN_BOUNDS = {
     "half_16_bits": Bound(2e-2, "a slot may round the other way, and two of its units are 1.6e-2"),
     "half_8_bits": Bound(7e-2, "a slot may round the other way, and two of its units are 6.3e-2"),
@@ -31,18 +33,26 @@ TABLE = (6, 3)
 
 
 def usual_cases(rule: type[Optimizer], depth: Depth) -> Collection[str]:
-    """The cases that run unless others are named. The model and compact state try no rule, so they run once."""
+    """The cases that run unless others are named. Those that try the stages around a rule run with Adam alone."""
     features = FEATURE_CASES if depth != "short" or rule in TYPICAL_RULES else ()
     once = ("model", *COMPACT_CASES) if rule is Adam else ()
-    return [name for name in (*VARIANT_CASES, *features, *once, *PRODUCT_CASES) if applies(rule, name)]
+    caution = ("cautious",) if rule is Adam or depth == "full" else ()
+    return [name for name in (*VARIANT_CASES, *features, *once, *caution, *NEEDED_OPTION) if applies(rule, name)]
 
 
 def applies(rule: type[Optimizer], name: str) -> bool:
-    return name not in PRODUCT_CASES or PRECISION in rule.options
+    return name not in NEEDED_OPTION or NEEDED_OPTION[name] in rule.options
 
 
 def make_case(rule: type[Optimizer], name: str, depth: Depth) -> Case:
-    features = {"recipe": _recipe, "sparse": _sparse, "half": _half, "model": _model}
+    features = {
+        "recipe": _recipe,
+        "sparse": _sparse,
+        "half": _half,
+        "model": _model,
+        "cautious": _cautious,
+        "views": _views,
+    }
     steps = FULL_STEPS if depth == "full" else SHORT_STEPS
     if name in features:
         return features[name](rule, steps)
@@ -55,7 +65,10 @@ def make_case(rule: type[Optimizer], name: str, depth: Depth) -> Case:
 def _variants(rule: type[Optimizer], dtype: str, depth: Depth) -> Case:
     chosen = variants(rule, SHORT_VARIANTS[dtype] if depth == "short" else None)
     weights = tuple(Weight(variant.name, GradientSource(variant.shape, dtype), variant.options) for variant in chosen)
-    return Case(dtype, rule, {}, weights, SHORT_STEPS if depth == "short" else FULL_STEPS)
+    # No group can vary what all must agree on, so one of the two cases has the second values of those options.
+    values = settings.telling_numbers(rule) | (settings.second_values(rule) if dtype == "float64" else {})
+    common = {name: values[name] for name in rule.common_options if name in values}
+    return Case(dtype, rule, common, weights, SHORT_STEPS if depth == "short" else FULL_STEPS)
 
 
 def _plain(rule: type[Optimizer]) -> dict[str, Any]:
@@ -111,6 +124,31 @@ def _half(rule: type[Optimizer], steps: int) -> Case:
 def _model(rule: type[Optimizer], steps: int) -> Case:
     weights = tuple(Weight(name, GradientSource(shape)) for name, shape in model.SHAPES.items())
     return Case("model", rule, _plain(rule), weights, steps, differentiates=True)
+
+
+def _cautious(rule: type[Optimizer], steps: int) -> Case:
+    """The share of values that move is taken over a whole weight, or over the rows that a lazy update has."""
+    weights = (Weight("dense", GradientSource()), Weight("lazy", GradientSource(TABLE, "float64", "sparse")))
+    return Case("cautious", rule, _plain(rule) | {"cautious": True, "lazy": "^lazy"}, weights, steps)
+
+
+def _views(rule: type[Optimizer], steps: int) -> Case:
+    """Each way to see a weight as matrices, and the options that depend on where its outputs are."""
+    normuon = {"normuon": True, "row_beta": 0.8}
+    weights = (
+        Weight("kernel", GradientSource((2, 2, 3, 4)), normuon),
+        Weight("experts", GradientSource((2, 4, 3)), {"ns_coefficients": "polar_express"}),
+        Weight("fused", GradientSource((6, 4)), normuon),
+        Weight("flattened", GradientSource((4, 2, 3)), {"cautious": True}),
+        Weight("table", GradientSource(), {"adam_rate_multiplier": 0.4}),
+    )
+    routes = {
+        "matrix_axes": {"kernel": "iiio", "experts": "soi"},
+        "split": {"fused": 2},
+        "matrix_weights": "flattened",
+        "adam_weights": "table",
+    }
+    return Case("views", rule, _plain(rule) | routes, weights, steps)
 
 
 def _compact(name: str) -> tuple[dict[str, Any], tuple[Weight, ...]]:

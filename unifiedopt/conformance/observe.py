@@ -13,6 +13,7 @@ from unifiedopt.adapters.base import Array, Backend
 from unifiedopt.conformance import model
 from unifiedopt.conformance.case import Case
 from unifiedopt.data import to_numpy
+from unifiedopt.engines.choose import NATIVE_BY_NAME
 from unifiedopt.engines.cpu.engine import NUMBA
 from unifiedopt.engines.reference import NUMPY
 from unifiedopt.optimizer import Optimizer, stepper_of
@@ -34,7 +35,8 @@ WHOLE = "(optimizer)"
 class Place(NamedTuple):
     weight: str
     slot: str
-    """A slot of the state, "weight", "gradient" (which no step may change), or one of `COUNTERS`."""
+    """A slot or running number of the state, "weight", "evaluated" (the weight that a rule is evaluated at),
+    "gradient" (which no step may change), or one of `COUNTERS`."""
 
 
 Snapshot: TypeAlias = dict[Place, Array]
@@ -49,6 +51,8 @@ class Observation:
     """By engine."""
     rounded: set[str] = field(default_factory=set)
     """The weights that went through a native kernel which rounds its hyperparameters."""
+    offers_native: bool = False
+    """Whether the framework has a kernel of its own for any weight. Only a run of `fused` looks."""
 
 
 def observe(case: Case, backend_name: str, engine: str, steps: Collection[int]) -> Observation:
@@ -64,6 +68,7 @@ def observe(case: Case, backend_name: str, engine: str, steps: Collection[int]) 
             if step in steps:
                 seen.snapshots[step] = dict(_look(optimizer, initial, weights, gradients))
                 _note_kernels(optimizer, seen)
+                seen.offers_native |= engine == "fused" and _offers_native(backend, optimizer, weights)
     return seen
 
 
@@ -116,7 +121,8 @@ def _look(
     optimizer: Optimizer, initial: Mapping[str, Array], weights: dict[str, Any], gradients: dict[str, Any]
 ) -> Iterator[tuple[Place, Array]]:
     """In the order of cause and effect: a weight's gradient, then its state, then the weight."""
-    state, looked_at = optimizer.state(), set()
+    state, looked_at, running = optimizer.state(), set(), _running_numbers(optimizer)
+    evaluated = _evaluated(optimizer, weights)
     for name, weight in to_numpy(weights).items():
         gradient, slots = gradients[name], dict(sorted(_decoded(state.get(name, {}), weight).items()))
         if gradient is not None and id(gradient) not in looked_at:
@@ -128,12 +134,32 @@ def _look(
             # Masters that agree can round to neighbouring values, so a weight is held to its own master.
             master = slots[MASTER]
             weight = master + (weight.astype(master.dtype) - master.astype(weight.dtype).astype(master.dtype))
-        for slot, value in (slots | {"weight": weight}).items():
-            moves = slot in ("weight", MASTER) or (slot == AVERAGE and optimizer.ema_init == "weights")
+        values = slots | running.get(name, {}) | {"weight": weight}
+        values |= {"evaluated": evaluated[name]} if evaluated and MASTER not in slots else {}
+        for slot, value in values.items():
+            moves = slot in ("weight", "evaluated", MASTER) or (slot == AVERAGE and optimizer.ema_init == "weights")
             yield Place(name, slot), value - initial[name].astype(value.dtype) if moves else value
     for counter in COUNTERS:
         if (number := getattr(optimizer, counter)) is not None:
             yield Place(WHOLE, counter), np.array(number, np.float64)
+
+
+def _running_numbers(optimizer: Optimizer) -> dict[str, dict[str, Array]]:
+    """Those that do not follow from the count, by weight."""
+    stepper, found = stepper_of(optimizer), {}
+    for name, entry in stepper.state.by_name().items():
+        if (recipe := stepper.recipes.of(name)) and recipe.kept:
+            running = stepper.state.saved(entry).running
+            found[name] = {key: np.array(running[key], np.float64) for key in recipe.kept if key in running}
+    return found
+
+
+def _evaluated(optimizer: Optimizer, weights: dict[str, Any]) -> dict[str, Array]:
+    """A moving average would take their place, and that is a slot."""
+    if type(optimizer).evaluation is None or optimizer.ema_decay is not None:
+        return {}
+    with optimizer.averaged(weights) as averaged:
+        return dict(to_numpy(averaged))
 
 
 def _decoded(slots: Mapping[str, Array], weight: Array) -> dict[str, Array]:
@@ -154,6 +180,15 @@ def _dense(gradient: Array | SparseRows, weight: Array) -> Array:
         np.add.at(table, gradient.indices, gradient.values)
         return table
     return gradient.astype(table.dtype)
+
+
+def _offers_native(backend: Backend, optimizer: Optimizer, weights: dict[str, Any]) -> bool:
+    plan = stepper_of(optimizer).plan
+    return plan is not None and any(
+        NATIVE_BY_NAME.takes(backend, batch, weights[plan.names[position]], False)
+        for batch in plan.batches
+        for position in batch.positions
+    )
 
 
 def _note_kernels(optimizer: Optimizer, seen: Observation) -> None:

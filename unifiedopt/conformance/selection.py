@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from unifiedopt import rules
-from unifiedopt.conformance.catalogue import CASES, TYPICAL_RULES, Depth, applies, usual_cases
+from unifiedopt.conformance.catalogue import CASES, NEEDED_OPTION, TYPICAL_RULES, Depth, applies, usual_cases
 from unifiedopt.conformance.observe import COMPILED
 from unifiedopt.errors import InvalidValueError, unknown
 from unifiedopt.options import one_of
@@ -35,7 +35,8 @@ class Selection:
                 if name not in known:
                     raise InvalidValueError(unknown(kind, name, known))
         if not (self.setup or any(self.pairs())):
-            raise InvalidValueError(f"{', '.join(self.cases)} is only for an optimizer that has matmul_precision")
+            needed = " or ".join(dict.fromkeys(NEEDED_OPTION[case] for case in self.cases))
+            raise InvalidValueError(f"{', '.join(self.cases)} is only for an optimizer that has {needed}")
         try:
             compile(self.setup, "--setup", "exec")
         except SyntaxError as error:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from unifiedopt.conformance.case import GRADIENT_SIZE, WEIGHT_SIZE, Case, GradientSource, Weight
+from unifiedopt.conformance.case import GRADIENT_SIZE, PRECISION, WEIGHT_SIZE, Case, GradientSource, Weight
 from unifiedopt.conformance.observe import Place, Snapshot, observe
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.options import BELOW_ONE, UP_TO_ONE, Number, Option
@@ -16,6 +16,14 @@ from unifiedopt.schedules import CosineRestarts, ManualSteps, Product, Schedule
 BY_WORD = {"epsilon": 1e-3, "accumulator": 1e-3, "trust_coefficient": 0.2}
 BY_WORD |= {"lambd": 0.05, "t0": 3.0, "eta_plus": 1.15, "min_step_size": 4e-3, "max_step_size": 0.04}
 """For the options whose names hold these words, values on the scale of the cases' gradients."""
+BY_NAME = {"r": 0.6, "d0": 0.016, "shift": 0.3}
+"""The same for whole names. A float32 weight resolves a step of this d₀, and d grows but does not run away.
+Under a small shift, SOAP's bases magnify float32's rounding up to its bound wherever two eigenvalues cross."""
+SECOND_VALUES = {"warmup_steps": 7, "precondition_frequency": 4, "max_precondition_dim": 3}
+SECOND_VALUES |= {"shampoo_beta": 0.8, "beta_3": 0.9, "growth_rate": 1.05}
+"""What is tried beside the default, where that is a count or None."""
+APART = (PRECISION, "normuon", "row_beta", "adam_rate_multiplier")
+"""These have cases of their own, as have the options that route weights."""
 DECAY_PER_STEP = 0.01
 FIRST_STEPS, FIRST_CHANGE = 4, 0.2 * WEIGHT_SIZE
 
@@ -28,7 +36,9 @@ def once_a_rule(function: Callable[[type[Optimizer]], T]) -> Callable[[type[Opti
 
 
 def own_options(rule: type[Optimizer]) -> dict[str, Option]:
-    return {name: declared for name, declared in rule.options.items() if name not in Optimizer.options}
+    """Those that the variants try."""
+    shared_or_apart = (*Optimizer.options, *APART)
+    return {name: one for name, one in rule.options.items() if name not in shared_or_apart and not one.routes}
 
 
 def telling_numbers(rule: type[Optimizer]) -> dict[str, float]:
@@ -37,7 +47,9 @@ def telling_numbers(rule: type[Optimizer]) -> dict[str, float]:
     for place, (name, declared) in enumerate(own_options(rule).items()):
         check, default = declared.check, declared.default
         by_word = [value for word, value in BY_WORD.items() if word in name and _accepts(declared, value)]
-        if by_word:
+        if name in BY_NAME and _accepts(declared, BY_NAME[name]):
+            numbers[name] = BY_NAME[name]
+        elif by_word:
             numbers[name] = by_word[0] * (1 + place / 8)
         elif check in (BELOW_ONE, UP_TO_ONE):
             numbers[name] = abs((default or 0.9) - 0.02 - place / 256)
@@ -45,6 +57,11 @@ def telling_numbers(rule: type[Optimizer]) -> dict[str, float]:
             value = 0.75 * default or 0.01 * (1 + place / 8)
             numbers[name] = value if _accepts(declared, value) else default
     return {name: float(f"{value:.4g}") for name, value in numbers.items()}
+
+
+def second_values(rule: type[Optimizer]) -> dict[str, float]:
+    others = {name: one for name, one in own_options(rule).items() if name not in telling_numbers(rule)}
+    return {name: value for name, value in SECOND_VALUES.items() if name in others and _accepts(others[name], value)}
 
 
 def strong_decay(mode: str, rate: float) -> float:

@@ -12,11 +12,14 @@ from unifiedopt.conformance.selection import ENGINES
 def try_case(case: Case, backend: str, engines: Sequence[str] = ENGINES) -> Iterator[Run]:
     steps, digest = checkpoints(case.steps), case.digest()
     expected = observe(case, "numpy", "reference", steps)
+    known = {"reference": expected} if backend == "numpy" else {}
     for engine in engines:
         run = Run(case.rule.__name__.lower(), case.name, digest, case.dtype, case.steps, engine, bound=case.bound)
         try:
-            is_reference = (backend, engine) == ("numpy", "reference")
-            _judge(run, case, backend, expected if is_reference else observe(case, backend, engine, steps), expected)
+            seen = known.get(engine) or observe(case, backend, engine, steps)
+            if engine == "fused" and not seen.offers_native:  # "native" would compile and run all of that again
+                known["native"] = seen
+            _judge(run, case, backend, seen, expected)
         except Exception as error:  # whatever a backend raises is that run's failure, and the others go on
             last_frames = "".join(traceback.format_tb(error.__traceback__, -2)).rstrip()
             run.error, run.failure = UNBOUNDED, f"raised {type(error).__name__}: {error}\n{last_frames}"

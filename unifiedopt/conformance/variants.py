@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from unifiedopt.conformance import settings
-from unifiedopt.conformance.case import PRECISION, GradientSource
+from unifiedopt.conformance.case import GradientSource
 from unifiedopt.conformance.observe import Snapshot, errors
 from unifiedopt.optimizer import Optimizer
 from unifiedopt.options import Choice, Number, flag
@@ -49,13 +49,15 @@ def variants(rule: type[Optimizer], most: int | None = None) -> tuple[Variant, .
 def axes(rule: type[Optimizer]) -> dict[str, list[Any]]:
     """The values that are tried for each of the rule's own options that has more than one."""
     found: dict[str, list[Any]] = {}
-    numbers = settings.telling_numbers(rule)
+    numbers, second = settings.telling_numbers(rule), settings.second_values(rule)
     for name, declared in settings.own_options(rule).items():
-        if name == PRECISION:  # it has cases of its own
+        if name in rule.common_options:  # the variants of a case are groups of one optimizer
             continue
         check = declared.check
         conventional = [declared.default, *(c[name] for c in rule.conventions.values() if name in c)]
-        if isinstance(check, Choice) or check is flag:
+        if name in second:
+            found[name] = [declared.default, second[name]]
+        elif isinstance(check, Choice) or check is flag:
             found[name] = list(check.words) if isinstance(check, Choice) else [False, True]
         elif declared.static or (isinstance(check, Number) and check.whole):
             if len(set(conventional)) == 1 and name in numbers:
