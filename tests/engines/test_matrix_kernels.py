@@ -102,6 +102,24 @@ def test_every_operation_for_weights_that_sit_steps_out():
     assert pair[0].kernels_in_use == ["numba"]
 
 
+@pytest.mark.parametrize("engine", ["fused", "ops", "reference"])
+def test_slots_that_become_views_of_each_other(engine):
+    def update(xp, w, g, s, h):
+        s.a, s.b = s.b.T, xp.reshape(xp.transpose(xp.reshape(s.a, (1, 4))), (2, 2))
+        return w - g
+
+    optimizer = rule_of(update, a=(2, 2), b=(2, 2))(1.0, engine=engine)
+    optimizer.apply_gradients(np.ones(3), weight := np.ones(3))
+    (slots,) = (entry.slots for entry in optimizer._stepper.state.entries.values())
+    slots["a"][:], slots["b"][:] = [[1, 2], [3, 4]], [[5, 6], [7, 8]]
+    optimizer.apply_gradients(np.ones(3), weight)
+    assert (slots["a"].tolist(), slots["b"].tolist()) == ([[5, 7], [6, 8]], [[1, 2], [3, 4]])
+
+
+def test_a_sum_along_the_axis_of_a_vector():
+    assert applied(lambda xp, x: x - xp.mean(x, 0, keepdims=True), np.arange(3.0)).tolist() == [-1, 0, 1]
+
+
 def test_threads_apart_or_together_give_the_same_bits(monkeypatch):
     counts, run, results = [], threads.run, []
     monkeypatch.setattr(threads, "run", lambda kernel, job, n, team: (counts.append(n), run(kernel, job, n, team)))

@@ -37,6 +37,8 @@ class ReferenceRunner(OpsRunner):
             for name in outputs.keys() & inputs.keys():
                 if not np.ndim(outputs[name]):  # a slot that is set to one number
                     outputs[name] = np.full_like(inputs[name], outputs[name])
+                elif getattr(outputs[name], "base", None) is not None:  # a view, perhaps of an array that is written
+                    outputs[name] = outputs[name].copy()
             if on_host:
                 return outputs
             beside = arrays.get("weight", like)

@@ -20,6 +20,11 @@ def replay(program: Program) -> Callable[[Namespace, Mapping[str, Tensor], Seque
     last_use = {arg: owners.get(node, node) for node in program.nodes if node.op != "scalar" for arg in node.args}
     results = set(program.outputs.values())
 
+    def is_view(node: Node, of_view: bool = False) -> bool:
+        if node.op in ("transpose", "reshape"):
+            return is_view(node.args[0], True)
+        return any(is_view(arm, of_view) for arm in node.args[1:]) if node in arms else of_view and node.op == "input"
+
     def statement(node: Node) -> str:
         args = [f"n{arg.index}" for arg in node.args]
         if node.op in LEAVES:
@@ -45,7 +50,9 @@ def replay(program: Program) -> Callable[[Namespace, Mapping[str, Tensor], Seque
         read = {arg for one in (node, *(one for arm in arms.get(node, ()) for one in arm)) for arg in one.args}
         spent = (arg for arg in read - results if arg not in owners and last_use.get(arg) is node)
         lines += [f"    del n{index}" for index in sorted(arg.index for arg in spent if node.op != "scalar")]
-    lines.append(f"    return {{{', '.join(f'{name!r}: n{node.index}' for name, node in program.outputs.items())}}}")
+    # A view of an input would change when another output is written, so it is copied.
+    outputs = (f"{name!r}: n{node.index}{' * 1' * is_view(node)}" for name, node in program.outputs.items())
+    lines.append(f"    return {{{', '.join(outputs)}}}")
     scope: dict[str, Callable[..., dict[str, Tensor]]] = {}
     exec("\n".join(lines), scope)
     return scope["run"]

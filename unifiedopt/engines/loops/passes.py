@@ -120,7 +120,7 @@ def _axes(task: Task) -> tuple[dict[int, Axes], dict[str, Axes]] | None:
     names = {len(shape) - 2: ROW, len(shape) - 1: COLUMN}
     input_axes = dict.fromkeys([*program.inputs, *program.outputs], BOTH)
     has_sums = "sum" in program.operations
-    if has_sums and "spread" in program.operations:
+    if has_sums and ("spread" in program.operations or len(shape) < 2):
         return None
     if has_sums and (1 in shape[-2:] or any(node.op == "sum" and node.detail not in names for node in program.nodes)):
         return None

@@ -145,8 +145,8 @@ class MatrixJob(Tables):
                 threads.run(driver, first._address, count, team)
             else:
                 driver.call(first._address)
-        for job in jobs:
-            del job._space
+            for job in chain:
+                del job._space
 
 
 def _space(size: int) -> Array:
