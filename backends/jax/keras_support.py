@@ -49,13 +49,14 @@ class Steps(steps.Steps):
         if rows and (len(vectors), places, *rows[0].vectors[COUNT].shape) != (1, [*range(len(trained))], len(trained)):
             # A trace gets only Keras's variables, so the counts move to one in the order of the weights.
             for entry in (entry for entry in trained if entry.row):
-                entry.count, entry.row = state.saved(entry).count, None
+                saved = state.saved(entry)
+                entry.count, entry.running, entry.row = saved.count, saved.running, None
             forget_traces()
-        state.give_rows(trained)
+        self.give_rows(trained)
 
-    def counts(self, entries: Sequence[Entry]) -> Tensor:
+    def column(self, entries: Sequence[Entry], name: str) -> Tensor:
         assert entries[0].row
-        return self.variable(entries[0].row.vectors[COUNT], "counts")
+        return self.variable(entries[0].row.vectors[name], steps.column_name(name))
 
     def variable(self, cell: Tensor, name: str) -> Tensor:
         cell._name, cell._path = name, f"{cell.path.rpartition('/')[0]}/{name}".removeprefix("/")

@@ -1,5 +1,7 @@
 """`as_keras`: a Keras optimizer whose step is ours. Importing this module lets Keras load models that have one."""
 
+import functools
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +9,7 @@ import keras
 import numpy as np
 
 from unifiedopt.adapters.compilers import is_compiling, uncompiled
+from unifiedopt.adapters.layout import Matrix
 from unifiedopt.adapters.math import HOST, Tensor
 from unifiedopt.errors import InvalidTypeError, UnsupportedError
 from unifiedopt.interop.link import claim, scale_to, unchanged_rate
@@ -14,17 +17,24 @@ from unifiedopt.optimizer import Optimizer, stepper_of
 from unifiedopt.program.slots import AVERAGE
 from unifiedopt.rates import check_rate_value
 from unifiedopt.schedules import Schedule
-from unifiedopt.step.recipes import check_engine
+from unifiedopt.step.averaging import has_evaluation
+from unifiedopt.step.counting import kept_numbers
+from unifiedopt.step.modes import TRAINING
+from unifiedopt.step.recipes import NO_ORIGIN, check_engine
 from unifiedopt.step.restore import check_traceable
-from unifiedopt.step.state import Entry, Progress, complete
+from unifiedopt.step.state import COUNT, Entry, Progress, complete
 from unifiedopt.weights.checks import check_weight
 from unifiedopt.weights.tree import flat_tree
 
 from . import support
+from .following import follow, starting_from_weight
+from .owners import learn_routing, models_with
 from .rates import KerasRate, as_written
 
 RATE_KEY = "dial"
 """What .keras files call the value of the `learning_rate` variable."""
+ROUTING, TRAINED = "routing", "trained_"
+"""Beside the variables in a file: what the model made of each weight, and schedule-free's y if the model holds x."""
 DATA = np.ndarray, keras.Variable
 """What Keras's own optimizers take for a gradient, besides a tensor."""
 KERAS_OPTIONS = {
@@ -47,6 +57,7 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         self._learning_rate = support(keras.backend.backend()).Steps.new_rate(self)
         self._learning_rate.assign(unchanged_rate(optimizer))
         self._rate_at_start = unchanged_rate(optimizer)
+        self._steps: Any = None
 
     # Rates
 
@@ -84,7 +95,12 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         with framework.Steps.outside_trace():
             averages = self._build_state(framework, trained) if trained else []
         super().build(variables)
-        if len(averages) == len(variables) > 0:  # where `keras.callbacks.SwapEMAWeights` looks for them
+        self._offer(averages)
+
+    def _offer(self, averages: list[Tensor]) -> None:
+        """Where `SwapEMAWeights` looks for them. Under a schedule-free rule it would swap them with x."""
+        evaluates = any(rule.evaluation for rule in stepper_of(self.unified).recipes.rules())
+        if len(averages) == len(self._trainable_variables) > 0 and not evaluates:
             self.use_ema, self._model_variables_moving_average = True, averages
 
     def _build_state(self, framework: Any, weights: list[Tensor]) -> list[Tensor]:
@@ -93,9 +109,12 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         self.unified = optimizer = claim(self.unified, tree)
         stepper, backend = stepper_of(optimizer), tree.backend()
         state, entries = stepper.state, stepper.find(tree, follows=False)
+        models = functools.cache(lambda: models_with(weights, self))  # the search is slow, and few rules need it
+        if any(rule.reads_models() for rule in stepper.recipes.rules()):
+            learn_routing(stepper, entries, models())
         recipes = {entry: recipe for entry in entries if (recipe := stepper.recipes.of(entry.name))}
-        specs = {entry: check_weight(backend, entry.name, entry.weight) for entry in recipes}
         for entry, recipe in recipes.items():
+            check_weight(backend, entry.name, entry.weight)
             check_traceable(entry.name, entry.count, entry.running, recipe)
             if callable(recipe.rate.source) and not isinstance(recipe.rate.source, Schedule):
                 raise UnsupportedError(
@@ -108,32 +127,61 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
 
         state.keep(backend, entries)
         stepper.bridged = set(entries)
-        steps = framework.Steps(stepper, tree)
+        for entry, recipe in recipes.items():
+            entry.running = entry.running if entry.row else entry.running | kept_numbers(recipe, entry.running)
+        steps = self._steps = framework.Steps(stepper, tree)
         steps.start(list(recipes))
         self._rate = KerasRate(optimizer, steps, framework.MODELS.weight_of(self._learning_rate))
         self._rate.put_in_force()
         stepper.traced_settings("learning_rate")
 
         # Files hold the variables by position, so their order is the same on every framework.
-        averages: dict[Entry, Tensor] = {}
         with keras.name_scope(self.name):
             for name in Progress._fields[: 4 if stepper.recipes.measures else 3]:
                 self._track_variable(steps.variable(steps.counter(name), name))
-            if recipes:
-                self._track_variable(steps.counts(list(recipes)))
-            for entry, recipe in recipes.items():
-                declared = recipe.slots(*specs[entry][:2])
-                complete(backend, entry, entry.weight, specs[entry], declared)
-                for name in declared:
+            for name in (COUNT, *stepper.recipes.running_names(entries, steady=False)) if recipes else ():
+                self._track_variable(steps.column(list(recipes), name))
+        self._first_slot = len(self.variables)
+        averages = self._build_slots()
+        if any(starting_from_weight(stepper, entry) or has_evaluation(stepper, entry) for entry in entries):
+            follow(stepper, models())
+            self.train()
+        return averages
+
+    def _build_slots(self) -> list[Tensor]:
+        stepper, steps, averages = self._steps.stepper, self._steps, []
+        with keras.name_scope(self.name):
+            for entry in self._entries():
+                recipe, spec = stepper.recipes.of(entry.name), steps.backend.describe(entry.weight)
+                if recipe:
+                    complete(steps.backend, entry, entry.weight, spec, declared := recipe.slots(*spec[:2]))
+                for name in declared if recipe else ():
                     cell = steps.slot(entry, name)
                     self._track_variable(steps.variable(cell, f"{entry.name}/{name}".replace("/", "_")))
-                    if name == AVERAGE and backend.describe(entry.slots[name]).dtype == specs[entry].dtype:
-                        averages[entry] = cell
+                    if name == AVERAGE and steps.backend.describe(entry.slots[name]).dtype == spec.dtype:
+                        averages.append(cell)
         self._run = steps.runner(self._step, self.variables)
-        return [averages[entry] for entry in entries if entry in averages]
+        return averages
+
+    def _entries(self) -> list[Entry]:
+        entries = stepper_of(self.unified).state.entries
+        return list(dict.fromkeys(entries[id(weight)] for weight in self._tree.leaves)) if self._steps else []
+
+    # Schedule-free's two sets of weights
+
+    def train(self) -> None:
+        """Put a schedule-free rule's training weights back, for a custom loop after `fit` or a load."""
+        if modes := stepper_of(self.unified).modes:
+            modes.train()
+
+    def eval(self) -> None:
+        """Put its evaluation weights in, as after `fit`."""
+        if modes := stepper_of(self.unified).modes:
+            modes.evaluate()
 
     def finalize_variable_values(self, var_list: Sequence[Tensor]) -> None:
-        """Keras would end `fit` by overwriting the weights with their averages. Here the trained ones stay."""
+        """Keras would end `fit` by overwriting the weights with their moving averages. Here the trained ones stay."""
+        self.eval()
 
     # The step
 
@@ -146,6 +194,8 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         stepper = stepper_of(self.unified)
         if stepper.averages_are_in:
             raise UnsupportedError("the weights hold their averages here; train outside opt.averaged(...)")
+        if stepper.modes:
+            stepper.modes.check_training()
         given = {
             self._var_key(variable): keras.ops.convert_to_tensor(g, variable.dtype) if isinstance(g, DATA) else g
             for variable, g in zip(trainable_variables, grads)
@@ -161,6 +211,60 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         raise UnsupportedError("give the unifiedopt optimizer exclude_from_weight_decay=[patterns] instead")
 
     # Saving
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        modes, entries = stepper_of(self.unified).modes, self._entries()
+        if any(routing := self._routing()):
+            store[ROUTING] = np.frombuffer(json.dumps(routing).encode(), np.uint8)
+        mode, trained = modes.saved() if modes and entries else (TRAINING, {})
+        for place, entry in enumerate(entries if mode != TRAINING else ()):
+            if entry in trained:
+                store[f"{TRAINED}{place}"] = self._steps.backend.to_numpy(trained[entry])
+
+    def load_own_variables(self, store: Any) -> None:
+        own = {key: store[key] for key in store.keys() if key != ROUTING and not key.startswith(TRAINED)}  # noqa: SIM118
+        stepper, entries = stepper_of(self.unified), self._entries()
+        if any(rule.reads_models() for rule in stepper.recipes.rules()) and entries:
+            stored = json.loads(bytes(np.array(store[ROUTING]))) if ROUTING in store.keys() else [None] * len(entries)  # noqa: SIM118
+            self._reroute([matrix and Matrix(*matrix) for matrix in stored], len(own))
+        if not (stepper.modes and len(own) == len(self.variables)):
+            super().load_own_variables(own)
+            return
+        stepper.modes.forget()
+        super().load_own_variables(own)
+        keys = {entry: key for place, entry in enumerate(entries) if (key := f"{TRAINED}{place}") in store.keys()}  # noqa: SIM118
+        if keys:
+            backend = self._steps.backend
+            arrays = {e: np.array(store[key]).astype(backend.describe(e.weight).dtype) for e, key in keys.items()}
+            stepper.modes.resume({entry: backend.tensor(array, entry.weight) for entry, array in arrays.items()})
+
+    def _routing(self) -> list[Matrix | None]:
+        origins = stepper_of(self.unified).recipes.origins
+        return [origins.get(entry.name, NO_ORIGIN).matrix for entry in self._entries()]
+
+    def _reroute(self, routing: list[Matrix | None], variable_count: int) -> None:
+        """A stored run goes on as it began, which may need other slots. A file that would not fit changes nothing."""
+        stepper, entries = stepper_of(self.unified), self._entries()
+        if routing == self._routing() or len(routing) != len(entries):
+            return
+        recipes, before = stepper.recipes, stepper.recipes.origins
+        recipes.origins = before | {
+            e.name: before.get(e.name, NO_ORIGIN)._replace(matrix=m) for e, m in zip(entries, routing)
+        }
+        slots = [
+            recipe.slots(*entry.spec[:2]) for entry in entries if entry.spec and (recipe := recipes.of(entry.name))
+        ]
+        if self._first_slot + sum(map(len, slots)) != variable_count:
+            recipes.origins = before
+            return
+        stepper.forget_plans()
+        for variable in self.variables[self._first_slot :]:
+            self._tracker.untrack(variable)
+        del self._variables[self._first_slot :]
+        self._offer(self._build_slots())
+        for model in models_with(self._tree.source, self):
+            model.train_function = None  # it has the old slots
 
     def get_config(self) -> dict[str, Any]:
         return {

@@ -6,11 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.step.state import Entry
+from unifiedopt.step.state import COUNT, Entry
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.tree import Tree
 
 BUILT = "a Keras optimizer that is built"
+
+
+def column_name(name: str) -> str:
+    return "counts" if name == COUNT else name
 
 
 class Steps(ABC):
@@ -47,8 +51,11 @@ class Steps(ABC):
         return entry.slots[name]
 
     @abstractmethod
-    def counts(self, entries: Sequence[Entry]) -> Tensor:
-        """The counts of these weights, in this order, as one Keras variable."""
+    def column(self, entries: Sequence[Entry], name: str) -> Tensor:
+        """The counts of these weights, or one of their running numbers, in this order, as one Keras variable."""
+
+    def give_rows(self, trained: list[Entry]) -> None:
+        self.stepper.state.give_rows(trained, self.stepper.recipes.running_names(trained, steady=False))
 
     @abstractmethod
     def variable(self, cell: Tensor, name: str) -> Tensor:

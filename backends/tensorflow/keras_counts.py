@@ -1,6 +1,7 @@
-"""The weights' counts as one Keras variable. Keras loads variables by position into a new optimizer, so they must
-be in the order of the weights, however earlier traces and bridges have laid them out."""
+"""The weights' counts, or one of their running numbers, as one Keras variable. Keras loads variables by position into
+a new optimizer, so they must be in the order of the weights, however earlier traces and bridges have laid them out."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,14 +9,15 @@ import keras
 import tensorflow as tf
 
 from unifiedopt.adapters.math import Tensor
-from unifiedopt.step.state import COUNT, Row
+from unifiedopt.step.state import Row
 
+from ..keras.steps import column_name
 from .variables import counter
 
 
-def counts_variable(rows: Sequence[Row]) -> Tensor:
-    places = [(row.vectors[COUNT], row.place) for row in rows]
-    vector, options = places[0][0], {"dtype": "float64", "trainable": False, "name": "counts"}
+def column_variable(rows: Sequence[Row], name: str) -> Tensor:
+    places = [(row.vectors[name], row.place) if name in row.vectors else (counter([math.nan]), 0) for row in rows]
+    vector, options = places[0][0], {"dtype": "float64", "trainable": False, "name": column_name(name)}
     in_order = all(own is vector and place == wanted for wanted, (own, place) in enumerate(places))
     if in_order and vector.shape[0] == len(places):
         return keras.Variable(vector, **options)

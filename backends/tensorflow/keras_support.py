@@ -10,7 +10,7 @@ from unifiedopt.adapters.math import Tensor
 from unifiedopt.step.state import Entry
 
 from ..keras import steps
-from .keras_counts import counts_variable
+from .keras_counts import column_variable
 from .models import LayersAndModules
 from .tracing import start_tracing
 
@@ -22,15 +22,15 @@ class Steps(steps.Steps):
 
     def start(self, trained: list[Entry]) -> None:
         start_tracing(self.stepper, self.tree)
-        self.stepper.state.give_rows(trained)
+        self.give_rows(trained)
 
     def slot(self, entry: Entry, name: str) -> Tensor:
         if not self.backend.is_variable(array := entry.slots[name]):  # the Numba kernels left it
             entry.slots[name] = self.backend.new_slot(entry.weight, array, array.dtype.name, array.shape)
         return entry.slots[name]
 
-    def counts(self, entries: Sequence[Entry]) -> Tensor:
-        return counts_variable([entry.row for entry in entries if entry.row])
+    def column(self, entries: Sequence[Entry], name: str) -> Tensor:
+        return column_variable([entry.row for entry in entries if entry.row], name)
 
     def variable(self, cell: Tensor, name: str) -> Tensor:
         return keras.Variable(cell, dtype=cell.dtype.name, trainable=False, name=name)

@@ -13,7 +13,7 @@ from unifiedopt.adapters.layout import Part
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.interop.fixed_settings import FixedSettings
 from unifiedopt.program.slots import ACCUMULATED
-from unifiedopt.step.state import Entry, complete
+from unifiedopt.step.state import COUNT, Entry, complete
 from unifiedopt.weights.tree import HOLDERS
 
 from ..keras import bridge, steps  # noqa: F401  (the bridge now, so that Keras can load a model that has one)
@@ -103,15 +103,21 @@ class Steps(steps.Steps):
 
         return View(read, write, name)
 
-    def counts(self, entries: Sequence[Entry]) -> Tensor:
-        weights = [entry.weight for entry in entries]
+    def column(self, entries: Sequence[Entry], name: str) -> Tensor:
+        weights, kept = [entry.weight for entry in entries], self.stepper.recipes.running_names(entries, steady=False)
 
-        def write(counts: Tensor) -> None:
+        def read() -> Tensor:
+            own = map(self._entry, weights)
+            return _numbers([entry.count if name == COUNT else entry.running.get(name, np.nan) for entry in own])
+
+        def write(values: Tensor) -> None:
             with self.stepper.changing():
-                for entry, count in zip(map(self._entry, weights), counts.tolist()):
-                    entry.count, entry.running = int(count), {}
+                for entry, value in zip(map(self._entry, weights), values.tolist()):
+                    numbers = {COUNT: entry.count} | entry.running | {name: value}
+                    entry.count = int(numbers[COUNT])
+                    entry.running = {key: x for key, x in numbers.items() if key in kept and not np.isnan(x)}
 
-        return View(lambda: _numbers([self._entry(weight).count for weight in weights]), write, "counts")
+        return View(read, write, steps.column_name(name))
 
     def slot(self, entry: Entry, name: str) -> Tensor:
         weight = entry.weight

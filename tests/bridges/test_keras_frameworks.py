@@ -13,8 +13,13 @@ MODULES = [
     "stored/test_stored_keras.py",
     "takeover/test_takeover_keras.py",
     "bridges/test_keras_loop.py",
+    "bridges/test_keras_newer_rules.py",
+    "stored/test_stored_muon.py::test_keras",
 ]
-ON_JAX = "test_keras_loop or rate_callbacks or mixed_precision or refusals or bridge.keras or Nadam or after_fit"
+ON_JAX = (
+    "test_keras_loop or rate_callbacks or mixed_precision or refusals or bridge.keras or Nadam or after_fit "
+    "or newer_rules or muon.weights"
+)
 """JAX compiles every eager operation, which is slow. `KERAS_BACKEND=jax pytest -k keras` runs them all."""
 
 KERAS_COMES_LAST = """
