@@ -67,6 +67,11 @@ def test_soaps_bases_are_shown_as_matrices_over_an_axis():
     np.testing.assert_allclose(basis.T @ basis, np.eye(2), atol=1e-12)
     assert abs(basis[0, 1]) > 0.1
     assert "basis_1: an n × n matrix" in repr(explanation)
+    assert "rotated (local)" in explanation.steps[0] and "gram (local)" not in explanation.steps[0]
+
+
+def test_a_split_weight_is_explained():
+    assert "row_variance: one array for each weight, smaller" in repr(explain("muon", normuon=True, split={"w": 2}))
 
 
 def test_the_source_includes_the_helpers():

@@ -60,7 +60,8 @@ class Prodigy(TwoMoments):
 
     equation = (
         "m ← β₁m + (1 − β₁)dg,  v ← β₂v + (1 − β₂)d²g²\n"
-        "r ← β₃r + ηd²⟨g, w₀ − w⟩,  s ← β₃s + ηd²g,  d′ = max(d, κr / ‖s‖₁), over all weights\n"
+        "r ← β₃r + η(d²/d₀)⟨g, w₀ − w⟩,  s ← β₃s + η(d²/d₀)g\n"
+        "d′ = max(d, κr / ‖s‖₁), with r and ‖s‖₁ over all weights\n"
         "w ← (1 − ηdλ)w − ηd·m / (√v + d′ε),  d ← d′"
     )
     paper = "Mishchenko and Defazio (2024), Prodigy: An Expeditiously Adaptive Parameter-Free Learner"
@@ -86,7 +87,7 @@ class Prodigy(TwoMoments):
 
     @staticmethod
     def totals(h: Any) -> dict[str, Callable[..., Tensor]]:
-        """r and s are held divided by d₀, so that float32 does not lose them."""
+        """The d₀ in r and s cancels in the estimate. It keeps float32 from losing them."""
         return {
             "alignment": lambda xp, w, g, s, h: h.d / h.d0 * h.lr * g * (s.w0 - w),
             "s_size": lambda xp, w, g, s, h: unless_resting(xp, 1.0, 0.0, h) * xp.abs(next_s(xp, g, s, h)),

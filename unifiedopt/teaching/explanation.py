@@ -106,6 +106,8 @@ class Explanation:
 
     def _conventions(self) -> list[RenderableType]:
         """What each `like=` changes, and where that takes the example."""
+        if not self.kind.conventions:
+            return [Text("None of those that like= names has this optimizer.")]
         defaults = self.kind.resolved({})
         given = {name: value for name, value in self._given.items() if name != "like"}
         rows = []
@@ -144,9 +146,8 @@ def _source(function: Any) -> str:
 
 
 def _numbers(values: Array, digits: int) -> str:
-    return "\n".join(
-        " ".join(f"{value + 0.0: .{digits}g}".ljust(digits + 4) for value in row) for row in np.atleast_2d(values)
-    )
+    rows = np.reshape(values, (-1, np.atleast_1d(values).shape[-1]))  # a stack shows as one matrix below another
+    return "\n".join(" ".join(f"{value + 0.0: .{digits}g}".ljust(digits + 4) for value in row) for row in rows)
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:

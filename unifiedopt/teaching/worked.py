@@ -1,6 +1,9 @@
 """The first steps of an optimizer on a small quadratic, with every number that its rule computes."""
 
+import ast
+import inspect
 import sys
+import textwrap
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -64,15 +67,22 @@ def _running_numbers(optimizer: Optimizer) -> dict[str, Array]:
     return {name: np.array(x) for name, x in entry.running.items() if name in {*recipe.kept} - {*recipe.shared[-1:]}}
 
 
+def _set_in_loops(rule: Any) -> set[str]:
+    """Only their last value could be shown, which would mislead."""
+    tree = ast.parse(textwrap.dedent(inspect.getsource(rule)))
+    nodes = (node for loop in ast.walk(tree) if isinstance(loop, ast.For) for node in ast.walk(loop))
+    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+
+
 def _locals_of(rule: Any, call: Callable[..., Any], *arguments: Any) -> dict[str, Array]:
     """Make a call and read the numbers that `rule` holds as it returns, so that no formula is written twice."""
     code, found = rule.__code__, {}
-    parameters = code.co_varnames[: code.co_argcount]
+    hidden = {*code.co_varnames[: code.co_argcount], "_", *_set_in_loops(rule)}
 
     def watch(frame: FrameType, event: str, result: Any) -> None:
         if event == "return" and frame.f_code is code:
             for name, value in frame.f_locals.items():
-                if name not in (*parameters, "_") and isinstance(value, float | np.ndarray | np.floating):
+                if name not in hidden and isinstance(value, float | np.ndarray | np.floating):
                     found[name] = np.array(value)
 
     previous = sys.getprofile()
