@@ -19,7 +19,7 @@ BY_WORD |= {"lambd": 0.05, "t0": 3.0, "eta_plus": 1.15, "min_step_size": 4e-3, "
 BY_NAME = {"r": 0.6, "d0": 0.016, "shift": 0.3}
 """The same for whole names. A float32 weight resolves a step of this d₀, and d grows but does not run away.
 Under a small shift, SOAP's bases magnify float32's rounding up to its bound wherever two eigenvalues cross."""
-SECOND_VALUES = {"warmup_steps": 7, "precondition_frequency": 4, "max_precondition_dim": 3}
+SECOND_VALUES: dict[str, float] = {"warmup_steps": 7, "precondition_frequency": 4, "max_precondition_dim": 3}
 SECOND_VALUES |= {"shampoo_beta": 0.8, "beta_3": 0.9, "growth_rate": 1.05}
 """What is tried beside the default, where that is a count or None."""
 APART = (PRECISION, "normuon", "row_beta", "adam_rate_multiplier")

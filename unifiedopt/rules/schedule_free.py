@@ -83,7 +83,7 @@ class ScheduleFreeSGD(ScheduleFree):
         return interpolated(xp, w, g, h.momentum, s, h)
 
     @staticmethod
-    def evaluation(xp: Namespace, w: Tensor, s: Any, h: Any) -> Tensor:
+    def evaluation(xp: Namespace, w: Tensor, s: Any, h: Any) -> Tensor:  # type: ignore[override]
         return w + (1 - 1 / h.momentum) * (s.z - w)
 
 
@@ -109,5 +109,5 @@ class ScheduleFreeAdamW(ScheduleFree):
         return interpolated(xp, w, direction, h.beta_1, s, h)
 
     @staticmethod
-    def evaluation(xp: Namespace, w: Tensor, s: Any, h: Any) -> Tensor:
+    def evaluation(xp: Namespace, w: Tensor, s: Any, h: Any) -> Tensor:  # type: ignore[override]
         return w + (1 - 1 / h.beta_1) * (s.z - w)
