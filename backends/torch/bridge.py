@@ -48,6 +48,7 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def __init__(self, params: Any, optimizer: Optimizer, drop_in: DropIn | None = None) -> None:
         self._link = Link(optimizer, registry.load("torch"))
+        trainers.check_not_partitioned(self._link.stepper.recipes.rules())
         self._groups = ParamGroups(self._link, drop_in)
         self._state = self._groups.state = LentState(self._link, self._groups)
         self._names: dict[int, str] = {}
@@ -76,6 +77,7 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """Give the model the weights that a schedule-free rule is evaluated and saved with, until `train`."""
         self._sync()
         if follower := self._link.follower:
+            self._link.renew_early_state()
             follower.modes.evaluate()
 
     def _note_source(self, params: Any) -> None:
@@ -100,9 +102,9 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss, follower = None, self._link.follower
-        if follower:
-            follower.before_step()
         if closure is not None:
+            if follower:
+                follower.modes.check_training()
             with torch.enable_grad():
                 loss = closure()
         groups, stepper = self._groups, self._link.stepper
@@ -122,6 +124,10 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if groups.are_halted() and not (is_capturing or stepper.state.traced or self.state) and _are_zeros(gradients):
             self.make_state()  # this is how torch.distributed.checkpoint and others ask for it, and no update
             return loss
+        if self._link.has_early_state and not is_capturing:
+            self._link.renew_early_state()
+        if follower:
+            follower.before_step()
         if (overflow := vars(self).get("found_inf")) is None:
             stepper.apply(tree, gradients)
         else:
@@ -146,6 +152,7 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if (tree := self._groups.tree) is None:
             yield
             return
+        self._link.renew_early_state()
         if follower := self._link.follower:
             follower.before_step()
         with updating(self._link.stepper, tree, bucket_bytes, constrains=False) as update:
@@ -170,7 +177,9 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """Give every trainable weight its state, which otherwise its first gradient does."""
         self._sync()
         if self._groups.tree:
-            editing.init(self._link.stepper, self._groups.tree, afresh=False)
+            with self._link.in_any_mode():
+                editing.init(self._link.stepper, self._groups.tree, afresh=False)
+            self._link.has_early_state = True
 
     _hooked_step = torch.optim.Optimizer.profile_hook_step(_step)
 

@@ -14,6 +14,7 @@ from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnifiedOptErr
 from unifiedopt.interop.link import Link, Section
 from unifiedopt.patterns import Names
 from unifiedopt.rates import Override, TensorRate, check_rate_value
+from unifiedopt.step.recipes import NO_ORIGIN
 
 from . import streams
 from .bridge_numbers import Numbers
@@ -45,7 +46,7 @@ class Seen:
 
     def __init__(self, group: ParamGroup, base: Base, name: str) -> None:
         self.group, self.base, self.name, self.size = group, base, name, len(group)
-        self.keys = [key for key in group if key in base.arguments or key in REFUSED]
+        self.keys = [key for key in group if key in base.arguments or key in (*REFUSED, *base.native.only)]
         self.read: Callable[[ParamGroup], Any] = operator.itemgetter(*self.keys, self.keys[0])  # always a tuple
         # Tensors are changed in place, so their values are kept. They compare equal to those.
         self.values = tuple(list(plain(v)) if type(v) is list else plain(v) for v in self.read(group))
@@ -117,12 +118,13 @@ class ParamGroups:
         """Give a new group the keys that it lacks."""
         base = self.base(place).of(group)
         if "lr" not in group:
+            share = base.share(name, self.link.stepper.recipes.origins.get(name, NO_ORIGIN).matrix)
             if callable(base.rate.source):
                 # A scheduler multiplies this value, so it must not be the 0 that a warm-up starts from.
                 rate = self.link.rate_now(place, name) or self.link.rate_now(place, name, ahead=1) or 1.0
-                group["lr"] = group.setdefault(REFERENCE, rate) * base.rate.overriding(0) * base.share
+                group["lr"] = group.setdefault(REFERENCE, rate) * base.rate.overriding(0) * share
             else:
-                rate = base.rate.in_force(HOST, 0) * base.share
+                rate = base.rate.in_force(HOST, 0) * share
                 given = self.drop_in.defaults.get("lr") if self.drop_in else None
                 group["lr"] = given if plain(given) == rate else rate  # it may be a tensor that the user changes
         for key, value in base.shown().items():
@@ -231,7 +233,7 @@ class ParamGroups:
         self._numbers = [n for one in seen if (n := Numbers.of(link, one.group, one.base, one.name))]
         for numbers in self._numbers:
             group, shown = cast(ScheduledGroup, numbers.group), numbers.read(link)
-            group.numbers, group.read_only = tuple(shown), numbers.recipe.shared
+            group.numbers = tuple(shown)
             dict.update(group, shown)
         if not same_weights:
             self._replace_tree([weight for group in groups for weight in group["params"]])

@@ -51,9 +51,7 @@ class Numbers(NamedTuple):
         if self.base.native in authors.SCHEDULE_FREE:
             entries: list[Any] = [state.saved(e) for e in self.entries if e.spec] if state.traced else self.entries
             oldest = max(entries, key=_COUNT, default=Entry(""))
-            rate = (
-                dict.get(self.group, "lr") if type(dict.get(self.group, "lr")) is float else recipe.rate.overriding(0)
-            )
+            rate = dict.__getitem__(self.group, "lr")  # a tensor stays one, since reading it may wait
             shown |= authors.progress_of(oldest.running, oldest.count, rate, recipe.values)
         return shown
 

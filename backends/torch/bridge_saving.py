@@ -58,7 +58,7 @@ def complete(groups: ParamGroups, param_groups: list[ParamGroup], saved: dict[st
 
 def restore(groups: ParamGroups, new: list[ParamGroup], previous: list[ParamGroup], saved: dict[str, Any]) -> None:
     """`new` are the groups that torch has made from `saved`."""
-    link, states, routes, values = groups.link, {}, {}, {}
+    link, states, routes, values = groups.link, {}, dict[Any, Any](), {}
     counters, statistics = new[0].get(COUNTERS), dict[str, Any]()
     rates = []  # a graph goes on reading the tensors that it has captured
     for old, group in zip(previous, new) if groups.is_watched else ():

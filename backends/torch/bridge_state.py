@@ -152,8 +152,11 @@ class LentState(MutableMapping[Any, Any]):
         for entry, (own, foreign) in parts.items():
             needed = (link.keys(entry) or {}).keys() - {"accumulated_kind", "mu_product", *STAGE_SLOTS}
             needed -= set(map(scale_of, needed))
-            if own and needed - own.keys() and (strange := sorted(TORCH_STATE & foreign.keys())):
+            has_begun = own or "exp_avg_sq" in foreign  # some classes count in their groups
+            if has_begun and needed - own.keys() and (strange := sorted(TORCH_STATE & foreign.keys())):
                 raise InvalidValueError(f"this state dict is of another optimizer: {entry.name!r} has {strange}")
+            if own and (lost := [name for name in self._kept(entry) if name not in own]):
+                raise InvalidValueError(f"this state dict is of another optimizer: {entry.name!r} lacks {lost}")
         largest = max((int(own["step"]) for own, _ in parts.values() if own), default=0)
         ours = {entry: own for entry, (own, _) in parts.items()}
         ours |= link.statistics_states(self._groups.tree, statistics) if self._groups.tree else {}

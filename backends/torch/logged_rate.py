@@ -23,17 +23,16 @@ class ScheduledGroup(dict[str, Any]):
     owner: Any = None
     """The `ParamGroups`, which must act on a read or a write if no step on the host comes in between."""
     numbers: Collection[str] = ()
-    """The keys that show state."""
-    read_only: Collection[str] = ()
+    """The keys that show state, and so cannot be set."""
 
     def __setitem__(self, key: str, value: Any) -> None:
         self.update({key: value})
 
     def update(self, *args: Any, **kwargs: Any) -> None:
         changes = dict(*args, **kwargs)
-        for key in self.read_only:
+        for key in self.numbers:
             if key in changes and key in self and changes[key] != (old := self[key]) and old == old:
-                raise UnsupportedError(f"a param group only shows {key!r}, which the optimizer finds by itself")
+                raise UnsupportedError(f"a param group only shows {key!r}, which is a part of the optimizer's state")
         if self.owner and self.owner.is_watched:
             self.owner.write(self, changes)
         else:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from unifiedopt.adapters.layout import Matrix
 from unifiedopt.adapters.math import HOST
 from unifiedopt.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from unifiedopt.interop.takeover import authors
@@ -64,8 +65,7 @@ class DropIn(NamedTuple):
 class Base:
     """What the optimizer's own settings give one of its groups, and how a param group changes that."""
 
-    share = 1.0
-    """Of the optimizer's rate, for a param group that has none of its own."""
+    _has_adams_rate = False
 
     def __init__(self, rule: type[Optimizer], values: dict[str, Any], rate: Rate, place: int, drop_in: DropIn | None):
         self.rule, self.values, self.rate, self.place = rule, values, rate, place
@@ -93,9 +93,15 @@ class Base:
             adam.arguments["weight_decay"] = renamed("adam_weight_decay")
         if "adam_rate_multiplier" not in group:
             adam.arguments["use_muon"] = _use_muon({"adam_rate_multiplier": 1.0})
-            h = SimpleNamespace(**values, lr=1.0, shape=(), axes="", in_model=values["routing"] == "model")
-            adam.share = self.rule.rate(HOST, h)
+            adam._has_adams_rate = True
         return adam
+
+    def share(self, name: str, matrix: Matrix | None) -> float:
+        """Of the optimizer's rate, for a param group that has none of its own, and starts with this weight."""
+        if not self._has_adams_rate:
+            return 1.0
+        route = self.rule.route(name, matrix, self.values | {"adam_weights": EVERY_WEIGHT})
+        return float(self.rule.rate(HOST, SimpleNamespace(**self.values | route, lr=1.0, shape=())))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Base, (

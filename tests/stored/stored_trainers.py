@@ -118,6 +118,15 @@ class TorchBridge(Built):
         return outcome_of(self.bridge.unified, uo.to_numpy(self.model)) | {"rates": rates}
 
 
+class TorchMuon(TorchBridge):
+    """The rank routed every weight, though the bridge had the model, and `use_muon` and `betas` were not read."""
+
+    def build(self, seed):
+        super().build(seed)
+        if seed == BEGUN:
+            self.bridge.param_groups[0].update(use_muon=False, betas=(0.1, 0.2))
+
+
 TORCH_MODEL = TorchModel("torch-model.safetensors", 5)
 TORCH = [
     TORCH_MODEL,
@@ -125,6 +134,7 @@ TORCH = [
     TorchBridge("torch-schedule.pt", 5, lambda: grouped_nadam(falling())),
     TorchBridge("torch-scaled-schedule.pt", 3, lambda: early_nadam(falling()), "float32", scheduler=True),
     TorchBridge("torch-bfloat16.pt", 5, lambda: windowed_nadam(0.03), "bfloat16"),
+    TorchMuon("torch-muon.pt", 3, lambda: uo.Muon(0.05), scheduler=True),
 ]
 
 
@@ -182,6 +192,7 @@ PADDLE = [
     PaddleBridge("paddle-set-lr.pdopt", 5, lambda: grouped_nadam(0.1)),
     PaddleBridge("paddle-scaled-schedule.pdopt", 3, lambda: uo.AdamW(falling()), "float32"),
     PaddleBridge("paddle-scheduler.pdopt", 5, lambda: windowed_nadam(0.1), scheduler=True),
+    PaddleBridge("paddle-muon.pdopt", 3, lambda: uo.Muon(0.05)),
 ]
 
 

@@ -128,6 +128,8 @@ class Link:
 
     has_updated = False
     """A backward pass has made the update that the trainer's next step would."""
+    has_early_state = False
+    """State was made before any step, and the model may have been loaded since."""
     follower: Follower | None = None
     """Set if some weights are schedule-free."""
     sources: Sequence[Any] = ()
@@ -310,11 +312,27 @@ class Link:
     def restore(self, states: Mapping[Entry, Mapping[str, Any]], progress: Progress | None = None) -> None:
         """The inverse of `as_dict`, for several weights at once."""
         saved = {entry: self._saved(entry, state) if state else None for entry, state in states.items()}
-        modes, self.stepper.modes = self.stepper.modes, None  # trainers load and move state in any mode
-        try:
+        with self.in_any_mode():
             editing.replace(self.stepper, self.backend, saved, progress)
+
+    @contextlib.contextmanager
+    def in_any_mode(self) -> Iterator[None]:
+        """Trainers make, load and move state while a schedule-free optimizer is in eval mode too."""
+        modes, self.stepper.modes = self.stepper.modes, None
+        try:
+            yield
         finally:
             self.stepper.modes = modes
+
+    def renew_early_state(self) -> None:
+        """A slot of the rule that starts from its weight, as schedule-free's z does, gets the weight as it is now."""
+        state, backend = self.stepper.state, self.backend
+        for entry in state.entries.values() if self.has_early_state else ():
+            if entry.spec and (recipe := self.stepper.recipes.of(entry.name)) and not state.saved(entry).count:
+                for name, slot in recipe.slots(*entry.spec[:2]).items():
+                    if slot.initial is None and name != AVERAGE and (cell := entry.slots.get(name)) is not None:
+                        backend.write(cell, backend.math.cast(backend.read(entry.weight), backend.describe(cell).dtype))
+        self.has_early_state = False
 
     def routes(self, entries: Sequence[Entry]) -> list[tuple[Any, Any]]:
         """For each weight, what its model made of it and how a checkpoint has turned it, as plain data."""

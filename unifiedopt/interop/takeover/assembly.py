@@ -89,7 +89,7 @@ def install(optimizer: Optimizer, snapshot: Snapshot) -> None:
     for name, item in by_name(snapshot).items():
         recipe, shape = stepper.recipes.of(name), check_weight(backend, name, item.weight).shape
         assert recipe, "only weights that the native optimizer does not train are frozen"
-        if backend.describe(item.weight).dtype in REAL_DTYPES and item.native.like not in ("torch", None):
+        if backend.describe(item.weight).dtype in REAL_DTYPES and item.native.like not in ("torch", ""):
             raise cannot_carry(f"the complex weight {name!r}", "here its two parts are two values, as in torch")
         count = snapshot.step if item.count is None else item.count
         running = recipe.departures(item.running, count + 1.0, PRODUCT_TOLERANCE)

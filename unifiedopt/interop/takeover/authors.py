@@ -12,10 +12,10 @@ _WARMUP = converted("warmup_steps", lambda steps: steps or 0, lambda steps: step
 
 SCHEDULE_FREE = (
     Native(
-        None, "schedulefree.AdamWScheduleFree", "schedulefreeadamw", _ADAM | _AVERAGING, {"z": "z", "exp_avg_sq": "v"}
+        "", "schedulefree.AdamWScheduleFree", "schedulefreeadamw", _ADAM | _AVERAGING, {"z": "z", "exp_avg_sq": "v"}
     ),
     Native(
-        None,
+        "",
         "schedulefree.SGDScheduleFree",
         "schedulefreesgd",
         {"lr": "learning_rate", "momentum": "momentum", **_AVERAGING},
@@ -23,7 +23,7 @@ SCHEDULE_FREE = (
     ),
 )
 PRODIGY = Native(
-    None,
+    "",
     "prodigyopt.Prodigy",
     "prodigy",
     {
@@ -38,20 +38,22 @@ PRODIGY = Native(
     only={"fsdp_in_use": False, "slice_p": 1},
 )
 SOAP = Native(
-    None,
+    "",
     "soap.SOAP",
     "soap",
     {
         **_ADAM,
         **{name: name for name in ("weight_decay", "precondition_frequency", "precondition_1d")},
-        "shampoo_beta": converted("shampoo_beta", lambda x: None if x < 0 else x, lambda x: -1 if x is None else x),
+        "shampoo_beta": converted(
+            "shampoo_beta", lambda x: None if x is None or x < 0 else x, lambda x: -1 if x is None else x
+        ),
         "max_precond_dim": "max_precondition_dim",
     },
     only={"merge_dims": False, "normalize_grads": False, "data_format": "channels_first", "correct_bias": True},
 )
 """Its state is in other bases than ours, so no name of that is listed."""
 ADEMAMIX = Native(
-    None,
+    "",
     "ademamix.AdEMAMix",
     "ademamix",
     {

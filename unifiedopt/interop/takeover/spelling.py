@@ -50,7 +50,8 @@ def zero_if_none(option: str) -> Argument:
 class Native:
     """One of a framework's optimizer classes, in terms of ours."""
 
-    like: str | None
+    like: str
+    """Empty for a class whose formula is the rule's default."""
     path: str
     rule_name: str
     spelled: Mapping[str, str | Argument]
@@ -79,7 +80,7 @@ class Native:
         return {name: renamed(a) if isinstance(a, str) else a for name, a in self.spelled.items()}
 
     def defaults(self) -> dict[str, Any]:
-        return self.rule.resolved({"like": self.like, **self.fixed})
+        return self.rule.resolved({"like": self.like or None, **self.fixed})
 
     def check(self, values: Mapping[str, Any]) -> None:
         for name in filter(values.__contains__, self.only):
