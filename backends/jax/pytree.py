@@ -94,7 +94,7 @@ def check_is_carried(stepper: Stepper) -> None:
 
 
 def note_step(stepper: Stepper) -> None:
-    vars(stepper.recipes.optimizer).pop("_is_behind", None)
+    stepper.recipes.optimizer.__dict__.pop("_is_behind", None)
     _note_dropped(vars(stepper.recipes.optimizer).get("_sources", ()))
 
 
