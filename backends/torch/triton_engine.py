@@ -37,7 +37,7 @@ class TritonKernels(Kernels):
             return False
         return task.form != "rows" or bool(attempt(f"Summing rows on {place}", lambda: try_summing(place, task.dtype)))
 
-    def job(self, batch: Batch, task: Task, shapes: list[tuple[int, ...]], memory: Memory) -> "Job":
+    def job(self, batch: Batch, task: Task, shapes: list[tuple[int, ...]], strides: Any, memory: Memory) -> "Job":
         return Job(task, shapes, str(batch.device))
 
 

@@ -120,6 +120,23 @@ def test_a_sum_along_the_axis_of_a_vector():
     assert applied(lambda xp, x: x - xp.mean(x, 0, keepdims=True), np.arange(3.0)).tolist() == [-1, 0, 1]
 
 
+@pytest.mark.parametrize(("rule", "options"), [(uo.SOAP, {}), (uo.Muon, {"matrix_weights": "^[0-3]$"})])
+def test_weights_in_any_memory_order(rule, options):
+    def channels_last(x):
+        return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
+
+    results = []
+    for engine in "reference", "fused":
+        weights = [draw(shape) for shape in [(9, 8, 3, 3)] * 2 + [(8, 8), (9, 8), (2, 3, 4)]]
+        weights = [weights[0], channels_last(weights[1]), *map(np.asfortranarray, weights[2:])]
+        optimizer = rule(0.1, engine=engine, **options)
+        for step in range(2):
+            results.append(optimizer.apply_gradients([draw(w.shape, seed=step + 1) for w in weights], weights))
+    assert optimizer.kernels_in_use == ["numba"]
+    for got, wanted in zip(results[-1], results[0], strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-11)
+
+
 def test_threads_apart_or_together_give_the_same_bits(monkeypatch):
     counts, run, results = [], threads.run, []
     monkeypatch.setattr(threads, "run", lambda kernel, job, n, team: (counts.append(n), run(kernel, job, n, team)))

@@ -12,8 +12,10 @@ from unifiedopt.engines.cpu.job import Job
 from unifiedopt.engines.cpu.matrices.job import MatrixJob, listing
 from unifiedopt.engines.cpu.matrices.lowering import lowered
 from unifiedopt.engines.cpu.source import source_of
+from unifiedopt.engines.loops.layout import Strides, memory_order
 from unifiedopt.engines.loops.runner import Kernels
 from unifiedopt.program.task import Task
+from unifiedopt.program.tracing import trace
 
 
 class NumbaKernels(Kernels):
@@ -29,10 +31,19 @@ class NumbaKernels(Kernels):
         source = source_of(task) if task.form in ("dense", "rows") else None
         if source:
             return bool(attempt("Numba", functools.partial(kernels.load, source.text, task.dtype)))
-        return bool(lowered(task) and attempt("Numba", functools.partial(listing, task)))
+        return bool(lowered(task, ()) and attempt("Numba", functools.partial(listing, task, ())))
 
-    def job(self, batch: Batch, task: Task, shapes: list[tuple[int, ...]], memory: Memory) -> Job | MatrixJob:
-        return (Job if source_of(task) else MatrixJob)(task, shapes, memory, batch.each is not None)
+    def job(
+        self, batch: Batch, task: Task, shapes: list[tuple[int, ...]], strides: list[Strides], memory: Memory
+    ) -> Job | MatrixJob:
+        if source_of(task):
+            return Job(task, shapes, memory, batch.each is not None)
+        return MatrixJob(task, list(map(memory_order, shapes, strides)), memory, batch.each is not None)
+
+    def needs_row_major(self, task: Task) -> bool:
+        if task.shape is None or task.form != "dense" or task.total_names:
+            return super().needs_row_major(task)
+        return source_of(task) is not None and not trace(task).operations.isdisjoint({"sum", "spread", "lanes"})
 
     def run(self, jobs: list[Any]) -> None:
         chained = []

@@ -18,5 +18,12 @@ def fills_its_memory(shape: tuple[int, ...], strides: Strides, row_major: bool) 
     return True
 
 
+def memory_order(shape: tuple[int, ...], strides: Strides) -> tuple[int, ...]:
+    """The axes, from the outermost to the innermost. Empty if that is row-major order."""
+    if strides is None or fills_its_memory(shape, strides, row_major=True):
+        return ()
+    return tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
+
+
 def same_order(shape: tuple[int, ...], a: Strides, b: Strides) -> bool:
     return a is not None and b is not None and (a == b or all(x == y or n == 1 for x, y, n in zip(a, b, shape)))

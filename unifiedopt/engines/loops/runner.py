@@ -12,7 +12,7 @@ from unifiedopt.adapters.base import Backend
 from unifiedopt.adapters.math import HOST, Namespace, Tensor
 from unifiedopt.adapters.memory import Memory
 from unifiedopt.engines.batch import Batch, DistinctRows, picker
-from unifiedopt.engines.loops.layout import fills_its_memory, same_order
+from unifiedopt.engines.loops.layout import Strides, fills_its_memory, same_order
 from unifiedopt.engines.overlap import ITEM_BYTES, Occupied
 from unifiedopt.engines.runner import COMPILING, Runner, Write, joint_norm
 from unifiedopt.errors import InvalidValueError
@@ -45,7 +45,12 @@ class Kernels(ABC):
         """Whether there is a kernel for this task, and it runs here."""
 
     @abstractmethod
-    def job(self, batch: Batch, task: Task, shapes: list[tuple[int, ...]], memory: Memory) -> Job: ...
+    def job(
+        self, batch: Batch, task: Task, shapes: list[tuple[int, ...]], strides: list[Strides], memory: Memory
+    ) -> Job: ...
+
+    def needs_row_major(self, task: Task) -> bool:
+        return task.form == "rows" or bool(task.shape) or "spread" in trace(task).operations
 
     def run(self, jobs: list[Job]) -> None:
         for job in jobs:
@@ -53,11 +58,10 @@ class Kernels(ABC):
 
     def takes(self, backend: Backend, batch: Batch, weight: Tensor, traced: bool) -> bool:
         task, can_count = _as_run(backend, batch.task), self.takes_traced or not traced
-        memory, row_major = self.memory(backend, task) if can_count else None, task.form == "rows" or bool(task.shape)
-        row_major = row_major or (memory is not None and "spread" in trace(task).operations)
+        memory = self.memory(backend, task) if can_count else None
         return (
             memory is not None
-            and fills_its_memory(tuple(weight.shape), memory.weight_strides(weight), row_major)
+            and fills_its_memory(tuple(weight.shape), memory.weight_strides(weight), self.needs_row_major(task))
             and self.supports(task, batch.device)
             and not (
                 task.stage is stages.update and task.total_names and not self.supports(totals_of(task), batch.device)
@@ -188,7 +192,7 @@ class _Part:
         self._strides = [memory.weight_strides(weight) for weight in own]
         self._real_shapes = [(*shape, 2) for shape in self._shapes] if batch.task.is_complex else self._shapes
         self.bytes = ITEM_BYTES[batch.task.stored_dtype] * np.array(list(map(math.prod, self._real_shapes)), np.int64)
-        self.job = kernels.job(batch, _as_run(backend, batch.task), self._real_shapes, memory)
+        self.job = self._job(_as_run(backend, batch.task))
         self._measuring: Job | None = self.job if batch.task.measures else None
         self._names = [name for name in batch.slots[0] if name in self.job.arrays]
         self._slot_shapes = [tuple(slots[name].shape) for name in self._names for slots in batch.slots]
@@ -208,7 +212,7 @@ class _Part:
     def measure(self, weights: list[Tensor], gradients: list[Any], addresses: list[int]) -> Tensor:
         """`addresses` are those of the runner's weights, if any norm depends on them."""
         if self._measuring is None:
-            self._measuring = self._kernels.job(self.batch, measuring(self.batch.task), self._real_shapes, self._memory)
+            self._measuring = self._job(measuring(self.batch.task))
             self._take_slots(weights)
         job = self._measuring
         if "weight" in job.arrays:
@@ -229,6 +233,9 @@ class _Part:
         if rows is None:
             rows = [scalars(HOST, *batch.numbers)] if batch.each is None else _scalars_of_each(scalars, batch.each)
         job.set_scalars(rows, norm, shares_memory)
+
+    def _job(self, task: Task) -> Job:
+        return self._kernels.job(self.batch, task, self._real_shapes, self._strides, self._memory)
 
     def _take_slots(self, weights: list[Tensor]) -> None:
         """A bridge lends its slots to the user, who can move, rearrange or even replace their memory."""

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from unifiedopt.adapters.base import Array
-from unifiedopt.adapters.math import Tensor
+from unifiedopt.adapters.math import Lengths, Tensor
 from unifiedopt.adapters.memory import CACHE_LINE, Memory, aligned_empty
 from unifiedopt.engines.cpu import kernels, threads
 from unifiedopt.engines.cpu.job import Tables
@@ -30,12 +30,12 @@ MOST_SCRATCH_KEPT = 1 << 27
 FRAME_BYTES = 1 << 14
 WORDS = (
     "next_item", "finished", "next_thread", "next_job", "space", "thread_bytes", "shared", "table", "weight_count",
-    "array_count", "scalars", "scalar_stride", "constants", "items", "item_count", "calls", "call_count",
+    "array_count", "scalars", "scalar_stride", "constants", "items", "item_count", "calls",
 )  # fmt: skip
 """Those of a job. `space` has `thread_bytes` for each thread, and `shared` is the scratch space if they work together.
 An item is a call, one of its parts, and how many of the weight's items come before that call. `calls` has the address
-of each call's words: its kernel, parts, guard, the guard's truth, and the count of its arguments. Then comes each
-argument, as the number of a base address and an offset."""
+of each weight's list: the number of calls, and the address of each one's words. Those are its kernel, parts, guard,
+the guard's truth, and the count of its arguments. Then comes each argument, as the number of a base and an offset."""
 BASES = None, "<scratch>", PRIVATE, NUMBERS, CONSTANTS
 """The weight's arrays follow. A plain number is an offset from the first, which is 0."""
 
@@ -58,8 +58,9 @@ def kernel(job):
             bases[5 + k] = words(job[{table}], k * count)[weight]
         while (shared != 0) & (load_atomically(finished) < weight * items + item[2]):
             pass
-        for place in range(item[0], item[0] + 1 if shared else job[{call_count}]):
-            call = words(words(job[{calls}], 0)[place], 0)
+        calls = words(words(job[{calls}], 0)[weight], 0)
+        for place in range(item[0], item[0] + 1 if shared else calls[0]):
+            call = words(calls[1 + place], 0)
             if doubles(bases[3], 0)[0] == 0 or (call[2] >= 0 and (reals(bases[1] + call[2], 0)[0] != 0) != call[3]):
                 continue
             for k in range(call[4]):
@@ -78,8 +79,8 @@ _kept = threading.local()
 class Listing:
     """A lowered program in the form that the driver reads, with its kernels loaded."""
 
-    def __init__(self, task: Task) -> None:
-        program = lowered(task)
+    def __init__(self, task: Task, order: Lengths) -> None:
+        program = lowered(task, order)
         assert program is not None
         bases = [*BASES, *program.arrays]
 
@@ -97,7 +98,7 @@ class Listing:
             head = kernels.load(call.text, task.dtype).address, call.parts, *flag, len(call.arguments)
             self._words.append(np.array([*head, *(word for one in call.arguments for word in located(one))], np.int64))
             items += [(number, part, len(items)) for part in range(call.parts)]
-        self.calls = np.array([words.ctypes.data for words in self._words], np.int64)
+        self.calls = np.array([len(self._words), *(words.ctypes.data for words in self._words)], np.int64)
         self.items, self.constants = np.array(items, np.int64), np.array(program.constants, task.dtype)
         self.work = sum(call.work for call, guard in program.calls if not guard)
 
@@ -108,21 +109,22 @@ listing = cached_by_task(Listing)
 class MatrixJob(Tables):
     """A lowered program, set up for the weights of one batch."""
 
-    def __init__(self, task: Task, shapes: Sequence[tuple[int, ...]], memory: Memory, each: bool) -> None:
-        self._listing = own = listing(task)
-        super().__init__(task, own.arrays, len(shapes), WORDS, each)
-        self._memory, self.size, self._count = memory, len(shapes) * own.work, len(shapes)
-        for name in ("items", "calls", "constants"):
-            self._point(name, getattr(own, name))
-        for name, length in ("item_count", own.items), ("call_count", own.calls), ("array_count", own.arrays):
-            self._words[_WORD[name]] = len(length)
+    def __init__(self, task: Task, orders: Sequence[Lengths], memory: Memory, each: bool) -> None:
+        self._listings = {order: listing(task, order) for order in orders}
+        self._listing = own = max(self._listings.values(), key=lambda one: one.scratch)
+        super().__init__(task, own.arrays, len(orders), WORDS, each)
+        self._memory, self.size, self._count = memory, len(orders) * own.work, len(orders)
+        self._point("calls", np.array([self._listings[order].calls.ctypes.data for order in orders], np.int64))
+        self._point("items", own.items)
+        self._point("constants", own.constants)
+        self._words[_WORD["item_count"]], self._words[_WORD["array_count"]] = len(own.items), len(own.arrays)
 
     def set_scalars(self, rows: Sequence[Sequence[float] | None], norm: Tensor, shares_memory: bool) -> None:
         self._fill_scalars(rows, norm)
         own = self._listing
         self._threads = 1 if shares_memory else self._memory.threads()
         is_few = self._count < self._threads and own.work >= TOGETHER_FROM
-        self._together = is_few or own.scratch > MOST_SCRATCH_APART
+        self._together = (is_few or own.scratch > MOST_SCRATCH_APART) and len(self._listings) == 1  # they share `items`
         self._thread_bytes = OWN_BYTES + (0 if self._together else own.scratch)
         self._space = _space(self._threads * self._thread_bytes + own.scratch * self._together)
 

@@ -32,7 +32,9 @@ class Loop:
         reads = {name: view.broadcast(self.shape) for name, view in self.reads.items()}
         # An array that is updated in place has one pointer. With two, the loop would not be vectorised.
         views = list(dict.fromkeys([self.target.broadcast(self.shape), *reads.values()]))
-        axes = merged_axes(views) or [(1, (0,) * len(views))]
+        leading = max(views, key=lambda view: sum(map(bool, view.strides)))  # it is gone through in its memory's order
+        order = sorted(range(len(self.shape)), key=lambda axis: -leading.strides[axis])
+        axes = merged_axes([view.transposed(order) for view in views]) or [(1, (0,) * len(views))]
         if axes[-1][0] < SHORTEST_RUN and self.reduction != "block_max":
             axes.sort(key=lambda axis: axis[0])
         *outer, (length, steps) = axes

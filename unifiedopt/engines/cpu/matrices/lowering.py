@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from unifiedopt.adapters.math import BLOCK, Lengths
-from unifiedopt.adapters.memory import CACHE_LINE
+from unifiedopt.adapters.memory import CACHE_LINE, row_major
 from unifiedopt.engines.cpu.matrices.calls import BYTES, CONSTANTS, NUMBERS, Buffer, Call, View, dense
 from unifiedopt.engines.cpu.matrices.loops import Loop, copying
 from unifiedopt.engines.cpu.matrices.products import Products
@@ -39,17 +39,19 @@ class Lowered:
 
 
 @cached_by_task
-def lowered(task: Task) -> Lowered | None:
+def lowered(task: Task, order: Lengths) -> Lowered | None:
+    """`order` is the weight's `memory_order`, which all arrays of its shape share."""
     if not task.shape or 0 in task.shape or task.form != "dense" or task.measures or task.is_complex:
         return None
     program, kinds = trace(task), dtypes(task)
     of_products = {dict(node.detail)["dtype"] for node in program.nodes if node.op in BY_KEYWORDS}
     takes = program.operations <= OPERATIONS | ON_VIEWS and of_products <= {task.dtype} and None not in kinds.values()
-    return _Lowering(task).result() if takes else None
+    return _Lowering(task, order).result() if takes else None
 
 
 class _Lowering:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, order: Lengths) -> None:
+        self.order = order
         self.task, self.program, self.dtypes = task, trace(task), dtypes(task)
         self.constants: list[float] = []
         self.constant_buffer, self.numbers = Buffer(task.dtype, name=CONSTANTS), Buffer("float64", name=NUMBERS)
@@ -80,8 +82,7 @@ class _Lowering:
                 self.steps += [(step, guard) for step in self.computed(node)]
         self.write_outputs()
         calls = [(step.call(self.task.dtype) if isinstance(step, Loop) else step, guard) for step, guard in self.steps]
-        names = (view.buffer.name for call, _ in calls for view in _views(call))
-        arrays = [name for name in dict.fromkeys(names) if name and name.isidentifier()]
+        arrays = sorted({*self.program.inputs, *self.program.outputs} - {"global_norm"})
         return Lowered(calls, arrays, self.constants, *_placed(calls))
 
     def worth_storing(self) -> set[Node]:
@@ -105,7 +106,13 @@ class _Lowering:
 
     def array(self, name: str) -> View:
         shape = stored_slots(self.task).get(name, Slot()).shape_beside(self.task.shape or ())
-        return dense(shape, str(array_dtype(self.task, name)), name)
+        return self.like_weight(dense(shape, str(array_dtype(self.task, name)), name))
+
+    def like_weight(self, view: View) -> View:
+        if not self.order or view.shape != self.task.shape:
+            return view
+        strides = row_major(view.transposed(self.order).shape)
+        return view._replace(strides=tuple(strides[self.order.index(axis)] for axis in range(len(strides))))
 
     def constant(self, number: float) -> View:
         self.constants += [number] * (number not in self.constants)
@@ -159,7 +166,7 @@ class _Lowering:
             case "sum" | "norm" | "total":
                 yield self.loop(node.args[0], out, "norm" if node.op == "norm" else "sum")
             case _:
-                yield self.loop(node, out)
+                yield self.loop(node, out := self.like_weight(out))
         self.views[node] = out
 
     def product(self, node: Node, out: View, a: View, b: View, c: View | None = None) -> Iterator[Call]:
