@@ -35,15 +35,15 @@ from unifiedopt.weights.tree import flat_tree, listed
 
 from .optax_state import (
     BACKEND,
-    RunningState,
+    ExtendedState,
     UnifiedState,
     as_pure,
     as_state,
     entries_of,
     flatten,
     is_array,
+    is_extended,
     is_routed,
-    keeps_numbers,
     like,
     parts_of,
     routed,
@@ -80,7 +80,7 @@ class _Pure:
         recipes.origins = routed(recipes, self._loaded[0], params) if by_model else self._loaded[0]
         return recipes
 
-    def init(self, source: Stepper, params: Any) -> UnifiedState | RunningState:
+    def init(self, source: Stepper, params: Any) -> UnifiedState | ExtendedState:
         """The state that `source` has, and first values for the rest."""
         names, weights, layout = flatten(params)
         check_engine(self._recipes)
@@ -99,7 +99,9 @@ class _Pure:
             recipes.check_patterns(names)
         absent = None if any(origin.matrix for origin in recipes.origins.values()) else optax.MaskedNode()
         columns: dict[str, list[Any]] = {slot: [absent] * len(weights) for slot in recipes.slot_names()}
-        masters, counts, running, usual = {}, {}, {}, {}
+        masters, counts, running, extends = {}, {}, {}, is_extended(recipes)
+        factors: dict[str, dict[str, Tensor]] = {}
+        usual: dict[Any, dict[str, float]] = {}
         for position, (name, weight) in enumerate(zip(names, weights)):
             if (recipe := recipes.of(name)) is None:
                 continue
@@ -117,6 +119,8 @@ class _Pure:
                 cell = _filled(weight, initial, declared.dtype or WORKING_DTYPES[stored_dtype], own)
                 if slot == MASTER:
                     masters[name] = cell
+                elif extends and declared.over_axis is not None:
+                    factors.setdefault(name, {})[slot] = cell
                 else:
                     columns.setdefault(slot, [absent] * len(weights))[position] = cell
             count = saved.count if saved else 0
@@ -133,11 +137,11 @@ class _Pure:
             skipped=_counter(progress.skipped) if recipes.skips else None,
             global_norm=_counter(math.nan if progress[3] is None else progress[3]) if recipes.measures else None,
         )
-        if not keeps_numbers(recipes):
+        if not extends:
             return state
         holders = dict.fromkeys(sharing(recipes, names, counts).values())
         kept = {name: {key: _counter(float(x)) for key, x in running[name].items()} for name in holders}
-        return RunningState(*state, kept if weights else _counter(0))
+        return ExtendedState(*state, *(own if weights else _counter(0) for own in (kept, factors)))
 
     @functools.partial(jax.jit, static_argnums=0, inline=True)
     def update(self, gradients: Any, state: Any, params: Any, rate: Tensor) -> tuple[Any, Any]:

@@ -1,7 +1,6 @@
 """The ordinary state in the form of an optax state, and back."""
 
 from collections.abc import Container
-from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -12,7 +11,7 @@ from unifiedopt.adapters.base import Spec
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import InvalidTypeError, InvalidValueError
 from unifiedopt.program.slots import MASTER
-from unifiedopt.step.recipes import NO_ORIGIN, Origin, Recipes
+from unifiedopt.step.recipes import NO_ORIGIN, Choice, Origin, Recipes
 from unifiedopt.step.recoding import stored_as
 from unifiedopt.step.state import COUNT, Entry, Progress, Row, State
 from unifiedopt.weights import tree as trees
@@ -39,8 +38,8 @@ class UnifiedState(NamedTuple):
     global_norm: Tensor
 
 
-class RunningState(NamedTuple):
-    """One more field, for rules that need it. Flax restores a stored state only into the very same fields."""
+class ExtendedState(NamedTuple):
+    """Two more fields, for rules that need it. Flax restores a stored state only into the very same fields."""
 
     count: Tensor
     slots: dict[str, Any]
@@ -51,6 +50,8 @@ class RunningState(NamedTuple):
     global_norm: Tensor
     running: dict[str, dict[str, Tensor]] | Tensor
     """The numbers that do not follow from the count, under the first of the weights that have them in common."""
+    factors: dict[str, dict[str, Tensor]] | Tensor
+    """By weight name, the slots that are square over one axis. Nothing that goes by the parameters must meet them."""
 
     @property
     def b1(self) -> NoReturn:
@@ -62,20 +63,20 @@ def parts_of(state: Any) -> list[Any]:
     """Ours, in the state of a chain or another wrapper."""
 
     def is_ours(node: Any) -> bool:
-        return isinstance(node, UnifiedState | RunningState)
+        return isinstance(node, UnifiedState | ExtendedState)
 
     return list(filter(is_ours, jax.tree.leaves(state, is_ours)))
 
 
-def keeps_numbers(recipes: Recipes) -> bool:
-    """Whether its state is a `RunningState`. That must not depend on the parameters."""
-    optimizer = recipes.optimizer
-    settings = [(type(optimizer), optimizer.settings()), *(group.resolve(optimizer) for group in optimizer.groups)]
-    return any(not one.steady for rule, own in settings for one in rule.running(SimpleNamespace(**own)).values())
+def is_extended(recipes: Recipes) -> bool:
+    """Whether its state is an `ExtendedState`. That must not depend on the parameters."""
+    own = [recipes._kept(Choice(group, True, True, False, None)) for group in range(len(recipes.rules()))]
+    slots = (slot for recipe in own for slot in recipe.slots((2, 2), "float32").values())
+    return any(recipe.kept for recipe in own) or any(slot.over_axis is not None for slot in slots)
 
 
 def sharing(recipes: Recipes, names: list[str], counted_apart: Container[str]) -> dict[str, str]:
-    """For each weight that has running numbers, their key in `RunningState.running`."""
+    """For each weight that has running numbers, their key in `ExtendedState.running`."""
     first: dict[Any, str] = {}
     return {
         name: name if name in counted_apart else first.setdefault(recipe, name)
@@ -91,6 +92,7 @@ def entries_of(pure: Any, names: list[str], layout: Any) -> list[Entry]:
     for position, entry in enumerate(entries):
         entry.slots = {slot: cells[position] for slot, cells in columns.items() if is_array(cells[position])}
         entry.slots |= {MASTER: pure.masters[entry.name]} if entry.name in pure.masters else {}
+        entry.slots |= getattr(pure, "factors", {}).get(entry.name, {})
     return entries
 
 
@@ -140,10 +142,11 @@ def as_pure(state: State, before: Any, names: list[str], layout: Any) -> Any:
         {name: number(name, COUNT) for name in before.lazy_counts},
         *others,
     )
-    if not isinstance(before, RunningState):
+    if not isinstance(before, ExtendedState):
         return UnifiedState(*fields)
     running = {n: {key: number(n, key).astype(x.dtype) for key, x in own.items()} for n, own in before.running.items()}
-    return RunningState(*fields, running)
+    factors = {name: {slot: entries[name].slots[slot] for slot in own} for name, own in before.factors.items()}
+    return ExtendedState(*fields, running, factors)
 
 
 # A rule such as Muon is routed by the model that the parameters are.
@@ -151,7 +154,7 @@ def as_pure(state: State, before: Any, names: list[str], layout: Any) -> Any:
 
 def is_routed(pure: Any, layout: Any) -> bool:
     """A stored state shows how its run began, whatever state it was restored into."""
-    if not isinstance(pure, UnifiedState | RunningState):
+    if not isinstance(pure, UnifiedState | ExtendedState):
         raise InvalidTypeError(f"state must be what init or update returned, got {type(pure).__name__}")
     return any(cell is None for cells in pure.slots.values() for cell in like(layout, "the state", cells))
 

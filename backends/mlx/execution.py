@@ -10,6 +10,7 @@ import numpy as np
 from unifiedopt.adapters.capabilities import Compiler, Execution
 from unifiedopt.adapters.math import Mixed, Tensor
 from unifiedopt.errors import UnsupportedError
+from unifiedopt.step.compiled import Unsuited
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.tree import Tree
 
@@ -40,11 +41,27 @@ class MlxCompiler(Compiler):
         return mx.array(cell, DTYPES[cell.dtype.name]) if type(cell) is np.ndarray else cell
 
     def compile(self, function: Callable[..., Any], given: Sequence[Any]) -> Callable[..., Any]:
-        compiled = mx.compile(function, inputs=mx.random.state, outputs=mx.random.state)  # or dropout would repeat
+        failures: list[Exception] = []
+
+        def compile_anew() -> Any:
+            def guarded(*inputs: Any) -> Any:
+                try:
+                    return function(*inputs)
+                except Exception as error:  # to leave by it would leave a placeholder in the random state for good
+                    failures.append(error)
+                    return ()
+
+            return mx.compile(guarded, inputs=mx.random.state, outputs=mx.random.state)  # or dropout would repeat
+
+        compiled = compile_anew()
 
         def run(weights: Any, state: Any, others: Any, arrays: Any, numbers: Any) -> Any:
+            nonlocal compiled
             arrays = [x if type(x) is mx.array else self.number(x, weights[0]) for x in arrays]
             mx.eval(results := compiled(weights, state, others, arrays, numbers))
+            if failures:
+                compiled = compile_anew()
+                raise failures.pop()
             return results
 
         def program(*inputs: Any) -> Any:
@@ -53,6 +70,15 @@ class MlxCompiler(Compiler):
 
         first = [(given, run(*given))]  # MLX compiles only by running, and a second run would draw other numbers
         return program
+
+
+def _check_has_no_branches(stepper: Stepper) -> None:
+    """MLX compiles none, so SOAP would refresh its bases in every step."""
+    from unifiedopt.engines.replay import branches  # the engines are slow to import
+    from unifiedopt.program.tracing import trace
+
+    if any(branches(trace(batch.task)) for batch in stepper.plan.batches):
+        raise Unsuited
 
 
 class MlxExecution(Execution):
@@ -70,7 +96,9 @@ class MlxExecution(Execution):
             )
         self.settle(stepper)
         updated = stepper.step(tree, gradients)
-        if not stepper.is_compiling:  # or the graph would grow with every step, until the program looks at a weight
+        if stepper.is_compiling:
+            _check_has_no_branches(stepper)
+        else:  # or the graph would grow with every step, until the program looks at a weight
             mx.eval(updated, [entry.slots for entry in stepper.state.entries.values()])
         return updated
 

@@ -23,6 +23,10 @@ from unifiedopt.weights.tree import Tree, flatten
 PROGRAMS_KEPT = 32
 
 
+class Unsuited(Exception):
+    """A backend raises this in a trace that would be slower than the two calls."""
+
+
 @dataclass(eq=False)
 class Site:
     """All that is known of one set of weights."""
@@ -47,6 +51,8 @@ class CompiledStep:
         self._optimizer, self._loss, self._has_aux, self._capture = optimizer, loss, has_aux, capture
         self._captured: Any = None
         self._sites: list[Site] = []
+        self._unsuited: Any = None
+        """The recipes under which the step has turned out to be better left as the two calls."""
         self._arguments: dict[Backend, Arguments] = {}
         self._call: Any = None
         """The tree of the call that is under way. A program must not keep its arrays alive."""
@@ -68,11 +74,15 @@ class CompiledStep:
                 calls = functools.partial(self._two_calls, self._optimizer._differentiate, stepper)
                 self._captured = self._captured or backend.execution.captured(stepper, calls)
                 return self._captured(tree, args)  # type: ignore[no-any-return]
-            if compiler is None or not compiler.can_start() or self._optimizer._values["engine"] == "reference":
-                return self._two_calls(self._optimizer._differentiate, stepper, tree, args)
-            stepper.turns.give_way()
-            with stepper.turns.lock:
-                return self._run(stepper, backend, compiler, tree, args)
+            suits = self._optimizer._values["engine"] != "reference" and self._unsuited is not stepper.recipes.made
+            if compiler and suits and compiler.can_start():
+                stepper.turns.give_way()
+                with stepper.turns.lock:
+                    try:
+                        return self._run(stepper, backend, compiler, tree, args)
+                    except Unsuited:
+                        self._unsuited = stepper.recipes.made
+            return self._two_calls(self._optimizer._differentiate, stepper, tree, args)
         finally:
             self._call = None
             interrupts.release(not backend.in_place)
@@ -104,8 +114,8 @@ class CompiledStep:
         if not (site.programs and site.programs[0][0] == key):
             try:
                 self._bring_forward(stepper, backend, compiler, site, key, given)
-            except Exception:
-                if arguments.build_in_numbers(form):
+            except Exception as error:
+                if not isinstance(error, Unsuited) and arguments.build_in_numbers(form):
                     return self._run(stepper, backend, compiler, tree, args)
                 raise
 

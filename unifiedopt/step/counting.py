@@ -8,6 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from unifiedopt.adapters.math import HOST, Tensor
+from unifiedopt.program.nodes import Level, Node
+from unifiedopt.program.task import Live
+from unifiedopt.program.tracer import Tracer
+from unifiedopt.program.tracing import STEP_NUMBERS, _host_function
 from unifiedopt.step.recipes import STEADY_ROUNDING, Recipe, Recipes
 from unifiedopt.step.state import COUNT, Row, State
 
@@ -148,11 +152,25 @@ def _advance_rows(state: State, batch: Cohort, first: Row, applied: Tensor) -> N
     source = np.full(vectors[COUNT].shape[0], -1, np.int32)
     source[places] = range(len(places))
     moves = xp.logical_and(applied, source >= 0)
-    for name, value in batch.recipe.next_running(xp, batch.numbers).items():
+    for name, value in _traced_running(xp, batch).items():
         if name in vectors:
             value = backend.math.take(value, np.maximum(source, 0)) if len(getattr(value, "shape", ())) else value
             vectors[name] = backend.write(vectors[name], xp.where(moves, value, backend.read(vectors[name])))
     vectors[COUNT] = backend.write(vectors[COUNT], incremented(state, backend.read(vectors[COUNT]), moves))
+
+
+def _traced_running(xp: Any, batch: Cohort) -> dict[str, Tensor]:
+    """`next_running`, by way of symbols: an option may be a tensor here, and the rule may ask whether it is 0."""
+    tracer, (values, *others) = Tracer(), batch.numbers
+    symbols = dict(values)
+    for name, value in batch.task.structure:
+        if value is Live.NONZERO and name in values:
+            symbols[name] = tracer.node("option", (), name, Level.HOST)
+            symbols[name].truth = True
+    numbers = (tracer.node("number", (), name, Level.HOST) for name in STEP_NUMBERS)
+    new = batch.recipe.next_running(tracer, [symbols, *numbers])
+    formulas = {name: node for name, node in new.items() if isinstance(node, Node)}
+    return new | dict(zip(formulas, _host_function(list(formulas.values()))(xp, values, *others)))
 
 
 def _places(batch: Cohort) -> list[int]:
