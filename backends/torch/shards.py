@@ -45,6 +45,8 @@ def whole(tensor: Tensor) -> Tensor:
     """A plain tensor with all the values. This is collective."""
     if not is_sharded(tensor):
         return tensor
+    if tensor.dtype is torch.int16:  # which no collective knows
+        return whole(tensor.int()).short()
     gathered = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
     return (gathered.wait() if hasattr(gathered, "wait") else gathered).to(tensor.device)
 

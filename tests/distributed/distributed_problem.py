@@ -73,7 +73,14 @@ def outcome(opt, weights):
         "state": opt.state(),
         "counts": (opt.step_count, opt.skipped_steps),
         "global_norm": opt.global_norm,
-    }
+    } | _evaluated(opt, weights)
+
+
+def _evaluated(opt, weights):
+    if not isinstance(opt, uo.ScheduleFreeAdamW):
+        return {}
+    with opt.averaged(weights) as averaged:
+        return {"averaged": uo.to_numpy(averaged)}
 
 
 @functools.cache
@@ -92,6 +99,8 @@ def assert_matches(result, case, steps=STEPS, tolerance=1e-10):
     for name, start in initial().items():
         moved = wanted["weights"][name] - start
         assert np.abs(result["weights"][name] - start - moved).max() <= tolerance * np.abs(moved).max(), name
+        if "averaged" in wanted:
+            np.testing.assert_allclose(result["averaged"][name], wanted["averaged"][name], atol=tolerance, rtol=0)
         assert result["state"][name].keys() == wanted["state"][name].keys()
         for slot, value in wanted["state"][name].items():
             np.testing.assert_allclose(result["state"][name][slot], value, atol=tolerance * np.abs(value).max(), rtol=0)

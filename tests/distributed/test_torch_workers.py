@@ -92,8 +92,14 @@ def test_evaluating_with_averages_leaves_no_gathered_copy_behind(workers):
     assert loss == pytest.approx(problem.loss(averages, *problem.batch(0)), rel=1e-12)
 
 
+def test_the_remainders_of_half_precision_weights_travel_to_their_owner_and_can_be_read(workers):
+    sharded, alone = workers["half", 16][0]
+    assert alone["table"]["master"].dtype == np.int16
+    np.testing.assert_equal(sharded["table"], alone["table"])
+
+
 def test_half_precision_shards_keep_float32_state(workers):
-    sharded, alone = workers["half_precision"][0]
+    sharded, alone = workers["half", 32][0]
     for name, slots in alone.items():
         assert "master" in slots
         for slot, value in slots.items():
@@ -257,3 +263,7 @@ def test_sharing_ends_where_join_begins(workers):
 
 def test_no_owner_steps_for_all_on_a_gradient_of_its_own(workers):
     assert all("would drift apart: the gradient of" in message for message in workers["unreduced_on_an_accelerator"])
+
+
+def test_workers_that_would_send_other_slots_are_refused_before_they_wait(workers):
+    assert all("they differ in normuon of" in message for message in workers["unlike_settings"])

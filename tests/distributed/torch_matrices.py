@@ -247,6 +247,10 @@ def unreduced_on_an_accelerator():
             return refusal(lambda: train(model, opt, range(1)))
 
 
+def unlike_settings():
+    return refusal(lambda: train(MODELS["ddp"](), uo.Muon(normuon=RANK == 1, engine="ops")))
+
+
 call = functools.partial
 SCENARIOS = (
     {("shared", setup, rule): call(shared, setup, rule, False) for setup in ("ddp", "fsdp") for rule in RULES}
@@ -257,5 +261,6 @@ SCENARIOS = (
     | {("stored", "by one"): saved_by_one}
     | {("stored", rule): call(distributed_checkpoint, rule) for rule in ("soap", "normuon")}
     | {("apart", how): call(apart, how) for how in ("separate models", "one worker", "subgroup", "local steps")}
+    | {"unlike_settings": unlike_settings}
     | {one.__name__: one for one in (factor_sizes, drop_in_on_one_worker, joined_later, unreduced_on_an_accelerator)}
 )

@@ -188,10 +188,10 @@ def in_slices():
         return run(sharded, "lars")
 
 
-def half_precision():
+def half_precision(bits):
     results = []
     for model, rank in ((sharded(dtype=torch.bfloat16), RANK), (Model(dtype=torch.bfloat16), None)):
-        opt = uo.Lamb(0.1, global_clip_norm=0.3)
+        opt = uo.Lamb(0.1, global_clip_norm=0.3) if bits == 32 else uo.SOAP(0.1, state_bits=bits, engine="ops")
         for step in range(2):
             values = {
                 name: torch.tensor(value + step, dtype=torch.bfloat16) for name, value in problem.initial().items()
@@ -383,6 +383,7 @@ serve(
         for what in ("lazy", "sparse", "plain gradient", "unreduced", "temporaries", "partial", "ShardedTensor")
     }
     | {("compact", *how): call(compact_state, *how) for how in (("Adam", 8), ("Lamb", 8), ("Lamb", 16))}
+    | {("half", bits): call(half_precision, bits) for bits in (32, 16)}
     | {("late drift", on_host): call(late_drift, on_host) for on_host in (False, True)}
     | {("fsdp1", original): call(first_fsdp, original) for original in (False, True)}
     | {("collectives", case): call(collectives, case) for case in ("adamw", "global_clip", "prodigy", "lars")}
@@ -397,7 +398,7 @@ serve(
                 one_worker_alone,
                 unused_on_one_worker,
             ),
-            *(shard_sizes, evaluated_with_averages, half_precision, ignored_parameter),
+            *(shard_sizes, evaluated_with_averages, ignored_parameter),
             *(zero_redundancy, sharded_norms_and_idle_averages),
         )
     }

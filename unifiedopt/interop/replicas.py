@@ -100,7 +100,7 @@ class ReplicaCheck:
             if len(runs) == LISTS_KEPT:
                 del runs[next(iter(runs))]
             runs[key] = _Run(tree, [] if os.environ.get(SWITCH) == "0" else teams)
-        if problems := runs[key].problems(stepper, gradients, shares):
+        if problems := runs[key].problems(stepper, tree, gradients, shares):
             raise UnsupportedError(
                 f"the workers would drift apart: {problems[0]}. Give every worker the same settings and state, run the "
                 "forward pass through the parallel model and outside no_sync(), and treat the gradients alike on all. "
@@ -118,7 +118,7 @@ class _Run:
         self._on_host = self._backend.is_on_host(tree.leaves[0])
         self._calls = 0
 
-    def problems(self, stepper: Stepper, gradients: list[Any], shares: bool) -> list[str]:
+    def problems(self, stepper: Stepper, tree: Tree, gradients: list[Any], shares: bool) -> list[str]:
         self._calls += 1
         full = self._calls <= FIRST_CALLS or self._calls % INTERVAL == 0
         found: list[str] = []
@@ -129,9 +129,7 @@ class _Run:
             if not full and (used := [position for position in sampled if gradients[position] is not None]):
                 sampled = [used[(self._calls * SPOT_CHECKED + turn) % len(used)] for turn in range(SPOT_CHECKED)]
             own = self._account(team, stepper, gradients, sampled)
-            if shares:  # a count decides which slots an update changes, and so the size of a message
-                entries = (stepper.state.entries.get(id(self._weights[position])) for position in team.members)
-                own.facts["the weights' counts"] = [entry.count if entry else 0 for entry in entries]
+            own.facts.update(_formulas(stepper, tree, team) if shares and full else {})
             digest = zlib.crc32(b"".join([repr(own.facts).encode(), *map(np.ndarray.tobytes, own.samples.values())]))
             if len(set(team.exchange_number(digest))) > 1:
                 first, *others = team.exchange(own)
@@ -169,9 +167,21 @@ class _Run:
         return (sample if isinstance(sample, np.ndarray) else backend.to_numpy(sample)).real
 
 
+def _formulas(stepper: Stepper, tree: Tree, team: Team) -> dict[str, Any]:
+    """What decides which arrays an owner sends. Workers that differed in that would wait for each other in vain."""
+    entries, facts = stepper.find(tree), dict[str, Any]()
+    for entry in map(entries.__getitem__, team.members):
+        if recipe := stepper.recipes.of(entry.name):
+            own = {name: value for name, value in recipe.structure if isinstance(value, str | int | None)}
+            own |= {"the rule": recipe.rule.__name__, "engine": recipe.values["engine"] == "reference" and "reference"}
+            own["the count"] = stepper.state.saved(entry).count if entry.row else entry.count
+            facts |= {f"{name} of {entry.name!r}": value for name, value in own.items()}
+    return facts
+
+
 def _differences(first: Account, other: Account) -> Iterator[str]:
-    for fact, value in first.facts.items():
-        if other.facts.get(fact) != value:
+    for fact in first.facts | other.facts:
+        if other.facts.get(fact) != (value := first.facts.get(fact)):
             yield f"they differ in {fact}, {value} against {other.facts.get(fact)}"
     for what, a in first.samples.items():
         b = other.samples.get(what)
