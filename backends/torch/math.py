@@ -78,8 +78,8 @@ class TorchMath(Math):
     def min(self, x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
         return torch.amin(x, () if axis is None else axis, keepdims)
 
-    def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
-        return x.permute(tuple(axes))
+    def transpose(self, x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+        return x.permute(tuple(reversed(range(x.ndim)) if axes is None else axes))
 
     def embedding(self, table: Tensor, ids: Tensor, sparse: bool) -> Tensor:
         return functional.embedding(ids, table, sparse=sparse) if table.ndim == 2 else table[ids]

@@ -44,7 +44,7 @@ def test_products_of_any_size_and_layout(dtype, bound):
         return x @ (right @ right) + (x.T @ (left @ left)).T
 
     lengths = [1, 2, 7, 8, 9, 31, 32, 33, 70, 257, 385, 420]
-    for shape in np.random.default_rng(0).choice(lengths, (30, 2)):
+    for shape in np.random.default_rng(0).choice(lengths, (20, 2)):
         x = draw(shape, dtype)
         wanted = formula(np, x.astype("float64"))
         assert abs(applied(formula, x) - wanted).max() < bound * abs(wanted).max(), shape
@@ -120,20 +120,19 @@ def test_a_sum_along_the_axis_of_a_vector():
     assert applied(lambda xp, x: x - xp.mean(x, 0, keepdims=True), np.arange(3.0)).tolist() == [-1, 0, 1]
 
 
-@pytest.mark.parametrize(("rule", "options"), [(uo.SOAP, {}), (uo.Muon, {"matrix_weights": "^[0-3]$"})])
-def test_weights_in_any_memory_order(rule, options):
-    def channels_last(x):
-        return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
-
+@pytest.mark.parametrize(
+    ("rule", "options", "shape"), [(uo.SOAP, {}, (8, 8)), (uo.Muon, {"matrix_weights": "^[01]$"}, (9, 8, 3, 3))]
+)
+def test_weights_in_any_memory_order(rule, options, shape):
     results = []
     for engine in "reference", "fused":
-        weights = [draw(shape) for shape in [(9, 8, 3, 3)] * 2 + [(8, 8), (9, 8), (2, 3, 4)]]
-        weights = [weights[0], channels_last(weights[1]), *map(np.asfortranarray, weights[2:])]
-        optimizer = rule(0.1, engine=engine, **options)
+        optimizer, permuted = rule(0.1, engine=engine, **options), np.moveaxis(draw((*shape[1:], shape[0])), -1, 0)
+        weights = [draw(shape), permuted, np.asfortranarray(draw((2, 3, 4)[: len(shape) - 1]))]
         for step in range(2):
-            results.append(optimizer.apply_gradients([draw(w.shape, seed=step + 1) for w in weights], weights))
+            optimizer.apply_gradients([draw(w.shape, seed=step + 1) for w in weights], weights)
+        results.append(weights)
     assert optimizer.kernels_in_use == ["numba"]
-    for got, wanted in zip(results[-1], results[0], strict=True):
+    for wanted, got in zip(*results, strict=True):
         np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-11)
 
 

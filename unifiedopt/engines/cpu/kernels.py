@@ -46,7 +46,7 @@ def load(text: str, dtype: str) -> Kernel:
     if payload is None:
         from unifiedopt.engines.cpu.primitives import compile_kernel
 
-        symbol, code = compile_kernel(text, dtype, _target_machine())
+        symbol, code = compile_kernel(text, dtype, _target_machine(), tile_shape(dtype))
         payload = symbol.encode() + b"\0" + code
         _write(path, payload)
     name, _, machine_code = payload.partition(b"\0")

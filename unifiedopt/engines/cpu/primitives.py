@@ -19,7 +19,6 @@ from numba.extending import intrinsic
 from unifiedopt.adapters.math import BLOCK, EXPONENT_BITS, LARGEST_BINADE, NORM_SCALE
 from unifiedopt.adapters.memory import CACHE_LINE
 from unifiedopt.engines.cpu import vectors
-from unifiedopt.engines.cpu.kernels import tile_shape
 from unifiedopt.engines.cpu.source import LANES
 from unifiedopt.errors import UnsupportedError
 
@@ -272,13 +271,13 @@ _SHARED = {
 }
 
 
-def compile_kernel(text: str, dtype: str, machine: Any) -> tuple[str, bytes]:
+def compile_kernel(text: str, dtype: str, machine: Any, tile_shape: tuple[int, int]) -> tuple[str, bytes]:
     """The name of a kernel's C entry point, and object code that needs nothing of Numba's to run."""
     if numba.config.DISABLE_JIT:
         raise UnsupportedError("NUMBA_DISABLE_JIT is set")
     real = getattr(types, dtype)
     scope = _SHARED | {"real": real, "reals": _pointers_to(real), "__name__": "unifiedopt"}
-    scope["tile"] = _primitive(lambda *_: types.int64, 3)(functools.partial(vectors.tile, *tile_shape(dtype)))
+    scope["tile"] = _primitive(lambda *_: types.int64, 3)(functools.partial(vectors.tile, *tile_shape))
     exec(text, scope)
     for name, helper in scope.items():  # the other functions of the text take integers, and return one
         if inspect.isfunction(helper) and name != "kernel":

@@ -46,7 +46,8 @@ class Loop:
         pointers, cells = [], []
         for k, view in enumerate(views):
             moves = {f"stride{k}_{a}": (a, strides[k]) for a, (_, strides) in enumerate(outer) if strides[k]}
-            arguments |= {f"at{k}": view} | {name: stride for name, (_, stride) in moves.items()}
+            arguments[f"at{k}"] = view
+            arguments |= {name: stride for name, (_, stride) in moves.items()}
             arguments |= {f"step{k}": steps[k]} if steps[k] > 1 else {}
             kind = {dtype: "real", "float64": "double"}.get(view.buffer.dtype, view.buffer.dtype)
             offset = " + ".join(f"i{a} * {name}" for name, (a, _) in moves.items()) or "0"
