@@ -53,8 +53,8 @@ class PaddleMath(Math):
     def any(self, x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
         return paddle.any(x, axis, keepdim=keepdims)
 
-    def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
-        return paddle.transpose(x, list(axes))
+    def transpose(self, x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+        return paddle.transpose(x, list(reversed(range(x.ndim)) if axes is None else axes))
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         if min(a.ndim, b.ndim) > 2 and a.shape[:-2] != b.shape[:-2]:  # the backward pass fails for some of these
