@@ -57,7 +57,7 @@ class UnifiedOptimizer(paddle.optimizer.Optimizer):  # type: ignore[misc]
             self._link.learn(weights)
             self._lay_over()
         if self._link.follower:
-            layers = self._link.known_models()
+            layers, self._link.follower.is_eager = self._link.known_models(), paddle.in_dynamic_mode
             self._link.follower.follow(map(_unwrapped, layers), layers)
         rate = self._rate
         super().__init__(self.get_lr(), weights)

@@ -376,3 +376,13 @@ def test_paddles_fit_evaluates_and_saves_x(evaluates, tmp_path):
         loss = float((expected(data.tensors[0]) - 1).square().mean())
     model.network.train()
     assert model.evaluate(data, 6, verbose=0)["loss"] == pytest.approx([loss], rel=1e-6)
+
+
+@pytest.mark.backend("paddle")
+def test_paddles_export_of_y_is_told(tmp_path):
+    import paddle
+    from paddle_support import network, train
+
+    train(layer := network(), free().as_paddle(layer), range(3))
+    with pytest.warns(uo.UnifiedOptWarning, match="holds schedule-free's training weights"):
+        paddle.jit.save(layer, str(tmp_path / "model"), [paddle.static.InputSpec([1, 3], "float64")])

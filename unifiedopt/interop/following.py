@@ -28,11 +28,16 @@ CHANGED = (
     "the weights have changed since the schedule-free optimizer's last step, so they are evaluated as they are; "
     "if they are still its training weights, call optimizer.eval()"
 )
+SAVING = "state_dict", "to_static_state_dict"
+"""`paddle.jit.save` calls the second."""
 RELIABLE_STEPS = 2
 """A trainer that has asked for training mode before this many steps in a row will do so before the next."""
 
 
 class Follower:
+    is_eager: Callable[[], bool] = staticmethod(lambda: True)
+    """False while the framework makes a static graph of the model, when no weight can be read or written."""
+
     def __init__(self, stepper: Stepper) -> None:
         self.modes: Modes = stepper.modes or Modes(stepper)
         self._stepper, stepper.modes = stepper, self.modes
@@ -46,7 +51,7 @@ class Follower:
         """The smallest weight of the last step, and its value. It shows a load, or another optimizer's step."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_models": []}
+        return {name: value for name, value in vars(self).items() if name != "is_eager"} | {"_models": []}
 
     @property
     def models(self) -> list[Any]:
@@ -58,7 +63,7 @@ class Follower:
         events = {"train": self._mode_set, "eval": self._mode_set, "on_train_batch_start": self._batch_begun}
         self._models = list(map(weakref.ref, {id(model): model for model in models}.values()))
         for model in (*self.models, *wrappers):
-            for name in (name for name in (*events, "state_dict") if hasattr(type(model), name)):
+            for name in (name for name in (*events, *SAVING) if hasattr(type(model), name)):
                 method = vars(model).get(name)
                 if not isinstance(method, _Watched):
                     method = vars(model)[name] = _Watched(model, name, method)
@@ -107,7 +112,7 @@ class Follower:
         self.warn_if_training()
 
     def warn_if_training(self) -> None:
-        if self._holds_y() and self._is_unchanged():
+        if self._holds_y() and (not self.is_eager() or self._is_unchanged()):
             self._warn(SAVES_TRAINING_WEIGHTS)
 
     def _mode_set(self) -> None:
@@ -118,7 +123,7 @@ class Follower:
 
     def _batch_begun(self) -> None:
         self._is_announced = True
-        if self.modes.mode in (TRAINING, FOLLOWING):
+        if self.modes.mode in (TRAINING, FOLLOWING) and self.is_eager():
             self._train()
 
     def _train(self) -> None:
@@ -128,7 +133,7 @@ class Follower:
             self._sample = self._sample[0], backend.copy(self._sample[0])
 
     def _evaluate(self) -> None:
-        if self._holds_y():
+        if self._holds_y() and self.is_eager():
             if self._is_unchanged():
                 self.modes.evaluate(FOLLOWING)
             else:
@@ -163,7 +168,7 @@ class _Watched:
         return self._hidden or functools.partial(getattr(type(model), self.__name__), model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for follower in self.followers if self.__name__ == "state_dict" else ():
+        for follower in self.followers if self.__name__ in SAVING else ():
             follower.before_saving()
         result = self.__wrapped__(*args, **kwargs)
         for event in filter(None, self.followers.values()):
