@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -33,18 +34,21 @@ from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.checks import WORKING_DTYPES, check_weight
 from unifiedopt.weights.tree import flat_tree, listed
 
+from . import nnx_values
 from .optax_state import (
     BACKEND,
     ExtendedState,
     UnifiedState,
     as_pure,
     as_state,
+    by_name,
     entries_of,
     flatten,
     is_array,
     is_extended,
     is_routed,
     like,
+    named,
     parts_of,
     routed,
     sharing,
@@ -153,7 +157,8 @@ class _Pure:
         recipes = self._recipes_for(model, is_routed(state, layout))
         if params is None:
             weights = [jnp.zeros_like(g, WORKING_DTYPES.get(g.dtype.name, g.dtype)) for g in given]
-        stepper = Stepper(recipes)
+        stepper, given_keys = Stepper(recipes), {key for own in by_name(state).values() for key in own}
+        state = named(state, set(names))
         stepper.state, stepper.stage = as_state(recipes, state, names, weights, layout), weight_change
         for own, override in zip(recipes.rates, self._loaded[1]):
             own.override = override
@@ -172,9 +177,16 @@ class _Pure:
                 )
 
         updates = list(map(_as_update, results, weights, given, [params is not None] * len(weights)))
-        return layout.unflatten(updates), as_pure(stepper.state, state, names, layout)
+        return layout.unflatten(updates), named(as_pure(stepper.state, state, names, layout), given_keys)
 
     def eval_params(self, state: Any, params: Any) -> Any:
+        nesting, nnx = jax.tree.structure(params), sys.modules.get("flax.nnx")
+        if nnx:  # `nnx.Optimizer` holds the state in variables of another type than the parameters'
+            state, params = jax.tree.map(
+                lambda x: nnx_values.read(x) if isinstance(x, nnx.Variable) else x,
+                (state, params),
+                is_leaf=lambda node: isinstance(node, nnx.Variable),
+            )
         (names, weights, layout), parts = flatten(params), parts_of(state)
         if not parts:
             raise InvalidTypeError("eval_params takes the state first, and this holds none of as_optax")
@@ -182,11 +194,11 @@ class _Pure:
         own = [part for part in parts if part.slots.keys() >= set(stepper.recipes.slot_names())]
         if len(own) != 1:
             raise InvalidValueError(f"{len(own)} parts of the state fit this transformation; pass just its own")
-        stepper.state.backend, entries = BACKEND, entries_of(own[0], names, layout)
+        stepper.state.backend, entries = BACKEND, entries_of(named(own[0], set(names)), names, layout)
         if not any(has_average(stepper, entry) for entry in entries):
             raise UnsupportedError("this optimizer keeps no averages, so evaluate with the parameters as they are")
         pairs = zip(entries, map(jnp.asarray, weights))
-        return layout.unflatten(average_of(stepper, e, w) if has_average(stepper, e) else w for e, w in pairs)
+        return nesting.unflatten(average_of(stepper, e, w) if has_average(stepper, e) else w for e, w in pairs)
 
 
 class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
@@ -238,7 +250,7 @@ def holding(optimizer: Optimizer, params: Any, state: Any) -> Optimizer:
     stepper.recipes.origins = routed(own, own.origins, params) if is_routed(parts[0], layout) else own.origins
     for new, old in zip(stepper.recipes.rates, own.rates if rate is None else ()):
         new.override = old.override
-    stepper.state = as_state(stepper.recipes, parts[0], names, weights, layout)
+    stepper.state = as_state(stepper.recipes, named(parts[0], set(names)), names, weights, layout)
     return holder
 
 

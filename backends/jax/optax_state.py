@@ -85,6 +85,20 @@ def sharing(recipes: Recipes, names: list[str], counted_apart: Container[str]) -
     }
 
 
+def named(pure: Any, names: Container[str]) -> Any:
+    """With its keys spelled as in `names`. `nnx.Optimizer` passes variables to `init`, and their values to `update`."""
+
+    def spelled(key: str) -> str:
+        return next((name for name in (key, key.removesuffix("/value"), f"{key}/value") if name in names), key)
+
+    return pure._replace(**{field: {spelled(k): x for k, x in own.items()} for field, own in by_name(pure).items()})
+
+
+def by_name(pure: Any) -> dict[str, dict[str, Any]]:
+    """The fields whose keys are the names of weights."""
+    return {field: own for field, own in pure._asdict().items() if isinstance(own, dict) and field != "slots"}
+
+
 def entries_of(pure: Any, names: list[str], layout: Any) -> list[Entry]:
     """With their slots alone."""
     columns = {slot: like(layout, "the state", cells) for slot, cells in pure.slots.items()}

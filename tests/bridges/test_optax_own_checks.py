@@ -13,6 +13,7 @@ from unifiedopt.rules import RULES
 pytestmark = pytest.mark.backend("jax")
 
 RATES = {"sgd": 0.01, "momentum": 0.001, "adagrad": 1.0, "adadelta": 1.0, "ftrl": 1.0, "lars": 1.0, "adam": 0.1}
+RATES["prodigy"] = 1.0  # a factor on the step size that it finds
 
 
 def unparameterized(case, name):

@@ -204,3 +204,20 @@ def test_every_form_routes_muon_by_the_model(library):
 
     stepped = jax.eval_shape(traced, uo.Muon(ns_steps=1), model)
     assert orthogonalised(stepped).count(2 * 4 * 3) == 1 and orthogonalised(stepped).count(5 * 4) == 2
+
+
+@pytest.mark.backend("jax")
+def test_an_nnx_optimizer_keeps_the_running_numbers():
+    from flax import nnx
+
+    class Model(nnx.Module):
+        def __init__(self):
+            self.mix = nnx.Param(uo.tensor(START["mix"]))
+
+    uo.set_backend("jax")
+    model, tx = Model(), uo.ScheduleFreeSGD().as_optax()
+    trainer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    for gradients in GRADIENTS[:3]:
+        trainer.update(model, nnx.State({"mix": nnx.Param(uo.tensor(gradients["mix"]))}))
+    averaged = tx.eval_params(trainer.opt_state, nnx.state(model))
+    assert_agree([{"mix": np.asarray(own.mix[...])} for own in (model, averaged)], uo.ScheduleFreeSGD, GRADIENTS[:3])
