@@ -79,8 +79,8 @@ _kept = threading.local()
 class Listing:
     """A lowered program in the form that the driver reads, with its kernels loaded."""
 
-    def __init__(self, task: Task, order: Lengths) -> None:
-        program = lowered(task, order)
+    def __init__(self, task: Task, order: Lengths, sharers: int) -> None:
+        program = lowered(task, order, sharers)
         assert program is not None
         bases = [*BASES, *program.arrays]
 
@@ -110,30 +110,38 @@ class MatrixJob(Tables):
     """A lowered program, set up for the weights of one batch."""
 
     def __init__(self, task: Task, orders: Sequence[Lengths], memory: Memory, each: bool) -> None:
-        self._listings = {order: listing(task, order) for order in orders}
-        self._listing = own = max(self._listings.values(), key=lambda one: one.scratch)
+        self._task, self._orders, self._memory = task, orders, memory
+        self._alone = [listing(task, order, 1) for order in orders]
+        own = self._alone[0]
         super().__init__(task, own.arrays, len(orders), WORDS, each)
-        self._memory, self.size, self._count = memory, len(orders) * own.work, len(orders)
-        self._point("calls", np.array([self._listings[order].calls.ctypes.data for order in orders], np.int64))
-        self._point("items", own.items)
+        self.work, self.size, self._threads = own.work, len(orders) * own.work, 0
         self._point("constants", own.constants)
-        self._words[_WORD["item_count"]], self._words[_WORD["array_count"]] = len(own.items), len(own.arrays)
+        self._words[_WORD["array_count"]] = len(own.arrays)
 
     def set_scalars(self, rows: Sequence[Sequence[float] | None], norm: Tensor, shares_memory: bool) -> None:
         self._fill_scalars(rows, norm)
-        own = self._listing
-        self._threads = 1 if shares_memory else self._memory.threads()
-        is_few = self._count < self._threads and own.work >= TOGETHER_FROM
-        self._together = (is_few or own.scratch > MOST_SCRATCH_APART) and len(self._listings) == 1  # they share `items`
-        self._thread_bytes = OWN_BYTES + (0 if self._together else own.scratch)
-        self._space = _space(self._threads * self._thread_bytes + own.scratch * self._together)
+        if (count := 1 if shares_memory else self._memory.threads()) != self._threads:
+            self._divide(count)
+        self._space = _space(count * self._thread_bytes + self._shared_bytes)
+
+    def _divide(self, count: int) -> None:
+        """Share the work among this many threads. Only weights of one memory order have the same items."""
+        orders, scratch = self._orders, max(own.scratch for own in self._alone)
+        is_few = len(orders) < count and self.work >= TOGETHER_FROM
+        self._together = (is_few or scratch > MOST_SCRATCH_APART) and len(set(orders)) == 1
+        self._listings = [listing(self._task, orders[0], count)] * len(orders) if self._together else self._alone
+        self._shared_bytes = scratch * self._together
+        self._thread_bytes = OWN_BYTES + scratch - self._shared_bytes
+        self._point("calls", np.array([own.calls.ctypes.data for own in self._listings], np.int64))
+        self._words[_WORD["item_count"]] = len(self._point("items", self._listings[0].items))
+        self._threads = count
 
     @staticmethod
     def run_all(jobs: list["MatrixJob"]) -> None:
         """A thread that finds no weight left in one job goes on to the next, so the largest come first."""
         chains: dict[object, list[MatrixJob]] = {}
-        for job in sorted(jobs, key=lambda job: -job._listing.work * (job._threads > 1)):
-            chains.setdefault(job if job._together else job._listing.driver.address, []).append(job)
+        for job in sorted(jobs, key=lambda job: -job.work * (job._threads > 1)):
+            chains.setdefault(job if job._together else job._task.dtype, []).append(job)
         for chain in chains.values():
             first, widest = chain[0], max(chain, key=lambda job: job._thread_bytes)
             count, size, space = widest._threads, widest._thread_bytes, widest._space.ctypes.data
@@ -141,7 +149,7 @@ class MatrixJob(Tables):
                 shared = (space + count * size) * job._together
                 for place, word in enumerate((0, 0, 0, following, space, size, shared)):
                     job._words[place] = word
-            team, driver = first._memory.team(), first._listing.driver
+            team, driver = first._memory.team(), first._alone[0].driver
             count = min(count, sum(job.size for job in chain) // (WORK_PER_TEAM_THREAD if team else WORK_PER_THREAD))
             if count > 1:
                 threads.run(driver, first._address, count, team)

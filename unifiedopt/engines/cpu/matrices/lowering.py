@@ -39,23 +39,23 @@ class Lowered:
 
 
 @cached_by_task
-def lowered(task: Task, order: Lengths) -> Lowered | None:
-    """`order` is the weight's `memory_order`, which all arrays of its shape share."""
+def lowered(task: Task, order: Lengths, threads: int) -> Lowered | None:
+    """`order` is the weight's `memory_order`, which all arrays of its shape share. `threads` share each call."""
     if not task.shape or 0 in task.shape or task.form != "dense" or task.measures or task.is_complex:
         return None
     program, kinds = trace(task), dtypes(task)
     of_products = {dict(node.detail)["dtype"] for node in program.nodes if node.op in BY_KEYWORDS}
     takes = program.operations <= OPERATIONS | ON_VIEWS and of_products <= {task.dtype} and None not in kinds.values()
-    return _Lowering(task, order).result() if takes else None
+    return _Lowering(task, order, threads).result() if takes else None
 
 
 class _Lowering:
-    def __init__(self, task: Task, order: Lengths) -> None:
+    def __init__(self, task: Task, order: Lengths, threads: int) -> None:
         self.order = order
         self.task, self.program, self.dtypes = task, trace(task), dtypes(task)
         self.constants: list[float] = []
         self.constant_buffer, self.numbers = Buffer(task.dtype, name=CONSTANTS), Buffer("float64", name=NUMBERS)
-        self.products = Products(task.dtype, BYTES[task.dtype], self.constant)
+        self.products = Products(task.dtype, BYTES[task.dtype], self.constant, threads)
         self.views: dict[Node, View] = {}
         self.steps: list[tuple[Call | Loop, Guard]] = []
         self.polynomials: dict[Node, Node | None] = {}

@@ -135,8 +135,8 @@ def _call(body: str, arguments: dict[str, Argument], parts: int, work: int, head
 
 
 class Products:
-    def __init__(self, dtype: str, size: int, constant: Callable[[float], View]) -> None:
-        self._dtype, self._constant = dtype, constant
+    def __init__(self, dtype: str, size: int, constant: Callable[[float], View], threads: int) -> None:
+        self._dtype, self._constant, self._threads = dtype, constant, threads
         rows, self._columns = tile_shape(dtype)
         self._head = (
             f"SIZE, ROWS, COLUMNS, DEPTH, PITCH, SIDE = {size, rows, self._columns, DEPTH, PITCH, SIDE}\n{COPY}"
@@ -148,8 +148,11 @@ class Products:
     ) -> Iterator[Call]:
         """out = αab + βc. The values of a row of `out` lie side by side, and `c` may be `out`."""
         (m, n), k, stack = out.shape[-2:], a.shape[-1], out.shape[:-2] or (1,)
-        height, width = (self._columns * math.ceil(one / math.ceil(one / SIDE) / self._columns) for one in (m, n))
-        down, across = math.ceil(m / height), math.ceil(n / width)
+        for side in SIDE, SIDE // 2, SIDE // 4:  # a smaller part is a little slower, but every thread should get one
+            height, width = (self._columns * math.ceil(one / math.ceil(one / side) / self._columns) for one in (m, n))
+            down, across = math.ceil(m / height), math.ceil(n / width)
+            if self._threads == 1 or stack[-1] * down * across >= self._threads * (1 + symmetric):
+                break
         fixed: dict[str, Argument] = {"m": m, "n": n, "k": k, "height": height, "width": width, "down": down}
         fixed |= {"across": across, "symmetric": int(symmetric), "private": self._private}
         fixed |= {"alpha": self._constant(alpha), "beta": self._constant(0 if c is None else beta)}
