@@ -227,3 +227,20 @@ class TestTorchModels:
             return weight
 
         assert_close(run("auto"), uo.to_numpy(run("reference")), 1e-5)
+
+
+@pytest.mark.parametrize("rule", [uo.ScheduleFreeSGD, uo.ScheduleFreeAdamW, uo.Prodigy])
+def test_weights_that_are_loaded_after_their_state_was_made_are_where_the_run_starts(rule):
+    results = []
+    for early in False, True:
+        weight, opt = np.zeros(3), rule(0.5)
+        if early:
+            opt.init(weight)
+        weight[:] = 1, 2, 3
+        if rule.evaluation:
+            with opt.averaged(weight) as evaluated:
+                assert evaluated.tolist() == [1, 2, 3]
+        for _ in range(4):
+            opt.apply_gradients(weight - 5, weight)
+        results.append(weight.tolist())
+    assert results[0] == results[1]

@@ -154,9 +154,7 @@ def _record(name: str, data: Mapping[str, Any]) -> WeightRecord:
     kind = field("accumulated_kind", optional(one_of("dense", "sparse")))
     running = {key: check_running(f"{key} of {name!r}", one) for key, one in data.get("products", {}).items()}
     multiplier = NON_NEGATIVE(f"the multiplier of {name!r}", data.get("trainer_multiplier", 1.0))
-    matrix = data.get("matrix") and Matrix(
-        *(check("matrix", x) for check, x in zip((_text, flag, COUNT), data["matrix"]))
-    )
+    matrix = optional(_matrix)(f"the matrix of {name!r}", data.get("matrix"))
     if matrix and not re.fullmatch(f"|[ois]{{{len(shape)}}}", matrix.axes):
         raise ValueError(f"the matrix of {name!r} must have a letter for each of its axes, got {matrix.axes!r}")
     return WeightRecord(
@@ -165,6 +163,11 @@ def _record(name: str, data: Mapping[str, Any]) -> WeightRecord:
         Origin(field("known_as", optional(_text)), order, field("frozen", flag), layout, multiplier, matrix),
         field("step_name", _text),
     )
+
+
+def _matrix(what: str, data: Any) -> Matrix:
+    axes, hidden, width = data
+    return Matrix(_text(what, axes), flag(what, hidden), int(COUNT(what, width)))
 
 
 def _layout(what: str, data: Mapping[str, Any]) -> Layout:

@@ -12,7 +12,14 @@ from unifiedopt.program import stages
 from unifiedopt.program.slots import ACCUMULATED
 from unifiedopt.program.task import Task
 
-NUMPY = Math(np)
+
+class _Numpy(Math):
+    def mean(self, x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
+        """NumPy's own warns of a lazy gradient that has no rows."""
+        return (np.mean if np.size(x) else np.sum)(x, axis, keepdims=keepdims)
+
+
+NUMPY = _Numpy(np)
 
 
 class ReferenceRunner(OpsRunner):

@@ -33,7 +33,7 @@ def result_shape(op: str, shapes: list[Lengths], detail: Any) -> Lengths:
         raise RuleError(f"a rule's {op} does not fit the shapes {', '.join(map(str, shapes))}: {error}") from None
 
 
-def _blank(shape: Lengths) -> Any:
+def _blank(shape: Lengths) -> np.ndarray[Lengths, Any]:
     """An array that takes no memory."""
     return np.broadcast_to(np.False_, shape)
 

@@ -54,7 +54,7 @@ class Slot:
 
     def start(self) -> Any:
         """`initial` as `Backend.new_slot` takes it."""
-        return np.eye(*self.shape or ()) if self.initial is IDENTITY else self.initial
+        return np.eye(self.shape[0]) if self.initial is IDENTITY and self.shape else self.initial
 
     def has_rows_of(self, weight: tuple[int, ...] | None) -> bool:
         if 0 in self.rotated or self.over_axis is not None:

@@ -126,7 +126,7 @@ class Tracer:
             return node.args[1] if node.op == "add" else -node.args[1]
 
         found = cancelled(new)
-        return new - old if found is None else found
+        return self.apply("subtract", new, old) if found is None else found
 
     # Sums
 

@@ -23,6 +23,11 @@ def next_s(xp: Namespace, g: Tensor, s: Any, h: Any) -> Tensor:
     return unless_resting(xp, beta_3(xp, h), 1.0, h) * s.s + h.d / h.d0 * size * g
 
 
+def start(xp: Namespace, s: Any, h: Any) -> Tensor:
+    """The weight may have been loaded between the making of its state and the first update."""
+    return xp.where(h.updates > 0, s.w0, h.weight_before_decay)
+
+
 def estimate(xp: Namespace, h: Any) -> dict[str, Tensor]:
     """It stays as it is while no weight has had a gradient at a rate above 0."""
     has_moved = h.s_size > 0
@@ -89,7 +94,7 @@ class Prodigy(TwoMoments):
     def totals(h: Any) -> dict[str, Callable[..., Tensor]]:
         """The d₀ in r and s cancels in the estimate. It keeps float32 from losing them."""
         return {
-            "alignment": lambda xp, w, g, s, h: h.d / h.d0 * h.lr * g * (s.w0 - w),
+            "alignment": lambda xp, w, g, s, h: h.d / h.d0 * h.lr * g * (start(xp, s, h) - w),
             "s_size": lambda xp, w, g, s, h: unless_resting(xp, 1.0, 0.0, h) * xp.abs(next_s(xp, g, s, h)),
         }
 
@@ -98,7 +103,7 @@ class Prodigy(TwoMoments):
         scaled = h.d * g
         s.m = average(s.m, scaled, unless_resting(xp, h.beta_1, 1.0, h))
         s.v = average(s.v, scaled * scaled, unless_resting(xp, h.beta_2, 1.0, h))
-        s.s = next_s(xp, g, s, h)
+        s.s, s.w0 = next_s(xp, g, s, h), start(xp, s, h)
         new_d = estimate(xp, h)["d"]
         momentum = new_d * g if h.special_cases and not h.beta_1 else s.m
         step = h.lr * momentum / (xp.sqrt(s.v) + new_d * h.epsilon)

@@ -38,9 +38,9 @@ def interpolated(xp: Namespace, w: Tensor, direction: Tensor, beta: Tensor, s: A
     c = 1 / averaging_numbers(xp, h)["points"]
     y, decay = (h.weight_before_decay, h.decay) if h.decays_z else (w, 0.0)
     step = warmed(xp, h.t - 1 if h.warmup_from_zero else h.t, h) * (h.lr * direction + decay)
-    change = c * (s.z - y) - (1 - beta * (1 - c)) * step
-    s.z = s.z - step
-    return y + change
+    z = xp.where(h.points > 0, s.z, h.weight_before_decay)  # the weight may have been loaded since z was made
+    s.z = z - step
+    return y + (c * (z - y) - (1 - beta * (1 - c)) * step)
 
 
 class ScheduleFree(DecoupledDecay, enrol=False):

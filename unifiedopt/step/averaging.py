@@ -12,7 +12,7 @@ from unifiedopt.program import stages
 from unifiedopt.program.slots import AVERAGE
 from unifiedopt.step import interrupts
 from unifiedopt.step.recipes import Recipes
-from unifiedopt.step.state import Entry, check_same_shape, complete
+from unifiedopt.step.state import COUNT, Entry, check_same_shape, complete
 from unifiedopt.step.statistics import with_statistics
 from unifiedopt.step.stepper import Stepper
 from unifiedopt.weights.checks import WORKING_DTYPES
@@ -124,7 +124,9 @@ def evaluation_of(stepper: Stepper, entry: Entry, weight: Tensor, values: dict[s
     xp = Mixed(backend.math, lambda number: backend.scalar(number, dtype, weight))
     arrays = {name: backend.read(cell) for name, cell in (entry.slots | {"weight": weight}).items()}
     h = stages.Hyper(**values, rule=recipe.rule, shape=shape, dtype=dtype, stored_dtype=stored)
-    return backend.math.cast(stages.evaluation_weight(xp, arrays, h), stored)
+    count = backend.math.take(backend.read(entry.row.vectors[COUNT]), entry.row.place) if entry.row else entry.count
+    evaluated = backend.math.cast(stages.evaluation_weight(xp, arrays, h), stored)
+    return xp.where(count > 0, evaluated, backend.copy(weight))  # before its first update, the state may be stale
 
 
 def _copy_of_run(stepper: Stepper) -> tuple[Any, list[tuple[Any, Tensor]]]:

@@ -38,7 +38,7 @@ class _Weight(NamedTuple):
 def matrices_of(tree: Tree) -> dict[int, Matrix]:
     """For each weight that is part of a model, by its position."""
     found = _in_order(tree)
-    biases = {(one.layout.layer, one.shape) for one in found if len(one.shape) == 1 and "bias" in one.layout.role}
+    biases = {(one.layout.layer, one.shape) for one in found if "bias" in one.layout.role}
     weights = [one._replace(axes=_axes(one, biases)) for one in found]
     matrices = [one for one in weights if one.axes and not _is_table(one)]
     hidden = set(matrices) - set(_output_layers(matrices, [one for one in weights if one.layout.kind == "embedding"]))
