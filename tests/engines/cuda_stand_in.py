@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from unifiedopt.adapters import registry
 from unifiedopt.engines.cpu.engine import NUMBA
 from unifiedopt_backends.torch import streams, triton_launch
-from unifiedopt_backends.torch.math import MATH
+from unifiedopt_backends.torch.math import TorchMath
 
 READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default, torch.ops.aten.equal.default)
 
@@ -93,7 +93,7 @@ class Card:
             },
             torch: {"from_numpy": copied},
             NUMBA: {"takes": lambda *_: False},
-            MATH: {"is_known": lambda x: False},
+            type(MATH): {"is_known": lambda self, x: False},
         }  # fmt: skip
         for owner, members in replaced.items():
             for name, value in members.items():
