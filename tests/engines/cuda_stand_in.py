@@ -93,7 +93,7 @@ class Card:
             },
             torch: {"from_numpy": copied},
             NUMBA: {"takes": lambda *_: False},
-            type(MATH): {"is_known": lambda self, x: False},
+            TorchMath: {"is_known": lambda self, x: False},
         }  # fmt: skip
         for owner, members in replaced.items():
             for name, value in members.items():
