@@ -8,8 +8,8 @@ import pytest
 pytestmark = pytest.mark.backend("tensorflow")
 
 RUNS = {
-    "eager": ["lamb", "accumulate", "lazy", "skip"],
-    "traced": ["lars", "accumulate", "lazy", "skip"],
+    "eager": ["lamb", "accumulate", "lazy", "skip", "normuon", "schedule_free"],
+    "traced": ["lars", "accumulate", "lazy", "skip", "soap", "cautious"],
     "native": ["adamw"],
     "outside run": ["adamw"],
     "second device": ["adamw"],

@@ -24,7 +24,7 @@ def workers(tmp_path_factory):
         return distributed_workers.start("worker_paddle.py", tmp_path_factory.mktemp("paddle"), environments)
 
 
-@pytest.mark.parametrize("case", ["adamw", "lars", "accumulate", "lazy", "skip"])
+@pytest.mark.parametrize("case", ["adamw", "lars", "accumulate", "lazy", "skip", "cautious", "schedule_free"])
 def test_two_workers_equal_one_on_the_whole_batch(workers, case):
     first, second = workers[case]
     np.testing.assert_equal(first, second)

@@ -8,11 +8,11 @@ import pytest
 pytestmark = pytest.mark.backend("jax")
 
 RUNS = {
-    "auto": ["lamb", "adafactor", "muon", "skip"],
+    "auto": ["lamb", "adafactor", "muon", "skip", "soap", "cautious", "schedule_free"],
     "native": ["adamw"],
     "reference": ["adamw"],
     "explicit": ["lars"],
-    "set_mesh": ["muon", "lazy"],
+    "set_mesh": ["muon", "lazy", "normuon"],
     "unplaced": ["lazy"],
     "moved": ["adamw"],
     "sparse": ["lazy"],

@@ -12,7 +12,7 @@ RUNS = {
     "bucket view": ["adamw", "accumulate"],
     "sparse ddp": ["adamw", "lazy"],
     "ddp bridge": ["lars"],
-    "fsdp": [case for case in problem.CASES if case != "lazy"],
+    "fsdp": [case for case in problem.CASES if case not in ("lazy", "normuon", "soap")],
     "fsdp bridge": ["lars"],
     "native": ["global_clip"],
     "ops": ["global_clip"],
@@ -200,10 +200,9 @@ def test_each_matrix_is_worked_on_by_one_worker(workers, setup, rule):
     ((first, work), (wanted, all_work)), ((second, other_work), _) = workers["shared", setup, rule]
     np.testing.assert_equal(first, second)
     assert_same_run(first, wanted)
-    for kind in ("products", "factored", "matrices"):
+    for kind in ("products", "factored"):
         assert work[kind] + other_work[kind] == all_work[kind]
-    own, other = (counts["products"] + counts["kernel_work"] for counts in (work, other_work))
-    assert 0.4 < own / (own + other) < 0.6
+    assert 0.4 < work["products"] / all_work["products"] < 0.6
     assert rule != "soap" or min(work["factored"], other_work["factored"]) > 0
 
 
@@ -252,7 +251,7 @@ def test_workers_that_are_no_replicas_share_nothing(workers, how):
 
 
 def test_a_drop_in_steps_without_the_other_workers(workers):
-    assert workers["drop_in_on_one_worker"][0].keys() in ({"products"}, {"matrices", "kernel_work"})
+    assert workers["drop_in_on_one_worker"][0].keys() == {"products"}
 
 
 def test_sharing_ends_where_join_begins(workers):

@@ -46,8 +46,8 @@ class Whitened(uo.Optimizer, enrol=False):
 
 
 RULES = {
-    "muon": lambda: uo.Muon(0.05, split={"qkv.weight": 3}, global_clip_norm=0.5, ema_decay=0.5),
-    "normuon": lambda: uo.Muon(0.05, normuon=True, cautious=True, track_norms=True, engine="ops"),
+    "muon": lambda **more: uo.Muon(0.05, split={"qkv.weight": 3}, global_clip_norm=0.5, **more),
+    "normuon": lambda: uo.Muon(0.05, normuon=True, cautious=True, track_norms=True, ema_decay=0.5, engine="ops"),
     "soap": lambda: uo.SOAP(0.05, precondition_frequency=5, epsilon=1e-3, engine="ops"),
     "own": lambda: Whitened(0.1, engine="ops"),
 }
@@ -92,7 +92,7 @@ class Work(TorchDispatchMode):
         run_all = MatrixJob.run_all
 
         def run(jobs):
-            self.counts.update(matrices=sum(job._count for job in jobs), kernel_work=sum(job.size for job in jobs))
+            self.counts["products"] += sum(job.size for job in jobs)
             run_all(jobs)
 
         with self, mock.patch.object(MatrixJob, "run_all", run):
@@ -161,11 +161,11 @@ def in_rounds(setup):
 
 def unused_weights():
     """A block sits out in each step, and one worker plans afresh where the other replays a plan for any gradients."""
-    model, opt, steps = MODELS["ddp"](find_unused_parameters=True), RULES["muon"](), range(10)
+    model, opt, steps = MODELS["ddp"](find_unused_parameters=True), RULES["muon"](ema_decay=0.5), range(10)
     train(model, opt, steps[:7], varies=True)
     if RANK == 0:
         opt._stepper.forget_plans()
-    wanted, _ = counted(Network(), RULES["muon"](), steps, rank=None, varies=True)
+    wanted, _ = counted(Network(), RULES["muon"](ema_decay=0.5), steps, rank=None, varies=True)
     return counted(model, opt, steps[7:], varies=True)[0], wanted
 
 

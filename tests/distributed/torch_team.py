@@ -12,6 +12,7 @@ from distributed_workers import arguments
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import unifiedopt as uo
 
@@ -117,6 +118,25 @@ def evaluation_weights(bits):
             forward(model, 0)
             inside = uo.to_numpy(model)
         results.append((inside, uo.to_numpy(model)))
+    return results
+
+
+def half_precision(bits):
+    results = []
+    for model, rank in ((sharded(dtype=torch.bfloat16), RANK), (Model(dtype=torch.bfloat16), None)):
+        opt = uo.Lamb(0.1, global_clip_norm=0.3) if bits == 32 else uo.SOAP(0.1, state_bits=bits, engine="ops")
+        for step in range(2):
+            values = {
+                name: torch.tensor(value + step, dtype=torch.bfloat16) for name, value in problem.initial().items()
+            }
+            opt.apply_gradients(
+                {
+                    name: value if rank is None else distribute_tensor(value, MESH, [Shard(0)])
+                    for name, value in values.items()
+                },
+                model,
+            )
+        results.append(opt.state())
     return results
 
 

@@ -116,10 +116,13 @@ def pure_form():
 
 call = functools.partial
 serve(
-    {("auto", case): call(run, case) for case in ("lamb", "adafactor", "muon", "skip")}
+    {
+        ("auto", case): call(run, case)
+        for case in ("lamb", "adafactor", "muon", "skip", "soap", "cautious", "schedule_free")
+    }
     | {(engine, "adamw"): call(run, "adamw", engine=engine) for engine in ("native", "reference")}
     | {("explicit", case): call(explicit, case, False) for case in ("lars",)}
-    | {("set_mesh", case): call(explicit, case, True) for case in ("muon", "lazy")}
+    | {("set_mesh", case): call(explicit, case, True) for case in ("muon", "lazy", "normuon")}
     | {("moved", "adamw"): moved, ("sparse", "lazy"): sparse_rows, ("resumed", "accumulate"): saved_and_resumed}
     | {("unplaced", "lazy"): unplaced_under_a_mesh}
     | {"pure_form": pure_form}

@@ -136,7 +136,7 @@ def auto_parallel():
 
 call = functools.partial
 serve(
-    {case: call(run, case) for case in ("adamw", "lars", "accumulate", "lazy", "skip")}
+    {case: call(run, case) for case in ("adamw", "lars", "accumulate", "lazy", "skip", "cautious", "schedule_free")}
     | {("drift", how): call(drift, how) for how in ("no_sync", "None", "NaN")}
     | {kind.__name__: call(sharding_stage, kind) for kind in (GroupShardedStage2, GroupShardedStage3, PipelineParallel)}
     | {

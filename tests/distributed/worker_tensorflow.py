@@ -167,8 +167,11 @@ def refused(what):
 
 call = functools.partial
 serve(
-    {("eager", case): call(run, case, False) for case in ("lamb", "accumulate", "lazy", "skip")}
-    | {("traced", case): call(run, case, True) for case in ("lars", "accumulate", "lazy", "skip")}
+    {
+        ("eager", case): call(run, case, False)
+        for case in ("lamb", "accumulate", "lazy", "skip", "normuon", "schedule_free")
+    }
+    | {("traced", case): call(run, case, True) for case in ("lars", "accumulate", "lazy", "skip", "soap", "cautious")}
     | {("native", "adamw"): call(run, "adamw", False, engine="native"), ("outside run", "adamw"): outside_run}
     | {("resumed", "accumulate"): saved_and_resumed, ("second device", "adamw"): second_device}
     | {("fit", eagerly): call(fit, eagerly) for eagerly in (False, True)}

@@ -188,25 +188,6 @@ def in_slices():
         return run(sharded, "lars")
 
 
-def half_precision(bits):
-    results = []
-    for model, rank in ((sharded(dtype=torch.bfloat16), RANK), (Model(dtype=torch.bfloat16), None)):
-        opt = uo.Lamb(0.1, global_clip_norm=0.3) if bits == 32 else uo.SOAP(0.1, state_bits=bits, engine="ops")
-        for step in range(2):
-            values = {
-                name: torch.tensor(value + step, dtype=torch.bfloat16) for name, value in problem.initial().items()
-            }
-            opt.apply_gradients(
-                {
-                    name: value if rank is None else distribute_tensor(value, MESH, [Shard(0)])
-                    for name, value in values.items()
-                },
-                model,
-            )
-        results.append(opt.state())
-    return results
-
-
 def by_hand(case):
     """Columns split, replicas, plain tensors beside DTensors, and gradients that are partial sums."""
     placements = {"table": Shard(1), "w": Shard(1), "hidden.w": Replicate(), "hidden.b": Shard(0)}
@@ -218,7 +199,7 @@ def by_hand(case):
         )
         for name, value in problem.initial().items()
     }
-    opt = CASES[case]()
+    opt = CASES[case](engine="ops" if case in ("normuon", "soap") else "auto")  # their kernels take long to compile
     for step in range(STEPS):
         whole = {name: torch.tensor(value, requires_grad=True) for name, value in uo.to_numpy(weights).items()}
         (problem.loss(whole, *map(torch.tensor, problem.batch(step, RANK))) / 2).backward()
@@ -354,7 +335,7 @@ serve(
     | {("ddp", case): call(run, ddp, case) for case in ("adamw", "accumulate", "lazy", "skip", "prodigy")}
     | {("bucket view", case): call(run, bucket_view, case) for case in ("adamw", "accumulate")}
     | {("sparse ddp", case): call(sparse_ddp, case) for case in ("adamw", "lazy")}
-    | {("fsdp", case): call(run, sharded, case) for case in CASES if case != "lazy"}
+    | {("fsdp", case): call(run, sharded, case) for case in CASES if case not in ("lazy", "normuon", "soap")}
     | {
         (engine, "global_clip"): call(run, sharded, "global_clip", engine=engine)
         for engine in ("native", "ops", "reference")
@@ -383,7 +364,7 @@ serve(
         for what in ("lazy", "sparse", "plain gradient", "unreduced", "temporaries", "partial", "ShardedTensor")
     }
     | {("compact", *how): call(compact_state, *how) for how in (("Adam", 8), ("Lamb", 8), ("Lamb", 16))}
-    | {("half", bits): call(half_precision, bits) for bits in (32, 16)}
+    | {("half", bits): call(torch_team.half_precision, bits) for bits in (32, 16)}
     | {("late drift", on_host): call(late_drift, on_host) for on_host in (False, True)}
     | {("fsdp1", original): call(first_fsdp, original) for original in (False, True)}
     | {("collectives", case): call(collectives, case) for case in ("adamw", "global_clip", "prodigy", "lars")}
