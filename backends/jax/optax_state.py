@@ -149,7 +149,7 @@ def as_pure(state: State, before: Any, names: list[str], layout: Any) -> Any:
     def column(slot: str, old: Any) -> Any:
         return layout.unflatten(entries[n].slots.get(slot, x) for n, x in zip(names, layout.flatten_up_to(old)))
 
-    fields = (
+    fields: tuple[Any, ...] = (
         count,
         {slot: column(slot, old) for slot, old in before.slots.items()},
         {name: entries[name].slots.get(MASTER, old) for name, old in before.masters.items()},
@@ -160,7 +160,7 @@ def as_pure(state: State, before: Any, names: list[str], layout: Any) -> Any:
         return UnifiedState(*fields)
     running = {n: {key: number(n, key).astype(x.dtype) for key, x in own.items()} for n, own in before.running.items()}
     factors = {name: {slot: entries[name].slots[slot] for slot in own} for name, own in before.factors.items()}
-    return ExtendedState(*fields, running, factors)
+    return ExtendedState._make((*fields, running, factors))
 
 
 # A rule such as Muon is routed by the model that the parameters are.

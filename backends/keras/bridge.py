@@ -214,11 +214,12 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
-        modes, entries = stepper_of(self.unified).modes, self._entries()
+        stepper, entries = stepper_of(self.unified), self._entries()
+        modes = stepper.modes
         if any(routing := self._routing()):
             store[ROUTING] = np.frombuffer(json.dumps(routing).encode(), np.uint8)
-        mode, trained = modes.saved() if modes and entries else (TRAINING, {})
-        for place, entry in enumerate(entries if mode != TRAINING else ()):
+        trained = modes.saved()[1] if modes and (modes.mode != TRAINING or stepper.averages_are_in) else {}
+        for place, entry in enumerate(entries):
             if entry in trained:
                 store[f"{TRAINED}{place}"] = self._steps.backend.to_numpy(trained[entry])
 

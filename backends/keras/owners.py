@@ -15,7 +15,7 @@ from unifiedopt.weights.tree import flatten
 
 def optimizers_of(model: Any) -> list[Any]:
     """The one that it was compiled with, and those inside that."""
-    found = [getattr(model, "optimizer", None)]
+    found: list[Any] = [getattr(model, "optimizer", None)]
     for one in found:
         found += [one.inner_optimizer] if hasattr(one, "inner_optimizer") else getattr(one, "optimizers", ())
     return found

@@ -63,7 +63,7 @@ class DeviceNumbers:
         for batch, task, *_ in formulas.summing:
             keys = [total_key(batch, name) for name in task.total_names]
             with torch.inference_mode(False):
-                vector = shared.setdefault(task.rule, self._settings.new_zeros(len(keys)))
+                vector: Tensor = shared.setdefault(task.rule, self._settings.new_zeros(len(keys)))
             shared |= zip(keys, vector)
             batch.scalars = batch.scalars | {RESULT: vector}
         self._summing = Evaluation(formulas.summing, {}, shared) if formulas.summing else None
