@@ -1,4 +1,4 @@
-"""Muon behind the bridges, from when the rank alone routed it. Written as write_stored.py says, by running this file."""
+"""Muon behind the bridges, routed by the rank alone. Running this file as write_stored.py says wrote its files."""
 
 import sys
 from pathlib import Path
