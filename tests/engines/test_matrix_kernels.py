@@ -116,6 +116,20 @@ def test_slots_that_become_views_of_each_other(engine):
     assert (slots["a"].tolist(), slots["b"].tolist()) == ([[5, 7], [6, 8]], [[1, 2], [3, 4]])
 
 
+def test_what_does_not_fit_is_refused_and_changes_nothing():
+    def wrong_slot(xp, w, g, s, h):
+        s.a = g @ g.T
+        return w - g
+
+    def wrong_sum(xp, w, g, s, h):
+        return xp.gemm(g, g.T @ g, s.a, dtype=h.dtype)
+
+    for update in wrong_slot, wrong_sum:
+        with pytest.raises((ValueError, uo.UnifiedOptError), match="shape"):
+            rule_of(update, a=(5, 5))(1.0).apply_gradients(draw((2, 3)), weight := np.zeros((2, 3)))
+        assert not weight.any()
+
+
 def test_a_sum_along_the_axis_of_a_vector():
     assert applied(lambda xp, x: x - xp.mean(x, 0, keepdims=True), np.arange(3.0)).tolist() == [-1, 0, 1]
 

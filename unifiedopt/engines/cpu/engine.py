@@ -31,7 +31,7 @@ class NumbaKernels(Kernels):
         source = source_of(task) if task.form in ("dense", "rows") else None
         if source:
             return bool(attempt("Numba", functools.partial(kernels.load, source.text, task.dtype)))
-        return bool(lowered(task, (), 1) and attempt("Numba", functools.partial(listing, task, (), 1)))
+        return bool(lowered(task, (), 1) and attempt("Numba, for products,", functools.partial(listing, task, (), 1)))
 
     def job(
         self, batch: Batch, task: Task, shapes: list[tuple[int, ...]], strides: list[Strides], memory: Memory

@@ -43,10 +43,21 @@ def lowered(task: Task, order: Lengths, threads: int) -> Lowered | None:
     """`order` is the weight's `memory_order`, which all arrays of its shape share. `threads` share each call."""
     if not task.shape or 0 in task.shape or task.form != "dense" or task.measures or task.is_complex:
         return None
-    program, kinds = trace(task), dtypes(task)
-    of_products = {dict(node.detail)["dtype"] for node in program.nodes if node.op in BY_KEYWORDS}
-    takes = program.operations <= OPERATIONS | ON_VIEWS and of_products <= {task.dtype} and None not in kinds.values()
-    return _Lowering(task, order, threads).result() if takes else None
+    program = trace(task)
+    if not program.operations <= OPERATIONS | ON_VIEWS or None in dtypes(task).values():
+        return None
+    # What does not fit would be read past its end. The framework's operations report it.
+    fits = all(_is_plain(node, task.dtype) for node in program.nodes if node.op in BY_KEYWORDS)
+    return _Lowering(task, order, threads).result() if fits else None
+
+
+def _is_plain(node: Node, dtype: str) -> bool:
+    if node.op == "add_to_diagonal":
+        fits = node.ndim > 1
+    else:
+        ends = [(c, node.shape[-c.ndim :]) for c in node.args[2:]]
+        fits = all(c.is_array and c.shape == end and min(arg.ndim for arg in node.args[:2]) > 1 for c, end in ends)
+    return fits and dict(node.detail).get("dtype") == dtype
 
 
 class _Lowering:
