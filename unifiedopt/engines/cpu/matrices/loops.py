@@ -42,7 +42,7 @@ class Loop:
         can_divide = axes[0][1][0] != 0  # else the parts would add to the same sums
         share = max(1, first * VALUES_IN_PART // size) if can_divide else first
 
-        arguments: dict[str, Argument] = {"share": share} | {f"length{a}": axis[0] for a, axis in enumerate(axes)}
+        arguments: dict[str, Argument] = {"share": share, **{f"length{a}": axis[0] for a, axis in enumerate(axes)}}
         pointers, cells = [], []
         for k, view in enumerate(views):
             moves = {f"stride{k}_{a}": (a, strides[k]) for a, (_, strides) in enumerate(outer) if strides[k]}
