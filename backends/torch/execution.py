@@ -62,8 +62,10 @@ class TorchExecution(Execution):
         self._planning.device = _first_tensor(tree).device
         with streams.outside_capture():
             yield
-        if after_planning := getattr(self._planning, "then", None):
-            after_planning(tree)
+
+    def planned(self, tree: Any) -> None:
+        if share_out := getattr(self._planning, "then", None):
+            share_out(tree)
 
     def counter(self, value: Any) -> Tensor:
         with torch.inference_mode(False):

@@ -159,6 +159,8 @@ def test_optax_in_a_chain_resumes_through_flax_and_a_checkpoint(tmp_path):
 
     with pytest.raises(AttributeError, match="eval_params"):
         optax.contrib.schedule_free_eval_params(state[1], params)
+    with pytest.raises(uo.UnsupportedError, match="eval_params"), opt.averaged(params):
+        pass
     specs = optax.tree.map_params(opt.as_optax(), lambda _: "spec", state[1])
     assert (specs.running, specs.factors) == (state[1].running, state[1].factors) and specs.slots["z"]["free"] == "spec"
     tx = uo.Prodigy().as_optax()

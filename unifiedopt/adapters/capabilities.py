@@ -256,6 +256,9 @@ class Execution:
         """A block that makes what all later steps of these weights use, and that a trace must not repeat."""
         return contextlib.nullcontext()
 
+    def planned(self, tree: Any) -> None:
+        """The step of these weights has switched to another plan, whose runners may now be wrapped or replaced."""
+
     def counts_on_device(self, tree: Any) -> bool:
         """Whether `numbers` can spare the eager steps of these weights a wait."""
         return False

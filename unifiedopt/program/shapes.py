@@ -17,7 +17,7 @@ def result_shape(op: str, shapes: list[Lengths], detail: Any) -> Lengths:
             case "transpose":
                 return _blank(first).transpose(detail).shape
             case "reshape":
-                return _blank(first).reshape(detail).shape
+                return tuple(_blank(first).reshape(detail).shape)
             case "matmul" | "gemm":
                 return _product_shape(first, shapes[1])
             case "qr" if len(first) < 2:

@@ -39,6 +39,8 @@ def averages(stepper: Stepper) -> dict[str, Tensor]:
 def swapped_in(stepper: Stepper, tree: Tree) -> Iterator[Any]:
     """A weight that has had no update has no average, and stays as it is."""
     require_averaging(stepper.recipes)
+    if stepper.continues_elsewhere and any(rule.evaluation for rule in stepper.recipes.rules()):
+        raise UnsupportedError(f"this optimizer does not hold the state of its run: {stepper.continues_elsewhere}")
     backend, state = tree.backend(), stepper.state
     backend.models.resolve(tree.leaves)
     tree = with_statistics(stepper.recipes, tree)

@@ -51,6 +51,7 @@ def step(stepper: Stepper, tree: Tree, gradients: list[Any]) -> list[Tensor] | N
     if plan is not latest:
         with plan.backend.execution.outside_trace(tree):
             _switch_to(stepper, plan, tree, gradients)
+        plan.backend.execution.planned(tree)
         if state.traced and recipes.window > 1:  # a trace must read the accumulator even if that is new
             converted = plan.convert(weights, gradients)
     if recipes.calls_functions:

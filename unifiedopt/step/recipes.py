@@ -195,7 +195,8 @@ class Recipes:
         self.groups: Sequence[Group] = (*self.overlay, *optimizer.groups)
         self._resolved = [group.resolve(optimizer) for group in self.groups]
         self._resolved.append((type(optimizer), optimizer.settings()))
-        _check_agreement(self._resolved)
+        _check_agreement(self._resolved[: len(self.overlay)])  # a trainer's groups hold all its weights
+        _check_agreement(self._resolved[len(self.overlay) :])
         self.window: int = optimizer.accumulate_steps
         self.skips: bool = optimizer.skip_nonfinite
         self.averages: str | None = (
