@@ -1,5 +1,7 @@
 """Which of a model's weights Muon orthogonalises, and as which matrices."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -160,6 +162,55 @@ def test_flax_models():
     shapes = {"Dense_0": {"kernel": (4, 9)}, "Embed_0": {"embedding": (9, 4)}, "Conv_0": {"kernel": (3, 4, 4)}}
     variables = {"params": {name: {k: jax.numpy.zeros(v) for k, v in shapes[name].items()} for name in shapes}}
     assert routes(variables) == {"params/Conv_0/kernel": "iio"}
+
+
+def linen_routes(shapes):
+    """For the parameters of a Linen model, as `TrainState` holds them."""
+    params = {}
+    for name, shape in shapes.items():
+        *scopes, own = name.split("/")
+        functools.reduce(lambda scope, key: scope.setdefault(key, {}), scopes, params)[own] = np.zeros(shape)
+    return {name.removesuffix("/kernel"): axes for name, axes in routes(params).items()}
+
+
+@pytest.mark.parametrize("stack", [(), (3,)])
+def test_scanned_layers_are_the_same_matrices_one_by_one(stack):
+    block = {f"attention/{name}/kernel": (8, 2, 4) for name in ("query", "key", "value")}
+    block |= {"attention/out/kernel": (2, 4, 8), "up/kernel": (8, 24), "mix/kernel": (5, 24, 8), "norm/scale": (8,)}
+    shapes = {"embed/embedding": (30, 8), "head/kernel": (8, 30)}
+    shapes |= {f"block_0/{name}": stack + shape for name, shape in block.items()}
+    expected = {f"attention/{name}": "ioo" for name in ("query", "key", "value")}
+    expected |= {"attention/out": "iio", "up": "io", "mix": "iio"}
+    assert linen_routes(shapes) == {f"block_0/{name}": "s" * len(stack) + axes for name, axes in expected.items()}
+
+
+@pytest.mark.parametrize(
+    ("kernels", "outputs"),
+    [
+        ({"hidden": (8, 8), "out": (8, 8), "trunk": (8, 8)}, {"out"}),
+        ({"decode": (16, 2), "encode": (3, 8), "middle": (8, 16)}, {"decode"}),
+        ({"Conv_0": (3, 3, 3, 4), "Dense_0": (16, 10), "Dense_1": (64, 16)}, {"Dense_0"}),  # Dense(10)(Dense(16)(x))
+        ({"Dense_0": (4, 16), "Dense_1": (16, 3), "Dense_2": (16, 1)}, {"Dense_1", "Dense_2"}),  # actor and critic
+        (
+            {"Dense_0": (20, 12), "Dense_1": (15, 2), "Dense_2": (5, 12), "Dense_3": (12, 20)},
+            {"Dense_3"},
+        ),  # labels join
+        ({"Dense_0": (2, 4, 16), "Dense_1": (2, 16, 16), "Dense_2": (2, 16, 3)}, {"Dense_2"}),  # an ensemble
+        ({"Dense_0": (2, 8, 16), "Dense_1": (2, 16, 8)}, set()),  # scanned blocks
+    ],
+)
+def test_the_output_layers_need_not_be_listed_last(kernels, outputs):
+    assert set(kernels) - set(linen_routes({f"{name}/kernel": shape for name, shape in kernels.items()})) == outputs
+
+
+@pytest.mark.backend("jax")
+def test_a_stack_of_convolutions_is_no_convolution_with_one_more_axis():
+    import equinox as eqx
+    import jax
+
+    shapes = jax.eval_shape(lambda: eqx.nn.Conv1d(4, 6, 3, key=jax.random.key(0)))
+    stack = jax.tree.map(lambda one: jax.device_put(np.zeros((2, *one.shape), "float32")), shapes)
+    assert routes(stack, uo.Muon(matrix_weights="weight")) == {"weight": "soii"}
 
 
 def one_step(weight, gradient, **options):

@@ -3,6 +3,7 @@
 import math
 import re
 import statistics
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from unifiedopt.adapters import linen
@@ -16,7 +17,13 @@ NO_MATRIX = re.compile(r"(?i)emb|pos|token|wte|wpe|table|codebook|quer(y|ies)$|l
 """Among arrays that belong to no known layer."""
 OF_LINEN = re.compile(r"^params/.*(kernel|embedding)$|(^|/)[A-Z]\w*_\d+/(kernel|embedding)$")
 """Its variables are plain dicts, so only such a name shows that they are a model."""
+NAMED_IN_LINEN = re.compile(r"/(kernel|embedding)$")
+"""Several of these in a dict show it too."""
+LAST_IN_LINEN = re.compile(r"(?i)(fc_?|dense_?|linear_?)?(out(put)?|final|last)(_\w+)?")
 STACKED = re.compile(r"(?i)expert|moe|dense")
+MAPPED = "linen", "flax", "equinox"
+"""The frameworks in which `vmap` and `scan` put an axis before every array of a module."""
+ATTENTION = {"query": "ioo", "key": "ioo", "value": "ioo", "out": "iio"}
 
 
 class _Weight(NamedTuple):
@@ -39,7 +46,8 @@ def matrices_of(tree: Tree) -> dict[int, Matrix]:
     """For each weight that is part of a model, by its position."""
     found = _in_order(tree)
     biases = {(one.layout.layer, one.shape) for one in found if "bias" in one.layout.role}
-    weights = [one._replace(axes=_axes(one, biases)) for one in found]
+    stacked = _stacked(found)
+    weights = [one._replace(axes=_stack_axes(one) if one in stacked else _axes(one, biases)) for one in found]
     matrices = [one for one in weights if one.axes and not _is_table(one)]
     hidden = set(matrices) - set(_output_layers(matrices, [one for one in weights if one.layout.kind == "embedding"]))
     width = statistics.median_low([min(map(one.length, "io")) for one in hidden] or [0])
@@ -63,7 +71,8 @@ def _in_order(tree: Tree) -> list[_Weight]:
                 )
         found += sorted(weights, key=lambda one: one.layout.place)
     plain = {name: place for place, name in enumerate(tree.names[: tree.weight_count]) if owners[place] is None}
-    if any(map(OF_LINEN.search, plain)):
+    is_named = isinstance(tree.source, Mapping) and sum(bool(NAMED_IN_LINEN.search(name)) for name in plain) > 1
+    if is_named or any(map(OF_LINEN.search, plain)):
         shapes = {name: tuple(tree.leaves[place].shape) for name, place in plain.items()}
         weights = [_Weight(plain[name], shapes[name], layout) for name, layout in linen.layouts(shapes).items()]
         found += sorted(weights, key=lambda one: one.layout.place)
@@ -90,6 +99,31 @@ def _axes(weight: _Weight, biases: set[tuple[str, tuple[int, ...]]]) -> str:
     return pair.replace("i", "i" * (rank - 1))
 
 
+def _stacked(weights: list[_Weight]) -> set[_Weight]:
+    """The kernels of the modules whose arrays all begin with one axis, which even a bias or a scale has."""
+    modules: dict[tuple[str, ...], list[_Weight]] = {}
+    for one in (one for one in weights if one.layout.framework in MAPPED):
+        for depth in range(len(one.path) + 1):
+            modules.setdefault(tuple(one.path[:depth]), []).append(one)
+    found = set()
+    for own in modules.values():
+        kernels = [one for one in own if one.layout.role == "kernel"]
+        vectors = [one for one in own if one.layout.role in ("bias", "scale")]
+        has_axis = len({one.shape[:1] for one in own}) == 1 and all(len(one.shape) > 2 for one in kernels)
+        if has_axis and all(one.shape[1:] for one in own) and any(math.prod(one.shape[1:]) > 1 for one in vectors):
+            found.update(kernels)
+    return found
+
+
+def _stack_axes(kernel: _Weight) -> str:
+    layout, rank = kernel.layout, len(kernel.shape) - 1
+    if rank == 3 and layout.framework != "equinox" and kernel.path and kernel.path[-1] in ATTENTION:
+        return "s" + ATTENTION[kernel.path[-1]]
+    if layout.kind.endswith("conv") and layout.axes:  # the stack was taken for one more axis of space
+        return "s" + "".join("o" if axis == "out" else "i" for axis in layout.axes).replace("i", "", 1)
+    return "s" * (rank - 1) + ("oi" if layout.framework in OUTPUTS_FIRST else "io")
+
+
 def _is_table(weight: _Weight) -> bool:
     """An embedding, or an array that is added or multiplied value by value."""
     layout = weight.layout
@@ -101,6 +135,9 @@ def _is_table(weight: _Weight) -> bool:
 def _output_layers(matrices: list[_Weight], embeddings: list[_Weight]) -> list[_Weight]:
     """By their names; or the layer that scores an embedding's rows; or the last, unless that is inside a block."""
     layers = [one for one in matrices if not one.layout.composite and "s" not in one.axes]
+    read = {one.length("i") for one in matrices}
+    if not embeddings and all("s" in one.axes and one.layout.role == "kernel" for one in matrices):
+        layers = [one for one in matrices if one.length("o") not in read][-1:]  # an ensemble; a block's are all read
     named: dict[tuple[str, ...], _Weight] = {}
     for one in (one for one in matrices if not one.layout.composite):
         for depth, name in enumerate(one.path):
@@ -113,12 +150,26 @@ def _output_layers(matrices: list[_Weight], embeddings: list[_Weight]) -> list[_
     outside = [one for one in layers if not _is_numbered(one.path[:-1])]
     scoring = [one for one in outside if one.layout.kind == "linear" and one.length("o") in rows - widths]
     if layers[0].layout.framework == "linen" and outside:  # its variables keep no order
-        layers = sorted(outside, key=lambda one: (-len(one.path), one.layout.kind == "linear"))
+        layers = sorted(outside, key=lambda one: _lateness(one, read))
     last = layers[-1]
     if scoring and last.length("o") not in rows and (last.length("o") in widths or last not in outside):
         return scoring[-1:]
     repeats = any(one is not last and _pattern(one) == _pattern(last) for one in layers)
-    return [] if last not in outside and (repeats or last.length("o") in widths - rows) else [last]
+    if last not in outside and (repeats or last.length("o") in widths - rows):
+        return []
+    # A model may list its output layer early, or have several. No layer reads their outputs, and those are few.
+    ends = [one for one in outside if one.layout.kind == "linear" and one.length("o") not in read]
+    fewest = min((one.length("o") for one in matrices if one.layout.kind == "linear"), default=0)
+    last = next((one for one in ends if (one.length("i"), one.length("o")) == (last.length("o"), fewest)), last)
+    beside = [one for one in ends if last in ends and last.length("i") == one.length("i") > 2 * one.length("o")]
+    return [last, *beside]
+
+
+def _lateness(weight: _Weight, read: set[int]) -> tuple[int, bool, bool, bool]:
+    """Sorts Linen's layers. Their numbers, where they have any, give the order in which they were made."""
+    name = weight.path[-1] if weight.path else "?"
+    is_unread = not name[-1].isdigit() and weight.length("o") not in read
+    return -len(weight.path), bool(LAST_IN_LINEN.fullmatch(name)), weight.layout.kind == "linear", is_unread
 
 
 def _is_numbered(names: list[str]) -> bool:
