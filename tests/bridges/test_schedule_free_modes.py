@@ -99,6 +99,38 @@ def test_a_part_that_stays_in_eval_mode_is_trained():
 
 
 @on_torch
+def test_a_part_that_holds_all_the_weights_is_followed_too():
+    import torch
+
+    model = network()
+    outer = torch.nn.Sequential(torch.nn.Dropout(), model)
+    bridge = free().as_torch(outer)
+    for step in range(4):
+        train(model.eval().train(), bridge, [step])
+    assert (model.state_dict()["0.weight"] == trained(4)[1][0].weight).all()
+    assert_same(model.train(), trained(4)[0], 0)
+    assert_same(model.eval(), trained(4)[1], 0)
+    outer.train()
+    assert_same(model, trained(4)[0], 0)
+
+
+@on_torch
+def test_weights_loaded_in_eval_mode_outlast_a_change_of_mode():
+    model, _ = begun()
+    model.eval().load_state_dict(network().state_dict())
+    with pytest.warns(uo.UnifiedOptWarning, match="have changed"):
+        assert_same(model.train().eval(), network(), 0)
+
+
+@on_torch
+def test_a_copy_of_the_optimizer_tells_that_it_has_no_model():
+    with pytest.warns(uo.UnifiedOptWarning, match="copy holds"):
+        model, bridge = copy.deepcopy(begun())
+    with pytest.warns(uo.UnifiedOptWarning, match="cannot see when"):
+        assert_same(train(model, bridge, [4]), trained(5)[0], 0)
+
+
+@on_torch
 def test_what_cannot_be_followed_is_told():
     model = network()
     bridge = free().as_torch(list(model.parameters()))
@@ -132,7 +164,8 @@ def test_weights_from_elsewhere_are_left_alone():
 @on_torch
 def test_a_copy_of_the_model_is_plain():
     model, _ = begun()
-    twin = copy.deepcopy(model)
+    with pytest.warns(uo.UnifiedOptWarning, match="copy holds schedule-free's training weights"):
+        twin = copy.deepcopy(model)
     assert_same(twin.eval(), trained(4)[0], 0)
     assert model.training
     assert not twin.training

@@ -8,12 +8,12 @@ import copy
 import functools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from unifiedopt.adapters.math import Tensor
 from unifiedopt.errors import warn
-from unifiedopt.step.modes import FOLLOWING, TRAINING, Modes
+from unifiedopt.step.modes import EVALUATING, FOLLOWING, TRAINING, Modes
 from unifiedopt.step.stepper import Stepper
 
 NO_MODEL = (
@@ -21,8 +21,8 @@ NO_MODEL = (
     "those that it trains; call optimizer.train() before training, and optimizer.eval() before evaluating or saving"
 )
 SAVES_TRAINING_WEIGHTS = (
-    "this checkpoint holds schedule-free's training weights, which are good for resuming and worse for inference; "
-    "call optimizer.eval() before saving, and optimizer.train() after: such a checkpoint serves both"
+    "this checkpoint or copy holds schedule-free's training weights, which are good for resuming and worse for "
+    "inference; call optimizer.eval() before saving, and optimizer.train() after: such a checkpoint serves both"
 )
 CHANGED = (
     "the weights have changed since the schedule-free optimizer's last step, so they are evaluated as they are; "
@@ -42,6 +42,8 @@ class Follower:
         self.modes: Modes = stepper.modes or Modes(stepper)
         self._stepper, stepper.modes = stepper, self.modes
         self._models: list[weakref.ref[Any]] = []
+        self._cores: list[weakref.ref[Any]] = []
+        """The parts of the model that hold all the optimizer's weights, such as a Lightning module's network."""
         self._warned: set[str] = set()
         self.is_driven = self._is_announced = False
         """`train` has been called: the optimizer's at all, and anyone's since the last step."""
@@ -51,7 +53,9 @@ class Follower:
         """The smallest weight of the last step, and its value. It shows a load, or another optimizer's step."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "is_eager"} | {"_models": []}
+        """A copy has no model, and says so at its first step."""
+        state = {name: value for name, value in vars(self).items() if name != "is_eager"}
+        return state | {"_models": [], "_cores": [], "_sample": None}
 
     @property
     def models(self) -> list[Any]:
@@ -62,14 +66,27 @@ class Follower:
         # Lightning ends a validation without a call of `train`.
         events = {"train": self._mode_set, "eval": self._mode_set, "on_train_batch_start": self._batch_begun}
         self._models = list(map(weakref.ref, {id(model): model for model in models}.values()))
+        cores = list(self._cores_of(self.models[0])) if len(self._models) == 1 else []
+        self._cores = list(map(weakref.ref, cores))
+        for core in cores:
+            self._watch(core, dict.fromkeys(("train", "eval"), self._core_mode_set))
         for model in (*self.models, *wrappers):
-            for name in (name for name in (*events, *SAVING) if hasattr(type(model), name)):
-                method = vars(model).get(name)
-                if not isinstance(method, _Watched):
-                    method = vars(model)[name] = _Watched(model, name, method)
-                # Optimizers of other weights stay, as a generator's beside a critic's.
-                method.followers = {f: own for f, own in method.followers.items() if not self._overlaps(f)}
-                method.followers[self] = events.get(name)
+            self._watch(model, events)
+
+    def _cores_of(self, model: Any) -> Iterator[Any]:
+        weights = self._stepper.state.entries.keys() & map(id, model.parameters())
+        for child in model.children():
+            if weights and weights.issubset(map(id, child.parameters())):
+                yield from (child, *self._cores_of(child))
+
+    def _watch(self, model: Any, events: Mapping[str, Callable[[], None]]) -> None:
+        for name in (name for name in (*events, *SAVING) if hasattr(type(model), name)):
+            method = vars(model).get(name)
+            if not isinstance(method, _Watched):
+                method = vars(model)[name] = _Watched(model, name, method)
+            # Optimizers of other weights stay, as a generator's beside a critic's.
+            method.followers = {f: own for f, own in method.followers.items() if not self._overlaps(f)}
+            method.followers[self] = events.get(name)
 
     def _overlaps(self, other: "Follower") -> bool:
         return other is self or not self._stepper.state.entries.keys().isdisjoint(other._stepper.state.entries)
@@ -121,15 +138,23 @@ class Follower:
         else:
             self._evaluate()
 
+    def _core_mode_set(self) -> None:
+        modes = [core.training for reference in self._cores if (core := reference()) is not None]
+        if not all(modes):
+            self._evaluate()
+        elif modes:
+            self._batch_begun()
+
     def _batch_begun(self) -> None:
         self._is_announced = True
         if self.modes.mode in (TRAINING, FOLLOWING) and self.is_eager():
             self._train()
 
     def _train(self) -> None:
-        was_training = self.modes.mode == TRAINING
+        # Only after the optimizer's `eval` is a changed weight turned into training weights.
+        was_evaluating = self.modes.mode == EVALUATING
         self.modes.train()
-        if self._sample and not was_training and (backend := self._stepper.state.backend):
+        if self._sample and was_evaluating and (backend := self._stepper.state.backend):
             self._sample = self._sample[0], backend.copy(self._sample[0])
 
     def _evaluate(self) -> None:
@@ -176,9 +201,12 @@ class _Watched:
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return copy.deepcopy(self.__wrapped__, memo)
+        return copy.deepcopy(self._for_copy(), memo)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self._for_copy(),)
+
+    def _for_copy(self) -> Any:
         for follower in self.followers:
             follower.warn_if_training()
-        return functools.partial, (self.__wrapped__,)
+        return self.__wrapped__
