@@ -83,6 +83,37 @@ class TestTorch:
         step(uo.Muon(0.02, weight_decay=0.0, **options), model)
         np.testing.assert_allclose((model[1].bias.detach() - before).abs(), rate, rtol=1e-4)
 
+    @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+    def test_a_wrapped_convolution_is_no_stack(self):
+        import torch
+        from torch import nn
+
+        wraps = nn.utils.weight_norm, nn.utils.spectral_norm, nn.utils.parametrizations.weight_norm, torch.jit.script
+        layers = [wrap(nn.Conv1d(4, 6, 3)) for wrap in wraps]
+        model = nn.Sequential(*layers, nn.utils.weight_norm(nn.ConvTranspose1d(6, 4, 3)), nn.Linear(4, 2))
+        assert list(routes(model).values()) == ["oii"] * 4 + ["ioi"]
+
+    def test_what_lies_around_the_output_layer_is_not_taken_for_it(self):
+        import torch
+        from torch import nn
+
+        crf = nn.ParameterDict({"transitions": torch.ones(5, 5)})
+        assert routes(nn.ModuleDict({"a": nn.Linear(8, 8), "tags": nn.Linear(8, 5), "crf": crf})) == {"a.weight": "oi"}
+        model = nn.ModuleDict({"pre_classifier": nn.Linear(8, 8), "classifier": nn.Linear(8, 2)})
+        assert list(routes(model)) == ["pre_classifier.weight"]
+
+    def test_a_filtered_generator_leads_to_its_model(self):
+        model = language_model()
+        model.conv.bias.requires_grad_(False)
+        for params in (
+            filter(lambda p: p.requires_grad, model.parameters()),
+            (p for _, p in model.named_parameters() if p.requires_grad),
+        ):
+            bridge = uo.Muon().as_torch(params)
+            bridge.make_state()
+            chosen = [name for name, p in model.named_parameters() if "b" in bridge.state.get(p, ())]
+            assert chosen == ["conv.weight", "moe.experts"]
+
     def test_patterns_override_the_model(self):
         opt = uo.Muon(adam_weights="conv", matrix_weights="embed")
         assert routes(language_model(), opt) == {"embed.weight": "io", "moe.experts": "soi"}
@@ -115,7 +146,7 @@ class TestTorch:
         found = routes(transformers.GPT2LMHeadModel(config))
         assert {name.removeprefix("transformer.h.0."): axes for name, axes in found.items()} == {
             "attn.c_attn.weight": "io",
-            "attn.c_proj.weight": "oi",
+            "attn.c_proj.weight": "io",  # square, so it lies as the others do
             "mlp.c_fc.weight": "io",
             "mlp.c_proj.weight": "io",
         }

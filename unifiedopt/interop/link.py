@@ -61,10 +61,14 @@ def _is_another_model(stepper: Stepper, entries: set[Entry]) -> bool:
 
 
 def model_behind(params: Any, model_class: type) -> Any:
-    """The model of a `parameters()` or `named_parameters()` that will yield all its weights, or else None."""
+    """The model of a `parameters()` or `named_parameters()` that has not begun, also behind a filter, or else None."""
+    if isinstance(params, filter):
+        return model_behind(params.__reduce__()[1][1], model_class)
     if not (inspect.isgenerator(params) and inspect.getgeneratorstate(params) == inspect.GEN_CREATED):
         return None
     given = inspect.getgeneratorlocals(params)
+    if ".0" in given:  # what a generator expression goes over
+        return model_behind(given[".0"], model_class)
     is_whole = given.get("recurse", True) and given.get("include_sublayers", True)
     is_models = params.gi_code.co_name in ("parameters", "named_parameters") and isinstance(
         given.get("self"), model_class

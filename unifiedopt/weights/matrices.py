@@ -12,8 +12,10 @@ from unifiedopt.weights.tree import Tree, places
 
 OUTPUTS_FIRST = "torch", "mlx", "equinox"
 """The frameworks whose linear layers hold (outputs, inputs)."""
-HEAD = re.compile(r"(?i)(\w+_)?(head|classifier|logits?|predictions?|unembed\w*|readout)|embed_out|score")
-NO_MATRIX = re.compile(r"(?i)emb|pos|token|wte|wpe|table|codebook|quer(y|ies)$|latents|bias|scale|gain|gamma|_log$")
+HEAD = re.compile(r"(?i)(?!pre_)(\w+_)?(head|classifier|logits?|predictions?|unembed\w*|readout)|embed_out|score")
+NO_MATRIX = re.compile(
+    r"(?i)emb|pos|token|wte|wpe|table|codebook|quer(y|ies)$|latents|bias|scale|gain|gamma|_log$|transitions?$"
+)
 """Among arrays that belong to no known layer."""
 OF_LINEN = re.compile(r"^params/.*(kernel|embedding)$|(^|/)[A-Z]\w*_\d+/(kernel|embedding)$")
 """Its variables are plain dicts, so only such a name shows that they are a model."""
@@ -48,6 +50,7 @@ def matrices_of(tree: Tree) -> dict[int, Matrix]:
     biases = {(one.layout.layer, one.shape) for one in found if "bias" in one.layout.role}
     stacked = _stacked(found)
     weights = [one._replace(axes=_stack_axes(one) if one in stacked else _axes(one, biases)) for one in found]
+    weights = _squares_turned(weights)
     matrices = [one for one in weights if one.axes and not _is_table(one)]
     hidden = set(matrices) - set(_output_layers(matrices, [one for one in weights if one.layout.kind == "embedding"]))
     width = statistics.median_low([min(map(one.length, "io")) for one in hidden] or [0])
@@ -94,9 +97,26 @@ def _axes(weight: _Weight, biases: set[tuple[str, tuple[int, ...]]]) -> str:
     with_bias = [(layout.layer, (length,)) in biases for length in shape[-2:]]
     if rank == 2 and sum(with_bias) == 1:  # a bias has one value for each output
         return "oi" if with_bias[0] else "io"
+    if layout.framework in ("torch", "paddle") and _is_wrapped_kernel(weight, biases):
+        return ("io" if layout.kind == "transposed conv" else "oi").ljust(rank, "i")
     if rank <= 3 or layout.kind == "linear" or STACKED.search(f"{layout.layer}.{layout.role}"):
         return "s" * (rank - 2) + pair
     return pair.replace("i", "i" * (rank - 1))
+
+
+def _is_wrapped_kernel(weight: _Weight, biases: set[tuple[str, tuple[int, ...]]]) -> bool:
+    """A convolution's, which weight norm or spectral norm has renamed, or whose class scripting has hidden."""
+    layout = weight.layout
+    has_bias = layout.role == "weight" and (layout.layer, weight.shape[:1]) in biases
+    return layout.kind.endswith("conv") or "parametrizations" in weight.path or has_bias
+
+
+def _squares_turned(weights: list[_Weight]) -> list[_Weight]:
+    """A bias cannot show which way a square matrix lies, so the other unknown layers do, as in GPT-2's `Conv1D`."""
+    unknown = [one for one in weights if not one.layout.axes and one.layout.role == "weight" and len(one.axes) == 2]
+    squares = {one for one in unknown if one.shape[0] == one.shape[1]}
+    ways = {one.axes for one in unknown if one not in squares}
+    return [one._replace(axes=min(ways)) if one in squares and len(ways) == 1 else one for one in weights]
 
 
 def _stacked(weights: list[_Weight]) -> set[_Weight]:
