@@ -27,8 +27,8 @@ from unifiedopt.weights.checks import check_weight
 from unifiedopt.weights.tree import flat_tree
 
 from . import support
-from .following import follow, starting_from_weight
-from .owners import learn_routing, models_with
+from .following import KerasModes, follow, starting_from_weight
+from .owners import compiled_with, learn_routing, models_with
 from .rates import KerasRate, as_written
 
 RATE_KEY = "dial"
@@ -143,8 +143,8 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
                 self._track_variable(steps.column(list(recipes), name))
         self._first_slot = len(self.variables)
         averages = self._build_slots()
-        if any(starting_from_weight(stepper, entry) or has_evaluation(stepper, entry) for entry in entries):
-            follow(stepper, models())
+        is_followed = any(starting_from_weight(stepper, entry) or has_evaluation(stepper, entry) for entry in entries)
+        if is_followed and not follow(stepper, models()).evaluations:  # an evaluation or a save may be what builds it
             self.train()
         return averages
 
@@ -176,7 +176,8 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     def eval(self) -> None:
         """Put its evaluation weights in, as after `fit`."""
-        if modes := stepper_of(self.unified).modes:
+        if isinstance(modes := stepper_of(self.unified).modes, KerasModes):
+            modes.is_between_epochs = False
             modes.evaluate()
 
     def finalize_variable_values(self, var_list: Sequence[Tensor]) -> None:
@@ -213,9 +214,13 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     # Saving
 
     def save_own_variables(self, store: Any) -> None:
+        if not self.built and self.unified.step_count:  # only a built optimizer has its state as Keras variables
+            for model in compiled_with(self)[:1]:
+                self.build(model.trainable_variables)
         super().save_own_variables(store)
         stepper, entries = stepper_of(self.unified), self._entries()
-        modes = stepper.modes
+        if isinstance(modes := stepper.modes, KerasModes):
+            modes.warn_if_saved_at_y()
         if any(routing := self._routing()):
             store[ROUTING] = np.frombuffer(json.dumps(routing).encode(), np.uint8)
         trained = modes.saved()[1] if modes and (modes.mode != TRAINING or stepper.averages_are_in) else {}
@@ -285,4 +290,10 @@ class UnifiedOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
 
 
 def bridge(optimizer: Optimizer, _: None) -> UnifiedOptimizer:
+    """A schedule-free run that has begun is followed at once, since Keras may evaluate or save before it builds."""
+    stepper, own = stepper_of(optimizer), support(keras.backend.backend()).MODELS
+    weights = [entry.weight for entry in stepper.state.entries.values() if has_evaluation(stepper, entry)]
+    variables = [variable for variable in map(own.variable_of, weights) if variable is not None]
+    if variables and optimizer.step_count and (models := models_with(variables, None)):
+        follow(stepper, models)
     return UnifiedOptimizer(optimizer)

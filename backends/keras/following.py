@@ -24,6 +24,8 @@ from .owners import optimizers_of
 AT_X = "evaluate", "predict", "test_on_batch", "predict_on_batch", "save", "save_weights", "load_weights", "export"
 AT_X_IN_FIT = "get_weights", "set_weights"
 """Callbacks keep the best weights with these. In a custom loop they stay views of the variables."""
+EPOCH_END, EPOCH_START = "_get_metrics_result_or_logs", "reset_metrics"
+"""`fit` calls these around its callbacks. It is too late to add one: the first `fit` is under way when we meet it."""
 
 
 class KerasModes(Modes):
@@ -33,6 +35,9 @@ class KerasModes(Modes):
         """At which the weights got x."""
         self.idle_at: int | None = None
         """Its step when training began that may be another optimizer's. While it stays there, the weights are not y."""
+        self.is_between_epochs = False
+        self.evaluations = 0
+        """The calls in `AT_X` that are under way."""
 
     def evaluate(self, mode: str = EVALUATING) -> None:
         if self._has_begun() and self.entries() and self._step != self.idle_at:
@@ -74,19 +79,40 @@ class KerasModes(Modes):
 
     @contextlib.contextmanager
     def around(self, model: Any, method: str) -> Iterator[None]:
+        if method in (EPOCH_END, EPOCH_START):
+            self._pass_epoch(method == EPOCH_END)
+            yield
+            return
         was_training = self.mode == TRAINING
         if trains := method in ("fit", "train_on_batch"):
             self.train()
             self.idle_at = None if self in _compiled_modes(model) else self._step
         elif method in AT_X or hasattr(model, "history"):
             self.evaluate()
+        self.evaluations += method in AT_X
         try:
             yield
         finally:
+            self.evaluations -= method in AT_X
+            self.is_between_epochs &= method != "fit"
             if method == "fit" or not (was_training or trains):
                 self.evaluate()
             else:
                 self.train()
+
+    def _pass_epoch(self, ends: bool) -> None:
+        if not self.evaluations and (ends or self.is_between_epochs):
+            self.is_between_epochs = ends
+            self.evaluate() if ends else self.train()
+
+    def warn_if_saved_at_y(self) -> None:
+        stepper = self._stepper
+        is_training = self.mode == TRAINING and not stepper.averages_are_in and self.entries()
+        if is_training and stepper.state.host_progress().step not in (0, self.idle_at):
+            warn(
+                "the model is saved with schedule-free's training weights, which resume the run but are worse for "
+                "inference; use the model's own save or save_weights, or call the optimizer's eval() first"
+            )
 
 
 def starting_from_weight(stepper: Stepper, entry: Entry) -> list[str]:
@@ -96,7 +122,7 @@ def starting_from_weight(stepper: Stepper, entry: Entry) -> list[str]:
     return [name for name, slot in slots.items() if slot.initial is None and name not in STAGE_SLOTS]
 
 
-def follow(stepper: Stepper, models: Sequence[Any]) -> None:
+def follow(stepper: Stepper, models: Sequence[Any]) -> KerasModes:
     modes = stepper.modes = stepper.modes if isinstance(stepper.modes, KerasModes) else KerasModes(stepper)
     if not models and any(has_evaluation(stepper, entry) for entry in stepper.bridged or ()):
         warn(
@@ -106,9 +132,10 @@ def follow(stepper: Stepper, models: Sequence[Any]) -> None:
     for model in models:
         followers = vars(model).setdefault("_schedule_free", _Followers())
         followers.modes = [*(other for other in followers.modes if other is not modes), modes]
-        for name in (*AT_X, *AT_X_IN_FIT, "fit", "train_on_batch", "compile"):
-            if not getattr(method := getattr(model, name), "is_followed", False):
+        for name in (*AT_X, *AT_X_IN_FIT, "fit", "train_on_batch", "compile", EPOCH_END, EPOCH_START):
+            if (method := getattr(model, name, None)) and not getattr(method, "is_followed", False):
                 vars(model)[name] = followers.watching(model, name, method)
+    return modes
 
 
 class _Followers:

@@ -21,6 +21,10 @@ def optimizers_of(model: Any) -> list[Any]:
     return found
 
 
+def compiled_with(optimizer: Any) -> list[Any]:
+    return [model for model in instances([keras.Model]) if optimizer in optimizers_of(model)]
+
+
 def models_with(variables: Sequence[Tensor], optimizer: Any) -> list[Any]:
     """Those that hold any of the variables: first the one compiled with `optimizer`, then the closest fits."""
     wanted = set(map(id, variables))

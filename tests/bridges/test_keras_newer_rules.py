@@ -99,7 +99,11 @@ def test_schedule_free_is_evaluated_and_saved_at_its_average_and_trained_beside_
         keras.callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras"),
         keras.callbacks.ModelCheckpoint(tmp_path / "{epoch}.weights.h5", save_weights_only=True, save_freq=4),
     ]
+    seen = []
+    callbacks.append(keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(variables(model))))
     history = model.fit(X, Y, epochs=2, validation_data=(X, Y), callbacks=callbacks, **FIT).history
+    assert_close(seen[0], wanted[0])
+    model.reset_metrics()
     assert history["val_loss"] == pytest.approx([loss_at(weights) for weights in wanted[:2]], rel=1e-5)
     assert_close(variables(model), wanted[1])
     assert_close(variables(keras.saving.load_model(tmp_path / "1.keras", compile=False)), wanted[0])
@@ -110,6 +114,10 @@ def test_schedule_free_is_evaluated_and_saved_at_its_average_and_trained_beside_
     uo.save(tmp_path / "run.safetensors", opt, model)
     uo.load(tmp_path / "run.safetensors", into=(blank := network()), evaluation=True)
     assert_close(variables(blank), wanted[1])
+    blank.compile(uo.load(tmp_path / "run.safetensors", into=blank, evaluation=False)[0].as_keras(), "mse")
+    blank.save(tmp_path / "unbuilt.keras")
+    assert_close(variables(blank := keras.saving.load_model(tmp_path / "unbuilt.keras")), wanted[1])
+    assert blank.optimizer.unified.step_count == 8
 
     model.fit(X, Y, **FIT)
     assert_close(final := variables(model), wanted[2])
@@ -128,6 +136,8 @@ def test_schedule_free_is_evaluated_and_saved_at_its_average_and_trained_beside_
     for x, y in zip(np.split(X, 4), np.split(Y, 4)):
         resumed.train_on_batch(x, y)
     assert loss_at(variables(resumed)) != pytest.approx(loss_at(final), rel=1e-3)
+    with pytest.warns(uo.errors.UnifiedOptWarning, match="training weights"):
+        keras.saving.save_model(resumed, tmp_path / "training.keras")
     assert np.mean((resumed.predict_on_batch(X) - Y) ** 2) == pytest.approx(loss_at(final), rel=1e-5)
     resumed.compile(keras.optimizers.SGD(0.0), "mse")
     assert_identical(variables(resumed), final)
