@@ -45,6 +45,12 @@ class NumbaKernels(Kernels):
             return super().needs_row_major(task)
         return source_of(task) is not None and not trace(task).operations.isdisjoint({"sum", "spread", "lanes"})
 
+    def combine(self, jobs: list[Any]) -> None:
+        matrices = [job for job in jobs if type(job) is MatrixJob]
+        total = sum(job.size for job in matrices)
+        for job in matrices:
+            job.all_work = total
+
     def run(self, jobs: list[Any]) -> None:
         chained = []
         for job in jobs:

@@ -7,6 +7,7 @@ imported only when a kernel is not in the cache.
 import functools
 import inspect
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -97,6 +98,14 @@ def call_kernel(context: Any, builder: Any, address: Any, argument: Any) -> Any:
 @_primitive(lambda total, *_: total, 3)
 def add_product(context: Any, builder: Any, total: Any, a: Any, b: Any) -> Any:
     return builder.fadd(total, builder.fmul(a, b), flags=["reassoc"])
+
+
+@_primitive(lambda x: x, 1)
+def give_way(context: Any, builder: Any, unused: Any) -> Any:
+    """On a busy machine, a thread that spins keeps the one that it waits for from running."""
+    if hasattr(os, "sched_yield"):
+        builder.call(cgutils.get_or_insert_function(builder.module, ir.FunctionType(_INT32, []), "sched_yield"), [])
+    return unused
 
 
 @_primitive(types.CPointer, 1)
@@ -255,6 +264,7 @@ _SHARED = {
     "power": _llvm("pow", 2),
     **{name: _llvm(name, 1) for name in ("sqrt", "fabs", "floor", "exp", "log")},
     **{name: _libm(name) for name in ("expm1", "tanh")},
+    "give_way": give_way,
     "select": select,
     "add_atomically": add_atomically,
     "load_atomically": load_atomically,

@@ -52,6 +52,9 @@ class Kernels(ABC):
     def needs_row_major(self, task: Task) -> bool:
         return task.form == "rows" or bool(task.shape) or "spread" in trace(task).operations
 
+    def combine(self, jobs: list[Job]) -> None:  # noqa: B027
+        """Note that `run` will get these jobs together."""
+
     def run(self, jobs: list[Job]) -> None:
         for job in jobs:
             job.run()
@@ -86,6 +89,7 @@ class LoopRunner(Runner):
         self.kernel, self._memory = kernels.name, memory
         self._parts = [_Part(kernels, backend, memory, batch, weights, gradients) for batch in batches]
         self._run, self._jobs = kernels.run, [part.job for part in self._parts]
+        kernels.combine(self._jobs)
         self._writes_weights = batches[0].task.stage is stages.update
         placed: list[int] = []
         plain: list[int] = []

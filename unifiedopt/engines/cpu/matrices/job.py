@@ -22,7 +22,7 @@ from unifiedopt.program.task import Task, cached_by_task
 WORK_PER_THREAD, WORK_PER_TEAM_THREAD = 1 << 24, 1 << 20
 """Less does not pay for waking a thread, or for calling one of a framework's own."""
 TOGETHER_FROM = 1 << 28
-"""The work on a weight that is worth sharing, if there are fewer weights than threads."""
+"""The work on a weight that is worth sharing, if whole weights would not keep all threads busy."""
 MOST_SCRATCH_APART = 1 << 24
 """Bytes. Threads share any larger scratch space, so that its size does not grow with their number."""
 MOST_SCRATCH_KEPT = 1 << 27
@@ -57,7 +57,7 @@ def kernel(job):
         for k in range(job[{array_count}]):
             bases[5 + k] = words(job[{table}], k * count)[weight]
         while (shared != 0) & (load_atomically(finished) < weight * items + item[2]):
-            pass
+            give_way(0)
         calls = words(words(job[{calls}], 0)[weight], 0)
         for place in range(item[0], item[0] + 1 if shared else calls[0]):
             call = words(calls[1 + place], 0)
@@ -115,6 +115,8 @@ class MatrixJob(Tables):
         own = self._alone[0]
         super().__init__(task, own.arrays, len(orders), WORDS, each)
         self.work, self.size, self._threads = own.work, len(orders) * own.work, 0
+        self.all_work = self.size
+        """That of this job and those that run with it."""
         self._point("constants", own.constants)
         self._words[_WORD["array_count"]] = len(own.arrays)
 
@@ -127,7 +129,7 @@ class MatrixJob(Tables):
     def _divide(self, count: int) -> None:
         """Share the work among this many threads. Only weights of one memory order have the same items."""
         orders, scratch = self._orders, max(own.scratch for own in self._alone)
-        is_few = len(orders) < count and self.work >= TOGETHER_FROM
+        is_few = len(orders) < count and self.work >= max(TOGETHER_FROM, self.all_work / (2 * count))
         self._together = (is_few or scratch > MOST_SCRATCH_APART) and len(set(orders)) == 1
         self._listings = [listing(self._task, orders[0], count)] * len(orders) if self._together else self._alone
         self._shared_bytes = scratch * self._together
