@@ -1,6 +1,6 @@
 """Every other way in: bridges beside the direct call, files, commands, the import, and a long run for leaks.
 
-python benchmarks/interfaces.py bridges torch | files numpy | commands | leaks torch
+python benchmarks/interfaces.py bridges torch | rules jax | files numpy | commands | leaks torch
 """
 
 import argparse
@@ -31,6 +31,8 @@ PIPELINE = """train_config { optimizer { momentum_optimizer {
   learning_rate { cosine_decay_learning_rate { learning_rate_base: 0.04 total_steps: 25000 } } } } }
 """
 UNTUNED = {"8 tensors, 17 thousand values": layers(4, 65), "180 tensors, 11 million values": layers(90, 350)}
+NEWER = "muon", "soap", "ademamix", "schedulefreeadamw", "prodigy", "cautious"
+NEWER_SIZES = {"8 tensors, 17 thousand values": layers(4, 65), "12 tensors, 1 million values": layers(6, 410)}
 FILE_SIZES = {"100 tensors, 40 million values": SIZES["large"], "10,000 tensors of 8 values": [(8,)] * 10_000}
 
 
@@ -95,6 +97,33 @@ def bridges(backend):
         if not place:
             header(backend, *steps)
         row([size, *map(duration, race(steps, 1.5).values())])
+
+
+def bridge_step(case, weights, gradients):
+    optimizer = ours(case)
+    if uo.backend() == "jax":
+        return optax_step(optimizer.as_optax(), weights, gradients)
+    tensors = [uo.tensor(gradient) for gradient in gradients]
+    if uo.backend() == "tensorflow":
+        return keras_step(optimizer.as_keras(), weights, tensors)
+    variables = uo.variables(weights)
+    for variable, gradient in zip(variables, tensors):
+        (variable * gradient).sum().backward()
+    return getattr(optimizer, f"as_{uo.backend()}")(variables).step
+
+
+def rules(backend):
+    """The newer rules. SOAP's time is the mean of ten steps."""
+    uo.set_backend(backend)
+    header(f"{backend}: direct / bridge", *NEWER_SIZES)
+    for case in NEWER:
+        cells = []
+        for shapes in NEWER_SIZES.values():
+            arrays = random_arrays(shapes, 0), random_arrays(shapes, 1, 0.1)
+            steps = {"direct": our_step(case, *arrays), "bridge": bridge_step(case, *arrays)}
+            times = race(steps, 0.3, getattr(ours(case), "precondition_frequency", 1))
+            cells.append(" / ".join(map(duration, times.values())))
+        row([case, *cells])
 
 
 def timed_load(load, backend, small, path):
@@ -178,7 +207,7 @@ def leaks(backend):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (bridges, files, commands, leaks)}
+    parts = {part.__name__: part for part in (bridges, rules, files, commands, leaks)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("backend", nargs="*")
