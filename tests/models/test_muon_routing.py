@@ -136,6 +136,8 @@ class TestTorch:
         tied = {"wte": nn.Embedding(9, 8), "h": nn.ModuleList([block()]), "lm_head": nn.Linear(8, 9, False)}
         tied["lm_head"].weight = tied["wte"].weight
         assert hidden(**tied) == ["h.0.0", "h.0.1"]
+        tied["lm_head"] = nn.Sequential(nn.Linear(8, 8), tied["lm_head"])
+        assert hidden(**tied) == ["h.0.0", "h.0.1", "lm_head.0"]
         bare = {"pos_embed": torch.zeros(5, 8), "x": torch.zeros(1, 5, 8), "w": torch.zeros(8, 8)}
         assert hidden(p=nn.ParameterDict(bare), head=nn.Linear(8, 2)) == ["p.w"]
 

@@ -12,7 +12,9 @@ from unifiedopt.weights.tree import Tree, places
 
 OUTPUTS_FIRST = "torch", "mlx", "equinox"
 """The frameworks whose linear layers hold (outputs, inputs)."""
-HEAD = re.compile(r"(?i)(?!pre_)(\w+_)?(head|classifier|logits?|predictions?|unembed\w*|readout)|embed_out|score")
+HEAD = re.compile(
+    r"(?i)(?!pre_)(\w+_)?(head|classifier|logits?|predictions?|unembed\w*|readout)|embed_out|score|seq_relationship"
+)
 NO_MATRIX = re.compile(
     r"(?i)emb|pos|token|wte|wpe|table|codebook|quer(y|ies)$|latents|bias|scale|gain|gamma|_log$|transitions?$"
 )
@@ -164,9 +166,11 @@ def _output_layers(matrices: list[_Weight], embeddings: list[_Weight]) -> list[_
             if HEAD.fullmatch(name) and not (depth + 1 < len(one.path) and _is_numbered(one.path[:depth])):
                 named[tuple(one.path[: depth + 1])] = one  # a head of several layers ends in its last
                 break
-    if named or not layers:
-        return list(named.values())
     rows, widths = ({table.length(kind) for table in embeddings} for kind in "io")
+    if named or not layers:  # a head that ends in a tied embedding has only hidden layers of its own
+        return [
+            one for name, one in named.items() if len(name) == len(one.path) or one.length("o") not in widths - rows
+        ]
     outside = [one for one in layers if not _is_numbered(one.path[:-1])]
     scoring = [one for one in outside if one.layout.kind == "linear" and one.length("o") in rows - widths]
     if layers[0].layout.framework == "linen" and outside:  # its variables keep no order
