@@ -100,13 +100,14 @@ def by_name(pure: Any) -> dict[str, dict[str, Any]]:
 
 
 def entries_of(pure: Any, names: list[str], layout: Any) -> list[Entry]:
-    """With their slots alone."""
+    """With their slots and counts alone."""
     columns = {slot: like(layout, "the state", cells) for slot, cells in pure.slots.items()}
     entries = [Entry(name) for name in names]
     for position, entry in enumerate(entries):
         entry.slots = {slot: cells[position] for slot, cells in columns.items() if is_array(cells[position])}
         entry.slots |= {MASTER: pure.masters[entry.name]} if entry.name in pure.masters else {}
         entry.slots |= getattr(pure, "factors", {}).get(entry.name, {})
+        entry.row = Row({COUNT: BACKEND.math.reshape(pure.lazy_counts.get(entry.name, pure.count), (1,))}, 0)
     return entries
 
 
