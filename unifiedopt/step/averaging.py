@@ -53,10 +53,14 @@ def swapped_in(stepper: Stepper, tree: Tree) -> Iterator[Any]:
         entry: weight
         for entry, weight in zip(entries, tree.leaves)
         if has_average(stepper, entry) and (AVERAGE in entry.slots or not (entry in outer or id(weight) in evaluated))
+        if not state.history.is_evaluated(weight)
     }
 
     def averaged() -> Any:
-        return tree.rebuild([average_of(stepper, e, w) if e in weights else w for e, w in zip(entries, tree.leaves)])
+        new = {entry: average_of(stepper, entry, weight) for entry, weight in weights.items()}
+        for entry in (entry for entry in new if AVERAGE not in entry.slots):
+            state.history.note_evaluated(new[entry])
+        return tree.rebuild([new.get(entry, weight) for entry, weight in zip(entries, tree.leaves)])
 
     if not (backend.in_place or any(members.lend for members in tree.members)):
         yield averaged()

@@ -35,6 +35,14 @@ class History:
         self._lists: set[tuple[str, ...]] = set()
         self._edits: deque[tuple[Sequence[str], weakref.ref[Tensor], Array, Array]] = deque(maxlen=MODELS_TOLD_APART)
         """Recent calls that began from other arrays than the last results: one result, and samples of both."""
+        self._evaluated: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    def note_evaluated(self, array: Tensor) -> None:
+        """One of schedule-free's evaluation weights, which the state does not fit."""
+        self._evaluated[id(array)] = array
+
+    def is_evaluated(self, array: Tensor) -> bool:
+        return id(array) in self._evaluated
 
     def note(self, names: Sequence[str], before: Sequence[Tensor], after: Sequence[Tensor]) -> None:
         self._before.update(zip(names, map(weakref.ref, before)))
@@ -45,6 +53,7 @@ class History:
             self._before.pop(name, None)
             self._after.pop(name, None)
         self._edits.clear()
+        self._evaluated.clear()
 
     def names_by_identity(self) -> dict[int, str]:
         earlier = {id(array): name for name, reference in self._before.items() if (array := reference()) is not None}
@@ -62,6 +71,12 @@ class History:
 
     def check_current(self, weights: Sequence[Tensor], names: Sequence[str]) -> None:
         for name, weight in zip(names, weights):
+            if self.is_evaluated(weight):
+                raise InvalidValueError(
+                    f"weight {name!r} comes from opt.averaged, and a schedule-free run cannot go on from its averages. "
+                    "Train and save the weights that you passed to it; uo.load(path, evaluation=True) then gives "
+                    "the averages. To start a new run from them, call opt.reset(weights)"
+                )
             if name in self._before and self._before[name]() is weight and self._after[name] is not weight:
                 raise InvalidValueError(
                     f"weight {name!r} is the array from before the last update, and the state has moved on. Arrays do "
