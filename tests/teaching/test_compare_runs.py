@@ -115,6 +115,11 @@ def test_a_calm_run_stands_in_for_a_wild_one(problem, start, wild, calm):
     assert calmed(comparison.problem, comparison.results["SGD"]).chosen.rate == calm
 
 
+def test_no_run_counts_as_solved_under_noise():
+    quiet, noisy = (uo.compare("sgd:lr=0.01", problem="bowl", steps=5, rates=[], noise=n) for n in (0, 0.5))
+    assert "solved" in quiet.method and "solved" not in noisy.method
+
+
 def test_the_jitter_of_noise_counts_as_calm():
     comparison = uo.compare("sgd", problem="noisy", seeds=1, rates=[0.003, 0.047])
     assert calmed(comparison.problem, comparison.results["SGD"]).chosen.rate == 0.047

@@ -112,6 +112,7 @@ def _adjust(problem: Problem, steps: Any, seeds: Any, noise: Any, title: Any) ->
             raise InvalidValueError(f"noise applies to functions of x and y, and {problem.title!r} is not one")
         noise = NON_NEGATIVE("noise", noise)
         problem = replace(problem, noise=noise, seeds=NOISY_SEEDS if noise else 1)
+        problem = replace(problem, target=None) if noise else problem  # luck would decide which run stays below it
     if steps is not None:
         problem = replace(problem, steps=_count("steps", steps, MAX_STEPS))
     if seeds is not None:
