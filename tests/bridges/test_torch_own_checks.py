@@ -136,7 +136,8 @@ def test_what_torch_asks_of_every_optimizer(rule):
 
     narrow = make(parameters("float32"))
     narrow.load_state_dict(saved)
-    assert all(v.dtype == torch.float32 for s in narrow.state.values() for key, v in s.items() if key != "step")
+    slots = {slot for own in narrow.unified.state().values() for slot in own}  # running numbers stay Python's floats
+    assert all(state[slot].dtype == torch.float32 for state in narrow.state.values() for slot in slots & state.keys())
 
     empty = make([{"params": []}, {"params": [torch.zeros(0, 2, requires_grad=True)]}])
     empty.param_groups[1]["params"][0].grad = torch.zeros(0, 2)

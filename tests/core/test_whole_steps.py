@@ -14,6 +14,7 @@ from core_support import advance, arrays, assert_close, assert_same, gradients_l
 import unifiedopt as uo
 from unifiedopt.adapters import registry
 from unifiedopt.engines.cpu.job import Job
+from unifiedopt.engines.cpu.matrices import job as matrix_job
 from unifiedopt.step import interrupts
 
 START = arrays(a=(40, 30), b=7)
@@ -90,7 +91,7 @@ def test_a_step_that_hangs_yields_to_a_repeated_signal_and_says_so(monkeypatch, 
 @pytest.mark.parametrize("engine", ["auto", "ops", "reference"])
 @pytest.mark.parametrize("window", [1, 2])
 def test_lack_of_memory_at_any_allocation_leaves_the_step_not_begun(backend, engine, window, monkeypatch):
-    """Muon's matrix takes the framework's operations, beside a vector that Numba may take."""
+    """Muon's matrix takes scratch space or the framework's operations, beside a vector that Numba may take."""
     adapter, calls = registry.load(backend), []
     settings = {"accumulate_steps": window, "engine": engine, "ns_steps": 1, "ema_decay": 0.5}
     expected = train(uo.Muon(0.1, **settings), START, GRADIENTS)
@@ -106,6 +107,7 @@ def test_lack_of_memory_at_any_allocation_leaves_the_step_not_begun(backend, eng
 
     for name in "new_slot", "read":
         monkeypatch.setattr(adapter, name, failing(getattr(adapter, name)), raising=False)
+    monkeypatch.setattr(matrix_job, "_space", failing(matrix_job._space))
     monkeypatch.setattr(adapter, "write", unwatched(adapter.write, calls), raising=False)
     opt, weights, failure, failures = uo.Muon(0.1, **settings), uo.variables(START), 0, 0
     for gradient in GRADIENTS:
