@@ -27,7 +27,8 @@ class Kernel(NativeKernel):
                 h, accumulate_steps=1, gradient_scale=None, clip_value=None, clip_norm=None, global_clip_norm=None
             )
             with np.errstate(all="ignore"):
-                for name, value in self.fault(Mixed(Math(np), weight.dtype.type), arrays, bare).items():
+                new = self.fault(Mixed(Math(np), weight.dtype.type), copy.deepcopy(arrays), bare)
+                for name, value in new.items():
                     arrays[name][...] = value
         return weights
 

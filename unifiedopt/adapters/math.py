@@ -168,7 +168,16 @@ class Math:
         return self.where(diagonal < 0, -q, q)
 
     def any_qr(self, x: Tensor) -> Tensor:
-        return self.module.linalg.qr(x)[0]
+        """The framework's or, where it has none, Gram–Schmidt. A second projection removes the first one's rounding."""
+        if qr := getattr(getattr(self.module, "linalg", None), "qr", None):
+            return qr(x)[0]
+        q = x[..., :0]
+        for place in range(min(x.shape[-2:])):
+            column = x[..., place : place + 1]
+            for _ in range(2 if place else 0):
+                column = column - self.sum(q * self.sum(q * column, axis=-2, keepdims=True), axis=-1, keepdims=True)
+            q = self.concatenate([q, column / self.sqrt(self.sum(column * column, axis=-2, keepdims=True))], axis=-1)
+        return q
 
     # These serve state in fewer bits.
 

@@ -61,9 +61,13 @@ def kept_numbers(recipe: Recipe, running: dict[str, float]) -> dict[str, float]:
 
 def _latest(state: State, names: list[str]) -> dict[str, Tensor]:
     """The shared running numbers of the weight that was updated last, since others may have sat steps out."""
-    stamp, backend, entries, vectors = names[-1], state.backend, state.entries.values(), _holding(state, names)
+    stamp, backend, entries = names[-1], state.backend, state.entries.values()
+    vectors = _holding(state, names) if state.traced else []
     if not (vectors and backend):
-        newest = max((entry.running for entry in entries), key=lambda own: own.get(stamp, -1.0), default={})
+        newest: dict[str, Tensor] = {}
+        for entry in entries:  # the weights of a batch hold one dict between them
+            if entry.running is not newest and entry.running.get(stamp, -1.0) > newest.get(stamp, -1.0):
+                newest = entry.running
         return {name: newest[name] for name in names if name in newest}
     xp = backend.math
     columns = {name: xp.concatenate([backend.read(own[name]) for own in vectors], 0) for name in names}
@@ -110,10 +114,11 @@ def numbers_of(
 ) -> Numbers:
     values = recipe.values | recipe.inputs if recipe.inputs else recipe.values
     t = (step if values["step_counting"] == "shared" else count) + 1.0
-    if recipe.running and recipe.has_settled(running):
+    running = running | shared if shared else running
+    if recipe.running and ((xp is HOST and running.keys() == recipe.all_kept) or recipe.has_settled(running)):
         values = values | running
     elif recipe.running:
-        values, running = values | recipe.assumed_running(xp, t), running | shared if shared else running
+        values = values | recipe.assumed_running(xp, t)
         for name in running.keys() & recipe.running.keys():
             own = running[name]  # NaN if it is not known yet
             if name in recipe.kept:

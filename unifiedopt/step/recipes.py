@@ -106,6 +106,11 @@ class Recipe:
         return [name for name, one in self.running.items() if not one.steady]
 
     @functools.cached_property
+    def all_kept(self) -> frozenset[str] | None:
+        """The running numbers, unless one of them follows from the count."""
+        return frozenset(self.kept) if len(self.kept) == len(self.running) else None
+
+    @functools.cached_property
     def shared(self) -> list[str]:
         """Each weight has a copy of these, as of its last update. The last one is the step of that update."""
         return [name for name, one in self.running.items() if one.shared]
@@ -121,7 +126,8 @@ class Recipe:
         if not self.running:
             return {}
         values, lr, t, step, _ = numbers
-        h = SimpleNamespace(**values, lr=lr, t=t)
+        h = SimpleNamespace(lr=lr, t=t)
+        vars(h).update(values)  # faster than passing them by keyword, and this runs in every step
         h.lr = self.rule.rate(xp, h)
         return self.rule.advance(xp, h) | ({self.shared[-1]: step + 1} if self.shared else {})  # type: ignore[no-any-return]
 
