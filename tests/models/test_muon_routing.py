@@ -198,12 +198,23 @@ def test_flax_models():
 
 
 def linen_routes(shapes):
-    """For the parameters of a Linen model, as `TrainState` holds them."""
+    """For the variables of a Linen model."""
     params = {}
     for name, shape in shapes.items():
         *scopes, own = name.split("/")
         functools.reduce(lambda scope, key: scope.setdefault(key, {}), scopes, params)[own] = np.zeros(shape)
-    return {name.removesuffix("/kernel"): axes for name, axes in routes(params).items()}
+    found = routes({"params": params})
+    return {name.removeprefix("params/").removesuffix("/kernel"): axes for name, axes in found.items()}
+
+
+def test_a_dict_is_a_model_only_by_linens_own_names():
+    def orthogonalised(*names):
+        state = uo.Muon().init({name: np.zeros((4, 4)) for name in names}).state()
+        return [name for name in names if "b" in state[name]]
+
+    assert orthogonalised("dense/kernel", "head/kernel") == ["dense/kernel", "head/kernel"]
+    assert orthogonalised("Dense_0/kernel", "Dense_1/kernel") == ["Dense_0/kernel"]
+    assert orthogonalised("tokens/embedding", "dense/kernel", "head/kernel") == ["dense/kernel"]
 
 
 @pytest.mark.parametrize("stack", [(), (3,)])

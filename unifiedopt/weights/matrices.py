@@ -3,7 +3,6 @@
 import math
 import re
 import statistics
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from unifiedopt.adapters import linen
@@ -20,9 +19,7 @@ NO_MATRIX = re.compile(
 )
 """Among arrays that belong to no known layer."""
 OF_LINEN = re.compile(r"^params/.*(kernel|embedding)$|(^|/)[A-Z]\w*_\d+/(kernel|embedding)$")
-"""Its variables are plain dicts, so only such a name shows that they are a model."""
-NAMED_IN_LINEN = re.compile(r"/(kernel|embedding)$")
-"""Several of these in a dict show it too."""
+"""Its variables are plain dicts, so only such a name, or an embedding beside a kernel, shows a model."""
 LAST_IN_LINEN = re.compile(r"(?i)(fc_?|dense_?|linear_?)?(out(put)?|final|last)(_\w+)?")
 STACKED = re.compile(r"(?i)expert|moe|dense")
 MAPPED = "linen", "flax", "equinox"
@@ -76,8 +73,8 @@ def _in_order(tree: Tree) -> list[_Weight]:
                 )
         found += sorted(weights, key=lambda one: one.layout.place)
     plain = {name: place for place, name in enumerate(tree.names[: tree.weight_count]) if owners[place] is None}
-    is_named = isinstance(tree.source, Mapping) and sum(bool(NAMED_IN_LINEN.search(name)) for name in plain) > 1
-    if is_named or any(map(OF_LINEN.search, plain)):
+    leaves = {name.rpartition("/")[2] for name in plain if "/" in name}
+    if leaves >= {"kernel", "embedding"} or any(map(OF_LINEN.search, plain)):
         shapes = {name: tuple(tree.leaves[place].shape) for name, place in plain.items()}
         weights = [_Weight(plain[name], shapes[name], layout) for name, layout in linen.layouts(shapes).items()]
         found += sorted(weights, key=lambda one: one.layout.place)
