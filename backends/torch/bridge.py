@@ -77,7 +77,6 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """Give the model the weights that a schedule-free rule is evaluated and saved with, until `train`."""
         self._sync()
         if follower := self._link.follower:
-            self._link.renew_early_state()
             follower.modes.evaluate()
 
     def _note_source(self, params: Any) -> None:
@@ -124,8 +123,6 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if groups.are_halted() and not (is_capturing or stepper.state.traced or self.state) and _are_zeros(gradients):
             self.make_state()  # this is how torch.distributed.checkpoint and others ask for it, and no update
             return loss
-        if self._link.has_early_state and not is_capturing:
-            self._link.renew_early_state()
         if follower:
             follower.before_step()
         if (overflow := vars(self).get("found_inf")) is None:
@@ -152,7 +149,6 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if (tree := self._groups.tree) is None:
             yield
             return
-        self._link.renew_early_state()
         if follower := self._link.follower:
             follower.before_step()
         with updating(self._link.stepper, tree, bucket_bytes, constrains=False) as update:
@@ -179,7 +175,6 @@ class UnifiedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if self._groups.tree:
             with self._link.in_any_mode():
                 editing.init(self._link.stepper, self._groups.tree, afresh=False)
-            self._link.has_early_state = True
 
     _hooked_step = torch.optim.Optimizer.profile_hook_step(_step)
 

@@ -132,8 +132,6 @@ class Link:
 
     has_updated = False
     """A backward pass has made the update that the trainer's next step would."""
-    has_early_state = False
-    """State was made before any step, and the model may have been loaded since."""
     follower: Follower | None = None
     """Set if some weights are schedule-free."""
     sources: Sequence[Any] = ()
@@ -149,11 +147,8 @@ class Link:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the bridge takes the models along only if it needs them."""
-        unshared: dict[str, Any] = {
-            "_entries": self._entries and set(),
-            "_in_force": (None,) * 3,
-        }  # the state copies its own entries
-        unshared["sources"] = ()
+        # The state copies its own entries.
+        unshared: dict[str, Any] = {"_entries": self._entries and set(), "_in_force": (None,) * 3, "sources": ()}
         return vars(self) | unshared | ({} if self.stepper.recipes.averages == "model" else {"models": []})
 
     def enrol(self, weights: list[Tensor], names: Sequence[str] | None = None) -> list[Entry]:
@@ -327,16 +322,6 @@ class Link:
             yield
         finally:
             self.stepper.modes = modes
-
-    def renew_early_state(self) -> None:
-        """A slot of the rule that starts from its weight, as schedule-free's z does, gets the weight as it is now."""
-        state, backend = self.stepper.state, self.backend
-        for entry in state.entries.values() if self.has_early_state else ():
-            if entry.spec and (recipe := self.stepper.recipes.of(entry.name)) and not state.saved(entry).count:
-                for name, slot in recipe.slots(*entry.spec[:2]).items():
-                    if slot.initial is None and name != AVERAGE and (cell := entry.slots.get(name)) is not None:
-                        backend.write(cell, backend.math.cast(backend.read(entry.weight), backend.describe(cell).dtype))
-        self.has_early_state = False
 
     def routes(self, entries: Sequence[Entry]) -> list[tuple[Any, Any]]:
         """For each weight, what its model made of it and how a checkpoint has turned it, as plain data."""
